@@ -1,0 +1,15 @@
+"""Commands that need no settings."""
+
+import secrets
+
+from ledger.version import VERSION
+
+
+def version() -> None:
+    """Print the version."""
+    print(VERSION)
+
+
+def token() -> None:
+    """Print a random token for AUTH_TOKEN or OPERATOR_TOKEN."""
+    print(secrets.token_urlsafe(32))

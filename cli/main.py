@@ -1,0 +1,112 @@
+"""The entry point. It imports only the module of the command that was asked for."""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from cli import context
+from ledger.errors import Problem
+from ledger.text import visible
+
+if TYPE_CHECKING:
+    import typer
+
+# Command -> module and function in this package, in the order of `--help`.
+COMMANDS = {
+    "stdio": "servers:stdio",
+    "serve": "servers:serve",
+    "run": "run:run",
+    "policy check": "policy:check",
+    "policy show": "policy:show",
+    "approvals": "approvals:approvals",
+    "approve": "approvals:approve",
+    "deny": "approvals:deny",
+    "grants": "approvals:grants",
+    "revoke": "approvals:revoke",
+    "show": "plans:show",
+    "cancel": "plans:cancel",
+    "pause": "plans:pause",
+    "resume": "plans:resume",
+    "ledger replay": "audit:replay",
+    "ledger verify": "audit:verify",
+    "ledger checkpoint": "audit:checkpoint",
+    "ledger key": "audit:key",
+    "ledger rebuild": "upkeep:rebuild",
+    "ledger backup": "upkeep:backup",
+    "ledger erase": "upkeep:erase",
+    "ledger prune": "upkeep:prune",
+    "ledger archive": "upkeep:archive",
+    "ledger push": "fleet:push",
+    "export": "export:export",
+    "verify": "export:verify",
+    "receipt validate": "receipts:validate",
+    "receipt show": "receipts:show",
+    "recipe list": "recipes:list_",
+    "recipe validate": "recipes:validate",
+    "recipe run": "recipes:run",
+    "fleet status": "fleet:status",
+    "fleet replay": "fleet:replay",
+    "fleet verify": "fleet:verify",
+    "config": "hosts:config",
+    "doctor": "setup:doctor",
+    "demo": "setup:demo",
+    "token": "about:token",
+    "version": "about:version",
+}
+GROUPS = {
+    "policy": "See what the policy allows.",
+    "ledger": "Audit and maintain the ledger.",
+    "receipt": "Check and read receipts.",
+    "recipe": "Run and check read-only recipes.",
+    "fleet": "Audit a team's mirror in PostgreSQL.",
+}
+HELP = """A terminal for AI agents that records what ran, who allowed it, and proves the record.
+
+Every command takes --env-file FILE to read settings from a file."""
+EPILOG = """Try: term-mcp demo
+
+Then: term-mcp run "git log --oneline -3" && term-mcp ledger replay"""
+
+
+def build(arguments: list[str]) -> "typer.Typer":
+    """The application, with one command if `arguments` name one and with all of them if not."""
+    import typer
+
+    named = [name for name in COMMANDS if name.split() == arguments[: len(name.split())]]
+    app = typer.Typer(
+        help=HELP,
+        epilog=EPILOG,
+        no_args_is_help=True,
+        add_completion=not named,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    # Without a callback, typer would take a lone command for the whole application.
+    app.callback()(lambda: None)
+    groups = {"": app}
+    for name in named or COMMANDS:
+        group, _, command = name.rpartition(" ")
+        if group not in groups:
+            groups[group] = typer.Typer(help=GROUPS[group], no_args_is_help=True)
+            app.add_typer(groups[group], name=group)
+        module, function = COMMANDS[name].split(":")
+        groups[group].command(command)(getattr(importlib.import_module(f"cli.{module}"), function))
+    return app
+
+
+def main() -> None:
+    try:
+        arguments = context.take_env_file(sys.argv[1:])
+        try:
+            build(arguments)(arguments, prog_name="term-mcp")
+        finally:
+            sys.stdout.flush()
+    except Problem as problem:
+        print("term-mcp:", visible(str(problem), keep="\n"), file=sys.stderr)
+        sys.exit(problem.exit_code)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,33 @@
+"""Reads a settings file in dotenv syntax."""
+
+import difflib
+import io
+from collections.abc import Collection
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+from ledger.errors import BadInput
+from ledger.files import read_user_text
+
+MAX_ENV_FILE_BYTES = 256 * 1024
+
+
+def read_settings_file(path: Path, known: Collection[str]) -> dict[str, str]:
+    """Other programs' variables are passed over; a near miss of one of ours is an error."""
+    text = read_user_text(path, "settings file", MAX_ENV_FILE_BYTES)
+    values = {}
+    for binding in parse_stream(io.StringIO(text)):
+        source = binding.original.string
+        line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        if binding.error or (binding.key is not None and binding.value is None):
+            raise BadInput(f"{path}, line {line}: expected NAME=value. Check its = and its quotes.")
+        if binding.key is None or binding.value is None:
+            continue
+        name = binding.key.upper()
+        if name not in known and (close := difflib.get_close_matches(name, known, 1, 0.9)):
+            raise BadInput(
+                f"{path}, line {line}: {name} is not a setting. Did you mean {close[0]}?"
+            )
+        values[name] = binding.value
+    return values

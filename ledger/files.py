@@ -1,0 +1,48 @@
+"""Reading the files that users write, and writing files that must survive a crash."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ledger.errors import BadInput
+
+
+def read_user_text(path: Path, what: str, max_bytes: int) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise BadInput(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Trim it.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise BadInput(
+            f"Cannot read the {what} {path}: {error.strerror}. Check its path and permissions."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise BadInput(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file of mode 0600 that replaces `path` whole and durably, or not at all."""
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Command text becomes stages, and stages become a verdict."""

@@ -1,0 +1,36 @@
+"""What policy concluded about a command. `Stage` is part of the stored format."""
+
+from msgspec import Struct
+
+from ledger.vocabulary import Kind, Risk, Verdict
+
+
+class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One argv, with the facts that its verdict rests on."""
+
+    argv: tuple[str, ...]
+    kind: Kind
+    rule: str
+    program: str = ""
+    paths: tuple[str, ...] = ()
+
+
+class Decision(Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    kind: Kind
+    risk: Risk
+    # Built-in reason codes. They are public, so they never come from the user or the operator.
+    codes: tuple[str, ...]
+    # For the agent and the approver: the cause and a way forward.
+    reasons: tuple[str, ...]
+    rule: str
+    # Absolute and resolved.
+    cwd: str
+    timeout_ms: int
+    # The command's words and operators, in order.
+    words: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    # Whether any stage may change the workspace, and so needs a writable sandbox.
+    writes: bool = False
+    # Whether the command's sandbox gets the network.
+    network: bool = False

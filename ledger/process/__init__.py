@@ -1,0 +1,1 @@
+"""Confined processes, their output and the files they change."""

@@ -1,0 +1,18 @@
+"""The closed sets of words that settings, policy and events share. Stored, so never renamed."""
+
+from typing import Literal
+
+Mode = Literal["inspect", "confirm", "trusted"]
+# A stage's class, from the mildest to the strictest.
+Kind = Literal["read", "long", "project", "write", "network", "never"]
+Verdict = Literal["run", "ask", "block"]
+Risk = Literal["low", "medium", "high", "blocked"]
+SandboxLevel = Literal["full", "partial", "none"]
+SandboxBackend = Literal["bubblewrap", "landlock", "seatbelt", "none"]
+SandboxChoice = Literal["auto", "required", "off", "bubblewrap", "landlock", "seatbelt"]
+ApprovalChannel = Literal["cli", "console", "elicitation", "http-elicitation", "tool"]
+# How a request or an answer arrived. `grant` is a remembered approval.
+Channel = Literal[
+    "cli", "console", "elicitation", "http-elicitation", "tool", "stdio", "http", "grant"
+]
+OutputStream = Literal["stdout", "stderr"]

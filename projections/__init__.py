@@ -1,0 +1,1 @@
+"""The read side: everything here is rebuilt from the ledger."""

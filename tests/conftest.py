@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from ledger.settings import PARSERS, load_settings
+from tests.support import git
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test has its own TERM_MCP_HOME and none of the user's settings."""
+    for name in PARSERS:
+        monkeypatch.delenv(name, raising=False)
+    path = tmp_path.resolve() / "home"
+    monkeypatch.setenv("TERM_MCP_HOME", str(path))
+    return path
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """A git repository with one commit, set as WORKSPACE_ROOT."""
+    path = tmp_path.resolve() / "workspace"
+    (path / "src").mkdir(parents=True)
+    (path / "README.md").write_text("# Sample\nhello\n")
+    (path / "src" / "app.py").write_text("def greet():\n    return 'hello'\n")
+    git(path, "init", "--quiet", "--initial-branch=main")
+    git(path, "add", ".")
+    git(path, "commit", "--quiet", "--message", "First commit")
+    monkeypatch.setenv("WORKSPACE_ROOT", str(path))
+    return path
+
+
+@pytest.fixture
+def make_settings(workspace):
+    """`make_settings(APPROVAL_MODE="confirm")` gives settings for this test's workspace."""
+    return lambda **variables: load_settings(variables, environ=os.environ)

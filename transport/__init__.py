@@ -1,0 +1,1 @@
+"""How hosts and browsers reach the engine."""

@@ -1,0 +1,1 @@
+"""The Model Context Protocol: one dispatcher and one catalog for every transport."""
