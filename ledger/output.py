@@ -1,0 +1,74 @@
+"""What a run leaves behind: its two streams and the files it changed."""
+
+from blake3 import blake3
+from msgspec import Struct
+
+
+class StreamDigest(Struct, frozen=True, omit_defaults=True):
+    """Stored in the outcome's private body, to vouch for bytes kept outside the chain."""
+
+    blake3: str
+    size: int
+    omitted_bytes: int = 0
+    # Where, in the stored bytes, the omitted ones stood.
+    cut_at: int = 0
+
+
+class Captured(Struct, frozen=True):
+    """One stream, redacted. The stored bytes are `head + tail`."""
+
+    head: bytes = b""
+    omitted_bytes: int = 0
+    tail: bytes = b""
+
+    @classmethod
+    def from_stored(cls, data: bytes, digest: StreamDigest) -> "Captured":
+        if not digest.omitted_bytes:
+            return cls(data)
+        return cls(data[: digest.cut_at], digest.omitted_bytes, data[digest.cut_at :])
+
+    def stored(self) -> bytes:
+        return self.head + self.tail
+
+    def digest(self) -> StreamDigest | None:
+        """None for a stream with nothing in it."""
+        data = self.stored()
+        if not data:
+            return None
+        cut_at = len(self.head) if self.omitted_bytes else 0
+        return StreamDigest(blake3(data).hexdigest(), len(data), self.omitted_bytes, cut_at)
+
+    def text(self) -> str:
+        gap = omission_marker(self.omitted_bytes) if self.omitted_bytes else ""
+        return self.head.decode(errors="replace") + gap + self.tail.decode(errors="replace")
+
+
+class Output(Struct, frozen=True):
+    stdout: Captured = Captured()
+    stderr: Captured = Captured()
+
+
+class FolderChanges(Struct, frozen=True):
+    path: str
+    created: int
+    modified: int
+    deleted: int
+
+
+class Changes(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Paths are relative to the workspace. `folders` sums up the files that are not listed."""
+
+    created: tuple[str, ...] = ()
+    modified: tuple[str, ...] = ()
+    deleted: tuple[str, ...] = ()
+    folders: tuple[FolderChanges, ...] = ()
+    # Created, modified and deleted in all, listed or not.
+    counts: tuple[int, int, int] = (0, 0, 0)
+    # False when part of the workspace could not be examined.
+    complete: bool = True
+    # Another run wrote to this workspace meanwhile, so some of these changes may be its own.
+    overlapped: bool = False
+
+
+def omission_marker(omitted_bytes: int) -> str:
+    return f"\n[... {omitted_bytes} bytes omitted ...]\n"
