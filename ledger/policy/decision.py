@@ -1,4 +1,4 @@
-"""What policy concluded about a command. `Stage` is part of the stored format."""
+"""What policy concluded about a command. `Stage` and `StageEnd` are stored."""
 
 from msgspec import Struct
 
@@ -13,6 +13,14 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rule: str
     program: str = ""
     paths: tuple[str, ...] = ()
+
+
+class StageEnd(Struct, frozen=True):
+    """A program that ran, with its arguments after expansion. -N is death by signal N."""
+
+    argv: tuple[str, ...]
+    cwd: str
+    exit_code: int
 
 
 class Decision(Struct, frozen=True, kw_only=True):
