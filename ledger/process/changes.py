@@ -1,0 +1,212 @@
+"""Finds the files that a run created, modified and deleted, by comparing two walks."""
+
+import os
+import sys
+import time
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from pathlib import Path
+
+from msgspec import Struct
+
+from ledger.output import Changes, FolderChanges
+
+MAX_WALKED_ENTRIES = 1_000_000
+MAX_LISTED_FILES = 900
+MAX_LISTED_FOLDERS = 100
+
+CREATED, MODIFIED, DELETED = range(3)
+# Where not everything can be listed, these are summed up whole.
+_GENERATED_FOLDERS = frozenset(
+    {"node_modules", ".venv", "venv", "site-packages", "__pycache__", ".tox", ".mypy_cache"}
+)
+_GIT_CONFIG_FILES = ("config", "config.worktree")
+# The clock that Linux stamps files from. Python has no name for it.
+_CLOCK_REALTIME_COARSE = 5
+
+Folder = tuple[str, ...]
+# The changed files of one folder, kind of change and extension: listed or summed up together.
+Group = tuple[Folder, int, str]
+
+
+class _Listing(Struct, frozen=True, gc=False):
+    """One folder's files, packed: a dict for each would take five times the memory."""
+
+    names: str = ""
+    fingerprints: bytes = b""
+
+    def unpacked(self) -> dict[str, int]:
+        return dict(zip(self.names.split("/"), array("q", self.fingerprints), strict=False))
+
+
+class Snapshot(Struct, frozen=True):
+    """Folders are keyed by relative path with a closing slash; the workspace itself by ""."""
+
+    listings: dict[str, _Listing]
+    unexamined: frozenset[str]
+
+
+def snapshot(workspace: Path) -> Snapshot:
+    """Walks breadth first, so that the limit cuts off the deepest folders."""
+    listings = {}
+    unexamined = set()
+    waiting = deque([""])
+    allowance = MAX_WALKED_ENTRIES
+    newest_ns = 0
+    root = os.path.realpath(workspace)
+    while waiting and allowance >= 0:
+        folder = waiting.popleft()
+        try:
+            names, statuses, subfolders = _read_folder(f"{root}/{folder}"[:-1], allowance + 1)
+        except OSError:
+            unexamined.add(folder)
+            continue
+        allowance -= len(names) + len(subfolders)
+        if allowance < 0:
+            unexamined.add(folder)
+            break
+        waiting.extend([f"{folder}{name}/" for name in subfolders])
+        if names:
+            newest_ns = max(newest_ns, max(statuses)[0])
+            fingerprints = array("q", map(hash, statuses)).tobytes()
+            listings[folder] = _Listing("/".join(names), fingerprints)
+    _outwait_timestamp(newest_ns)
+    return Snapshot(listings, frozenset(unexamined.union(waiting)))
+
+
+def _read_folder(path: str, limit: int) -> tuple[list[str], list[tuple[int, ...]], list[str]]:
+    names, subfolders = [], []
+    statuses: list[tuple[int, ...]] = []
+    # Through a descriptor, each file costs the kernel one lookup instead of a whole path.
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        with os.scandir(descriptor) as entries:
+            for entry in islice(entries, limit):
+                if entry.is_dir(follow_symlinks=False):
+                    subfolders.append(entry.name)
+                    continue
+                try:
+                    s = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                names.append(entry.name)
+                # A program can set mtime back, but not ctime.
+                statuses.append((s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_mode, s.st_ino))
+    finally:
+        os.close(descriptor)
+    return names, statuses, subfolders
+
+
+def _outwait_timestamp(newest_ns: int) -> None:
+    """File times advance in ticks. An edit within the tick of the last one would go unseen."""
+    if sys.platform == "linux":
+        while 0 <= newest_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 20_000_000:
+            time.sleep(0.001)
+
+
+def compare(before: Snapshot, after: Snapshot) -> Changes:
+    groups: defaultdict[Group, list[str]] = defaultdict(list)
+    unlisted: Counter[tuple[Folder, int]] = Counter()
+    counts = [0, 0, 0]
+    for folder, kind, names in _differences(before, after):
+        counts[kind] += len(names)
+        git_folder = _through_first(folder, frozenset({".git"}))
+        for name in names:
+            if git_folder and not _steers_git(folder, name):
+                unlisted[git_folder, kind] += 1
+            else:
+                groups[folder, kind, name.rpartition(".")[2] if "." in name else ""].append(name)
+
+    listed: tuple[list[str], ...] = ([], [], [])
+    chosen = _worth_listing(groups)
+    for group, names in groups.items():
+        folder, kind, _ = group
+        if group in chosen:
+            listed[kind].extend("/".join((*folder, name)) for name in names)
+        else:
+            unlisted[_through_first(folder, _GENERATED_FOLDERS) or folder, kind] += len(names)
+    return Changes(
+        created=tuple(sorted(listed[CREATED])),
+        modified=tuple(sorted(listed[MODIFIED])),
+        deleted=tuple(sorted(listed[DELETED])),
+        folders=_summed_up(unlisted),
+        counts=(counts[CREATED], counts[MODIFIED], counts[DELETED]),
+        complete=not (before.unexamined or after.unexamined),
+    )
+
+
+def _differences(before: Snapshot, after: Snapshot) -> Iterator[tuple[Folder, int, list[str]]]:
+    unexamined = before.unexamined | after.unexamined
+    empty = _Listing()
+    for path in before.listings.keys() | after.listings.keys():
+        old_listing, new_listing = before.listings.get(path, empty), after.listings.get(path, empty)
+        if old_listing == new_listing:
+            continue
+        folder = tuple(path.split("/")[:-1])
+        # Files that one walk could not see were neither created nor deleted, for all we know.
+        lineage = accumulate((f"{name}/" for name in folder), initial="")
+        if unexamined and not unexamined.isdisjoint(lineage):
+            continue
+        old, new = old_listing.unpacked(), new_listing.unpacked()
+        yield folder, CREATED, [name for name in new if name not in old]
+        yield folder, MODIFIED, [name for name in new if old.get(name, new[name]) != new[name]]
+        yield folder, DELETED, [name for name in old if name not in new]
+
+
+def _through_first(folder: Folder, names: frozenset[str]) -> Folder:
+    """`folder` as far as its first part that is one of `names`; empty if none is."""
+    if names.isdisjoint(folder):
+        return ()
+    return folder[: next(i for i, name in enumerate(folder) if name in names) + 1]
+
+
+def _steers_git(folder: Folder, name: str) -> bool:
+    """Hooks and configuration make git run programs, in submodules and work trees too."""
+    inside = folder[folder.index(".git") + 1 :]
+    if inside[:1] in (("modules",), ("worktrees",)):
+        return "hooks" in inside or name in _GIT_CONFIG_FILES
+    return inside[:1] == ("hooks",) or (not inside and name in (*_GIT_CONFIG_FILES, "hooks"))
+
+
+def _worth_listing(groups: dict[Group, list[str]]) -> set[Group]:
+    """A few changes in a quiet corner say more than thousands in one tree, so they go first."""
+    if sum(map(len, groups.values())) <= MAX_LISTED_FILES:
+        return set(groups)
+    candidates = [g for g in groups if ".git" in g[0] or _GENERATED_FOLDERS.isdisjoint(g[0])]
+    changes_under: Counter[Folder] = Counter()
+    for group in candidates:
+        for depth in range(len(group[0])):
+            changes_under[group[0][: depth + 1]] += len(groups[group])
+
+    def rank(group: Group) -> tuple[bool, bool, list[int], Group]:
+        folder, size = group[0], len(groups[group])
+        crowding = [changes_under[folder[: depth + 1]] for depth in range(len(folder))]
+        return folder[:1] != (".git",), ".git" not in folder, [*crowding, size], group
+
+    chosen = set()
+    room = MAX_LISTED_FILES
+    for group in sorted(candidates, key=rank):
+        if len(groups[group]) <= room:
+            chosen.add(group)
+            room -= len(groups[group])
+    return chosen
+
+
+def _summed_up(unlisted: Counter[tuple[Folder, int]]) -> tuple[FolderChanges, ...]:
+    """As deep as the limit allows. Past it even at the top, the smallest folders join "."."""
+    folders = {folder for folder, _ in unlisted}
+    depth = 1
+    deepest = max(map(len, folders), default=0)
+    while depth < deepest and len({f[: depth + 1] for f in folders}) < MAX_LISTED_FOLDERS:
+        depth += 1
+    sizes: Counter[Folder] = Counter()
+    for (folder, _), count in sorted(unlisted.items()):
+        sizes[folder[:depth]] += count
+    named = {folder for folder, _ in sizes.most_common(MAX_LISTED_FOLDERS - 1)}
+    totals: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+    for (folder, kind), count in unlisted.items():
+        path = "/".join(folder[:depth]) if folder[:depth] in named else ""
+        totals[path or "."][kind] += count
+    return tuple(FolderChanges(path, *totals[path]) for path in sorted(totals))

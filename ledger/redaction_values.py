@@ -1,0 +1,150 @@
+"""Finds the secret values that the environment and a workspace's env files hold."""
+
+import io
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from urllib.parse import unquote
+
+from ledger.redaction_rules import is_placeholder
+
+MIN_SECRET_LENGTH = 8
+MAX_ENV_FILES = 32
+MAX_ENV_FILE_BYTES = 256 * 1024
+MAX_FOLDERS = 64
+MAX_FOLDER_DEPTH = 2
+MAX_FOLDER_ENTRIES = 2000
+SUBFOLDER_CHECK_INTERVAL_S = 1.0
+# File times advance in ticks, so a second write this soon after a first can leave no trace.
+TIMESTAMP_TICK_NS = 10_000_000
+
+_SECRET_NAME = re.compile(
+    r"SECRET|TOKEN(?!S|IZ)|PASSW(?:OR)?D|PASSPHRASE|CREDENTIAL|(?:API|ACCESS|PRIVATE)_?KEY"
+    r"|(?:^|_)(?:KEY|PASS|PWD|AUTH|PAT|SALT)$"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"PUBLIC_?KEY|PUBLISHABLE|_(?:FILE|PATH|DIR|URL|URI|ENDPOINT|HOST|NAME|USER|TYPE|HEADER"
+    r"|HELPER|STORE|ALGORITHM|TTL|EXPIRY|LENGTH)$"
+)
+_URL_PASSWORD = re.compile(r"://[^\s:/]*:([^\s/]+)@")
+_TRIVIAL = re.compile(
+    r"[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[\d.,: -]{1,11}|-----[A-Z0-9 ]+-----|(.)\1*"
+    r"|(?:~|\.\.?)/.*|/[a-z._-]+(?:/[\w .@-]*)*"
+)
+_TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist", ".defaults")
+_DEPENDENCY_FOLDERS = frozenset({"node_modules", "venv", "vendor", "target", "__pycache__"})
+
+Stamp = tuple[int, int, int] | None
+
+
+def secret_values(variables: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """The values, or their lines, that are secret by name and too unusual to occur by chance."""
+    for name, value in variables:
+        candidates = _URL_PASSWORD.findall(value) if "@" in value else []
+        candidates += [unquote(password) for password in candidates]
+        if _SECRET_NAME.search(name.upper()) and not _ABOUT_A_SECRET.search(name.upper()):
+            candidates += lines_of(value)
+        yield from filter(_is_distinctive, candidates)
+
+
+def lines_of(value: str) -> list[str]:
+    """Matching goes line by line. Stray bytes also part a value, so no match splits a character."""
+    return [line.strip() for line in re.split("[\r\n\ud800-\udfff]", value)]
+
+
+def _is_distinctive(value: str) -> bool:
+    if len(value) < MIN_SECRET_LENGTH or _TRIVIAL.fullmatch(value):
+        return False
+    # A generated password may start with any punctuation, as placeholders do.
+    return bool(re.search(r"\d", value) and "${" not in value) or not is_placeholder(value.encode())
+
+
+class EnvFiles:
+    """The env files in a workspace's top folders, and a cheap way to notice a change to them."""
+
+    def __init__(self, workspace: str) -> None:
+        self._workspace = workspace
+        self._stamps: dict[str, Stamp] = {}
+        self._subfolder_stamps: dict[str, Stamp] = {}
+        self._subfolders_due_s = 0.0
+        self._settled = False
+
+    def changed(self) -> bool:
+        if not self._settled or _any_differs(self._stamps):
+            return True
+        if (now_s := time.monotonic()) < self._subfolders_due_s:
+            return False
+        self._subfolders_due_s = now_s + SUBFOLDER_CHECK_INTERVAL_S
+        return _any_differs(self._subfolder_stamps)
+
+    def read(self) -> list[str]:
+        started_ns = time.time_ns()
+        self._subfolder_stamps = {}
+        files = list(islice(self._find(), MAX_ENV_FILES))
+        self._stamps = {path: _stamp(path) for path in files}
+        self._stamps[self._workspace] = self._subfolder_stamps.pop(self._workspace)
+        stamps = (*self._stamps.values(), *self._subfolder_stamps.values())
+        self._settled = not any(s and abs(started_ns - s[0]) < TIMESTAMP_TICK_NS for s in stamps)
+        return [value for path in files for value in secret_values(_variables(path))]
+
+    def _find(self) -> Iterator[str]:
+        folders = [(self._workspace, 0)]
+        for folder, depth in folders:
+            self._subfolder_stamps[folder] = _stamp(folder)
+            # Asked for by name, so that no limit below can pass over the commonest one.
+            if os.path.lexists(commonest := os.path.join(folder, ".env")):
+                yield commonest
+            for entry in _entries(folder):
+                name = entry.name
+                if not entry.is_dir(follow_symlinks=False):
+                    if name != ".env" and _is_env_file(name.lower()):
+                        yield entry.path
+                elif (
+                    depth < MAX_FOLDER_DEPTH
+                    and len(folders) < MAX_FOLDERS
+                    and not (name.startswith(".") or name in _DEPENDENCY_FOLDERS)
+                ):
+                    folders.append((entry.path, depth + 1))
+
+
+def _is_env_file(name: str) -> bool:
+    named = name.startswith((".env.", ".env-", ".env_", ".envrc")) or name.endswith(".env")
+    return named and not name.removesuffix(".env").endswith(_TEMPLATE_ENDINGS)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(islice(entries, MAX_FOLDER_ENTRIES))
+    except OSError:
+        return []
+
+
+def _stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ctime_ns, status.st_size, status.st_ino
+
+
+def _any_differs(stamps: dict[str, Stamp]) -> bool:
+    return any(_stamp(path) != stamp for path, stamp in stamps.items())
+
+
+def _variables(path: str) -> list[tuple[str, str]]:
+    """Whatever can be read. The file is the project's, so a fault in it must not stop us."""
+    from dotenv.parser import parse_stream
+
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return []
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            data = file.read(MAX_ENV_FILE_BYTES) or b""
+    except OSError:
+        return []
+    bindings = parse_stream(io.StringIO(data.decode("utf-8-sig", "surrogateescape")))
+    return [(binding.key, binding.value) for binding in bindings if binding.key and binding.value]
