@@ -1,0 +1,118 @@
+"""What a launcher does to itself before it runs anything, and how it tests the result."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
+_CAPABILITY_VERSION_3 = 0x20080522
+_CANARY_SECONDS = 2
+
+
+def confine(setup: dict[str, Any]) -> None:
+    # The extension and libc must be loaded while their files can still be read.
+    nono = _load_nono(setup["nono"]) if "nono" in setup else None
+    if sys.platform == "linux":
+        _harden(setup["drop_privileges"])
+    if nono:
+        _apply(nono, setup)
+    if setup.get("pinned"):
+        _check_pins(setup["pinned"])
+
+
+def canary(file: str, unix_socket: str, port: int, server_pid: int) -> list[str]:
+    """Try what the sandbox should deny, on targets that the server made. Lists what worked."""
+    import _socket
+
+    def connect(family: int, address: Any) -> None:
+        client = _socket.socket(family, _socket.SOCK_STREAM)
+        try:
+            client.settimeout(_CANARY_SECONDS)
+            client.connect(address)
+        finally:
+            client.close()
+
+    attempts = {
+        "read": lambda: os.close(os.open(file, os.O_RDONLY)),
+        "write": lambda: os.close(os.open(file, os.O_WRONLY)),
+        "chmod": lambda: os.chmod(file, 0o600),
+        "tcp": lambda: connect(_socket.AF_INET, ("127.0.0.1", port)),
+        "unix": lambda: connect(_socket.AF_UNIX, unix_socket),
+    }
+    # A server that is its container's first process has the same number as a launcher that is ours.
+    if server_pid != os.getpid():
+        attempts["signal"] = lambda: os.kill(server_pid, 0)
+    leaks = []
+    for name, attempt in attempts.items():
+        try:
+            attempt()  # type: ignore[no-untyped-call]
+        except OSError:
+            continue
+        leaks.append(name)
+    return leaks
+
+
+def _harden(drop_privileges: bool) -> None:
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def check(result: int) -> None:
+        if result != 0:
+            raise OSError(ctypes.get_errno(), "cannot give up privileges")
+
+    def prctl(option: int, value: int) -> None:
+        check(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+    if drop_privileges:
+        # Without this, root would get its capabilities back at the next exec.
+        prctl(_PR_SET_NO_NEW_PRIVS, 1)
+        header = _CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + bytes(4)
+        check(libc.capset(header, bytes(24)))
+    # Commands share our user id. This keeps them from our memory and descriptors.
+    prctl(_PR_SET_DUMPABLE, 0)
+    # Orphans become our children, so that nothing leaves the tree.
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _load_nono(path: str) -> Any:
+    """The extension alone: its package imports pydantic, which takes ten times as long."""
+    from importlib.machinery import ExtensionFileLoader, ModuleSpec
+
+    loader = ExtensionFileLoader("nono_py._nono_py", path)
+    module = loader.create_module(ModuleSpec(loader.name, loader, origin=path))
+    loader.exec_module(module)
+    return module
+
+
+def _apply(nono: Any, setup: dict[str, Any]) -> None:
+    capabilities = nono.CapabilitySet()
+    modes = {"readable": nono.AccessMode.READ, "writable": nono.AccessMode.READ_WRITE}
+    for access, mode in modes.items():
+        for path in filter(os.path.exists, setup[access]):
+            allow = capabilities.allow_path if os.path.isdir(path) else capabilities.allow_file
+            allow(path, mode)
+    for rule in setup["platform_rules"]:
+        capabilities.platform_rule(rule)
+    if not setup["network"]:
+        capabilities.block_network()
+    # On Linux, plain `apply` lets UDP out.
+    (nono.apply_seccomp if sys.platform == "linux" else nono.apply)(capabilities)
+
+
+def _check_pins(pinned: dict[str, tuple[int, int]]) -> None:
+    """bubblewrap mounts by name, so a running command could swap in a link while it does."""
+    with open("/proc/self/mountinfo", "rb") as file:
+        mounted = {line.split(b" ")[4] for line in file}
+    for path, identity in pinned.items():
+        name = os.fsencode(path)
+        for byte in b"\\ \t\n":
+            name = name.replace(bytes([byte]), b"\\%03o" % byte)
+        status = os.lstat(path)
+        if name not in mounted or (status.st_dev, status.st_ino) != identity:
+            raise OSError(f"{path} was replaced while the sandbox was being built")

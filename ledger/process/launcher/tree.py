@@ -1,0 +1,45 @@
+"""Finding and signalling processes. It reads /proc, so on macOS it finds none."""
+
+import os
+
+
+class Process:
+    __slots__ = ("group", "parent", "pid", "session")
+
+    def __init__(self, pid: int, parent: int, group: int, session: int) -> None:
+        self.pid, self.parent, self.group, self.session = pid, parent, group, session
+
+
+def living() -> list[Process]:
+    found = []
+    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
+        if not name.isdigit():
+            continue
+        try:
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                fields = file.read(4096).rpartition(b")")[2].split()
+        except OSError:
+            continue
+        # A process whose first thread has ended shows as a zombie while its others run on.
+        if fields and (fields[0] != b"Z" or int(fields[17]) > 1):
+            found.append(Process(int(name), *map(int, fields[1:4])))
+    return found
+
+
+def with_descendants(roots: list[Process], processes: list[Process]) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for process in processes:
+        children.setdefault(process.parent, []).append(process.pid)
+    pids = [root.pid for root in roots]
+    for pid in pids:
+        pids.extend(children.pop(pid, ()))
+    return list(dict.fromkeys(pids))
+
+
+def send(target: int, signal_number: int) -> bool:
+    """Signal a process, or the group `-target`. False if it is gone."""
+    try:
+        os.kill(target, signal_number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True

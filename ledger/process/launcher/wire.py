@@ -1,0 +1,37 @@
+"""What the server and a launcher say to each other over their socket pair.
+
+A request is a 4-byte length, then a marshalled tuple: the verb, a job id, and its arguments.
+A report is a 4-byte length of its body, a 4-byte job id, a 1-byte kind, then the body. Reports are
+plain bytes because the server trusts the launcher less than the launcher trusts the server.
+Numbers are little-endian.
+
+The modules in this package run inside the sandbox. They import only one another and the cheapest
+parts of the standard library, since each write and each run of project code pays for their start.
+"""
+
+import marshal
+
+RUN, STOP, PAUSE, RESUME, CLOSE = range(5)
+# END holds the exit codes, and READY what the canary got at, each as ASCII words.
+# BYE says that nothing is left running.
+STDOUT, STDERR, CAPTURED, END, READY, BYE = range(6)
+LENGTH_BYTES = 4
+REPORT_HEAD_BYTES = 9
+CHUNK_BYTES = 1 << 16
+# Between SIGTERM and SIGKILL.
+GRACE_SECONDS = 1.0
+
+
+def request(*fields: object) -> bytes:
+    body = marshal.dumps(fields)  # type: ignore[arg-type]
+    return len(body).to_bytes(LENGTH_BYTES, "little") + body
+
+
+def report(job_id: int, kind: int, body: bytes) -> bytes:
+    return (len(body) | job_id << 32 | kind << 64).to_bytes(REPORT_HEAD_BYTES, "little") + body
+
+
+def report_head(head: bytes) -> tuple[int, int, int]:
+    """The body's length, the job id and the kind."""
+    number = int.from_bytes(head, "little")
+    return number & 0xFFFFFFFF, number >> 32 & 0xFFFFFFFF, number >> 64

@@ -1,0 +1,115 @@
+"""The folders that the programs on PATH need, without the private files that lie beside them."""
+
+import os
+from glob import escape, glob
+
+from ledger.process.connection import INTERPRETER
+from ledger.process.description import SYSTEM, within
+from ledger.process.environment import CERTIFICATES, DOWNLOAD_HOMES, TOOLCHAIN_HOMES, Environment
+
+_DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
+_INSTALLATION_MARKS = ("lib", "libexec", "pyvenv.cfg")
+
+
+def installed(environment: Environment) -> list[str]:
+    """Everything that the server's own environment names."""
+    variables = {**environment.project, **environment.read}
+    names = {*TOOLCHAIN_HOMES, *DOWNLOAD_HOMES, *CERTIFICATES} - {"CARGO_HOME"}
+    paths = [variables[name] for name in sorted(names) if name in variables]
+    if cargo := variables.get("CARGO_HOME"):
+        paths += _cargo(cargo)
+    if user_base := variables.get("PYTHONUSERBASE"):
+        paths.append(f"{user_base}/lib")
+    # The launcher's own interpreter.
+    paths += [INTERPRETER, f"{_grandparent(INTERPRETER)}/lib", os.path.dirname(os.__file__)]
+    programs = set()
+    for folder in filter(os.path.isdir, variables["PATH"].split(":")):
+        if folder not in _DISTRIBUTION_FOLDERS:
+            paths += [folder, _installation(os.path.realpath(folder), environment)]
+            programs |= _link_targets(folder)
+    for program in sorted(programs):
+        paths += [program, _installation(os.path.dirname(program), environment)]
+    for path in list(dict.fromkeys(paths)):
+        paths += _base_python(path, environment)
+    return _outermost(paths, environment)
+
+
+def virtualenv(environment: Environment) -> list[str]:
+    """The project's virtualenv, which may be a link to elsewhere, and the Python behind it."""
+    folder = environment.project.get("VIRTUAL_ENV")
+    if folder is None:
+        return []
+    real = os.path.realpath(folder)
+    whole = _installation(f"{real}/bin", environment) == real
+    own = [folder, real] if whole else []
+    return _outermost([*own, *_base_python(real, environment)], environment)
+
+
+def _grandparent(path: str) -> str:
+    return os.path.dirname(os.path.dirname(path))
+
+
+def _installation(folder: str, environment: Environment) -> str:
+    """The prefix above a `bin` folder if that is a toolchain's own, or else an empty string."""
+    prefix, name = os.path.split(folder)
+    if name not in ("bin", "sbin"):
+        return ""
+    personal = prefix == os.path.realpath(environment.user_home / ".local")
+    if personal or os.path.exists(f"{prefix}/.git") or _too_wide(prefix, environment):
+        return ""
+    marked = any(os.path.exists(f"{prefix}/{mark}") for mark in _INSTALLATION_MARKS)
+    return prefix if marked else ""
+
+
+def _base_python(folder: str, environment: Environment) -> list[str]:
+    """A command may have written pyvenv.cfg, so what it names must prove to be a Python."""
+    config = f"{folder}/pyvenv.cfg"
+    if not folder or not os.path.isfile(config) or not os.access(config, os.R_OK):
+        return []
+    with open(config, "rb") as file:
+        lines = os.fsdecode(file.read(8192)).replace("\0", "").splitlines()
+    for key, _, value in (line.partition("=") for line in lines):
+        prefix = os.path.dirname(value.strip())
+        real = os.path.realpath(prefix)
+        if key.strip() == "home" and glob(f"{escape(real)}/lib*/py*/os.py"):
+            whole = _installation(f"{real}/bin", environment) == real
+            return [prefix, real] if whole else []
+    return []
+
+
+def _link_targets(folder: str) -> set[str]:
+    try:
+        with os.scandir(folder) as entries:
+            links = [entry.path for entry in entries if entry.is_symlink() and entry.is_file()]
+    except OSError:
+        return set()
+    return set(map(os.path.realpath, links))
+
+
+def _cargo(home: str) -> list[str]:
+    """Cargo's folder also holds credentials, and its configuration may."""
+    paths = [f"{home}/{name}" for name in ("bin", "registry", "git")]
+    config = f"{home}/config.toml"
+    if os.path.isfile(config) and os.access(config, os.R_OK):
+        with open(config, "rb") as file:
+            if b"token" not in file.read():
+                paths.append(config)
+    return paths
+
+
+def _too_wide(path: str, environment: Environment) -> bool:
+    """Whether it holds the user's home, the workspace and so its neighbours, or the temp folder."""
+    private = (environment.user_home, environment.workspace, environment.temp)
+    real = os.path.realpath(path)
+    return any(within(os.path.realpath(folder), real) for folder in private)
+
+
+def _outermost(paths: list[str], environment: Environment) -> list[str]:
+    """Each mount slows the start of a sandbox, so leave out what another already covers."""
+    kept: list[str] = []
+    for path in sorted({os.path.normpath(path) for path in paths if os.path.isabs(path)}):
+        forms = (path, os.path.realpath(path))
+        covered = all(any(within(form, outer) for outer in (*SYSTEM, *kept)) for form in forms)
+        if not covered and not _too_wide(path, environment):
+            kept.append(path)
+    return kept
