@@ -4,25 +4,23 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from itertools import islice
 from urllib.parse import quote
 
 import re2
 
-from ledger.redaction_rules import COMMAND_RULES, TEXT_RULES, Rule
+from ledger.redaction_rules import COMMAND_RULES, TEXT_RULES
 from ledger.redaction_stream import RedactingStream, Scanner, Span, masked
 from ledger.redaction_values import MIN_SECRET_LENGTH, EnvFiles, lines_of, secret_values
 from ledger.settings import Settings
 
-MAX_FILE_VALUES = 1000
+MAX_FILE_VALUE_CHARACTERS = 128 * 1024
 # A longer value is matched in parts, each well within the overlap of a long line's windows.
 MAX_LITERAL_LENGTH = 256
 
 # An agent can write an env file, so a value from one is hidden in a command only if it cannot be
 # a flag, a host, an assignment, a plain word or more than one word. A slash passes in base64 alone.
-_OPAQUE_WORD = re.compile(
-    r"(?=.*\d)[A-Za-z0-9][A-Za-z0-9_+@%^!-]{7,}|(?=.*\d)(?=.*[A-Z])[A-Za-z0-9][A-Za-z0-9+/]{31,}"
-)
+_OPAQUE_WORD = re.compile(r"(?=.*\d)[A-Za-z0-9][A-Za-z0-9_+@%^!-]{7,}")
+_BASE64 = re.compile(r"[A-Za-z0-9][A-Za-z0-9+/]{31,}")
 _WITHOUT_SHELL_SYNTAX = re.compile(rb"[\w+@%^.,:/\x80-\xff-]+")
 
 
@@ -30,7 +28,8 @@ class Redactor:
     def __init__(self, own_values: Iterable[str], env_files: EnvFiles) -> None:
         self._own_values = list(own_values)
         self._env_files = env_files
-        self._file_values = dict.fromkeys(islice(env_files.read(), MAX_FILE_VALUES))
+        self._file_values: set[str] = set()
+        self._learn_from_files()
         self._compile()
 
     @classmethod
@@ -44,12 +43,7 @@ class Redactor:
 
     def refresh(self) -> None:
         """Learn from new and changed env files. A value stays secret after its file is gone."""
-        if not self._env_files.changed():
-            return
-        newest_first = dict.fromkeys((*self._env_files.read(), *self._file_values))
-        values = dict.fromkeys(islice(newest_first, MAX_FILE_VALUES))
-        if values != self._file_values:
-            self._file_values = values
+        if self._env_files.changed() and self._learn_from_files():
             self._compile()
 
     def command(self, text: str) -> str:
@@ -76,19 +70,33 @@ class Redactor:
     def stream(self) -> RedactingStream:
         return RedactingStream(self._text_scanner)
 
+    def _learn_from_files(self) -> bool:
+        """Past the limit new values are passed over, so a flood cannot push out the real ones."""
+        count_before = len(self._file_values)
+        room = MAX_FILE_VALUE_CHARACTERS - sum(map(len, self._file_values))
+        for value in self._env_files.read_changed():
+            if len(value) <= room and value not in self._file_values:
+                self._file_values.add(value)
+                room -= len(value)
+        return len(self._file_values) > count_before
+
     def _compile(self) -> None:
         unpadded = (value.rstrip("=") for value in self._file_values)
-        in_commands = (*self._own_values, *filter(_OPAQUE_WORD.fullmatch, unpadded))
-        in_text = (
-            spelling
-            for value in (*self._own_values, *self._file_values)
-            for spelling in (value, quote(value, safe=""), json.dumps(value)[1:-1])
-        )
-        self._command_scanner = Scanner((*COMMAND_RULES, *_literal_rules(in_commands)))
-        self._text_scanner = Scanner((*TEXT_RULES, *_literal_rules(in_text)))
+        in_commands = (*self._own_values, *filter(_is_opaque, unpadded))
+        in_text = [*self._own_values, *self._file_values]
+        for value in list(filter(str.isascii, in_text)):
+            in_text += (quote(value, safe=""), json.dumps(value)[1:-1])
+        self._command_scanner = Scanner(COMMAND_RULES, _any_of(in_commands))
+        self._text_scanner = Scanner(TEXT_RULES, _any_of(in_text))
 
 
-def _literal_rules(values: Iterable[str]) -> list[Rule]:
+def _is_opaque(value: str) -> bool:
+    # No real path is one quarter capitals; random base64 nearly always is.
+    is_base64 = _BASE64.fullmatch(value) and sum(map(str.isupper, value)) * 4 >= len(value)
+    return bool(is_base64 or _OPAQUE_WORD.fullmatch(value))
+
+
+def _any_of(values: Iterable[str]) -> bytes:
     literals = set()
     for value in values:
         count = -(-len(value) // MAX_LITERAL_LENGTH)
@@ -96,5 +104,4 @@ def _literal_rules(values: Iterable[str]) -> list[Rule]:
             literals.add(value[len(value) * part // count : len(value) * (part + 1) // count])
     # Longest first, so that a value that starts another does not leave the other's end showing.
     ordered = sorted(literals, key=lambda literal: (-len(literal), literal))
-    escaped = b"|".join(re2.escape(literal.encode()) for literal in ordered)
-    return [Rule(b"(" + escaped + b")")] if ordered else []
+    return b"|".join(re2.escape(literal.encode()) for literal in ordered)

@@ -24,26 +24,41 @@ class Rule(Struct, frozen=True):
 
 @lru_cache(maxsize=32)
 def compiled(pattern: bytes, *, groups: bool = True) -> Any:
+    return re2.compile(pattern, _options(groups))
+
+
+@lru_cache(maxsize=2)
+def compiled_set(patterns: tuple[bytes, ...]) -> Any:
+    """Its `Match` tells in one pass which of the patterns occur."""
+    members = re2.Set.SearchSet(_options(groups=False))
+    for pattern in patterns:
+        members.Add(pattern)
+    members.Compile()
+    return members
+
+
+def _options(groups: bool) -> Any:
     options = re2.Options()
     options.encoding = re2.Options.Encoding.LATIN1
     options.never_capture = not groups
     options.max_mem = 32 << 20
     # RE2 would print the pattern, which may hold secret values.
     options.log_errors = False
-    return re2.compile(pattern, options)
+    return options
 
 
 _PLACEHOLDER = (
-    rb"(?i)^(?:[<\[{(%#*+,.:;)\\]|\$[{(]|\$[a-z_][a-z_]*\d?$|your|x{4}|process\.env)"
+    rb"(?i)^(?:[<\[{(+,.:;)\\]|[$#][{(]|%\w+%$|\$[a-z_][a-z_]*\d?$|your|x{4}|process\.env)"
     rb"|\{\w*\}|\{\{|%[s(]|\.\.\.|\*\*\*|\[REDACTED"
     rb"|^(?:(?:new|old|current|user|my|the)[_-]?)?(?:pass(?:word|wd|phrase)?|pwd?|secret|token)$"
-    rb"|^(?:true|false|none|null|nil|undefined|string|required|optional|hidden|redacted)$"
+    rb"|^(?:true|false|none|null|nil|undefined|string|required|optional|hidden|redacted)\??$"
 )
 # A variable or a type that happens to hold a digit: password2, self.sha256, Uint8Array.
 _CODE_NAME = (
-    rb"(?i)^(?:[a-z_]\w*(?:\.[a-z_]\w*)+|[a-z]*(?:_+[a-z]+\d{0,3})+"
+    rb"^(?:\w*(?:Key|Token|Secret|Password)s?(?:[A-Z][a-z]+)*|(?i:"
+    rb"[a-z_]+\d{0,3}[a-z_]*(?:\??\.[a-z_]+\d{0,3}[a-z_]*)+|(?:[a-z]+\d{0,3})?(?:_+[a-z]+\d{0,3})+"
     rb"|[a-z]*(?:pass|pw|secret|token|key)[a-z]*\d?"
-    rb"|[a-z]*(?:int|base|utf|sha|bytes|md|oauth|aes|argon|ed)\d+[a-z_]*)$"
+    rb"|[a-z]*(?:int|base|utf|sha|bytes|md|oauth|aes|argon)\d+[a-z_]*))$"
 )
 
 
@@ -60,7 +75,7 @@ def _looks_generated(secret: bytes, _: Any = None) -> bool:
     if len(secret) < 8 or is_placeholder(secret):
         return False
     if re.search(rb"\d", secret):
-        return bool(re.search(rb"[A-Za-z]", secret)) or len(secret) >= 16
+        return bool(re.search(rb"[A-Za-z]", secret)) or (secret.isdigit() and len(secret) >= 16)
     return len(secret) >= 16 and len(re.findall(rb"[a-z][A-Z]", secret)) * 5 >= len(secret)
 
 
@@ -75,16 +90,27 @@ def _confirm_quoted(secret: bytes, match: Any) -> bool:
     if b"token" in name or b"credential" in name or b"auth" in name:
         return _looks_generated(secret)
     # A constant that spells a name, as in RESET_PASSWORD = "reset_password", is no credential.
-    spells_name = secret.lower().endswith(name) and re.fullmatch(rb"[A-Za-z]*[_.-]\D*", secret)
+    spells_name = secret.lower().endswith(name) and re.fullmatch(
+        rb"[a-z]+[A-Z]\D*|\D*[_.-]\D*", secret
+    )
     return not (spells_name or is_placeholder(secret))
 
 
+def _confirm_phrase(secret: bytes, _: Any) -> bool:
+    """Tells a passphrase from a label or a message about one."""
+    is_sentence = secret[:1].isupper() and not re.search(rb"\d\S", secret)
+    about_passwords = re.search(rb"(?i)pass|\b(?:is|must|not|required|invalid|if|or)\b", secret)
+    return not (is_sentence or about_passwords or is_placeholder(secret))
+
+
 def _confirm_bare(secret: bytes, match: Any) -> bool:
+    if len(secret) < 6:
+        return False
     is_expression = match.string.startswith((b"(", b"[", b"<"), match.end())
     if is_expression or _is_path_or_url(secret) or compiled(_CODE_NAME).search(secret):
         return False
     if b"pass" in match[1].lower():
-        return len(secret) >= 6 and not is_placeholder(secret)
+        return not is_placeholder(secret)
     return _looks_generated(secret)
 
 
@@ -147,12 +173,18 @@ TEXT_RULES = (
         rb"(?:" + _AUTHORIZATION + rb"(?:[A-Za-z]+ )?|Bearer )([\w+/~-][\w+/~.=-]{7,})",
         lambda s, _: _looks_generated(s) and not (len(s) < 40 and compiled(_CODE_NAME).search(s)),
     ),
-    Rule(rb"""(?i:cookie): ([\w.-]+=[^\s"';]{8,}(?:; [\w.-]+=[^\s"';]*)*)""", _looks_generated),
+    Rule(rb"""(?i:cookie): ([\w.-]+=[^\s"';\\]{8,}(?:; [\w.-]+=[^\s"';\\]*)*)""", _looks_generated),
     Rule(rb'"auth": ?"([A-Za-z0-9+/]{12,}=*)"', _looks_generated),
     Rule(rb"machine \S+ login \S+ password (\S+)", _is_literal),
     Rule(rb"<(?i:password)>([^\s<]{4,})</", _is_literal),
     Rule(_NAME + _ASSIGN + rb"""b?\\?["']([^\s"'\\]{6,})\\?["']""", _confirm_quoted),
     Rule(_NAME + _ASSIGN + rb"(%s*\d%s*)" % (_BARE, _BARE), _confirm_bare),
+    Rule(
+        rb"(?i:pass(?:word|wd|phrase))"
+        + _ASSIGN
+        + rb"""["'](\w[\w!@#$^&*-]*(?: [\w!@#$^&*-]+)+)["']""",
+        _confirm_phrase,
+    ),
     Rule(rb"--(?:password|token|api-key|secret) (\w%s{7,})" % _BARE, _looks_generated),
     # As `env` and env files print a variable. There even a plain word is a literal.
     Rule(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ledger.redaction_rules import KEY_HEADER, MARKER, Rule, compiled
+from ledger.redaction_rules import KEY_HEADER, MARKER, Rule, compiled, compiled_set
 
 WINDOW_BYTES = 32 * 1024
 # A secret is found across windows if this much of it, with its name, suffices to recognise it.
@@ -18,6 +18,8 @@ KEY_PREAMBLE_LINES = 5
 
 _LINE_END = re.compile(rb"[\r\n]")
 _REST_OF_SECRET = re.compile(rb"""[^\s"']*""")
+_REST_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
+_LONG_BASE64 = re.compile(rb"[A-Za-z0-9+/=]{48,}")
 _INLINE_KEY_BODY = rb"[A-Za-z0-9+/]{32}[A-Za-z0-9+/=\\ ]*"
 # Applied to a reversed line: closing quotes and escapes, then the last run of base64.
 _REVERSED_KEY_LINE = re.compile(rb"(?:[nr]\\+|M\^|[^A-Za-z0-9/=+]|\+ )*([A-Za-z0-9+/=]*)")
@@ -30,17 +32,24 @@ Span = tuple[int, int, int]
 class Scanner:
     """A set of rules, and the one pattern that tells whether any of them could apply."""
 
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self._rules = tuple(rules)
-        patterns = (KEY_HEADER, *(rule.pattern for rule in self._rules))
-        self.suspect: Any = compiled(b"|".join(patterns), groups=False)
+    def __init__(self, rules: tuple[Rule, ...], known_values: bytes) -> None:
+        """`known_values` is a pattern, or empty."""
+        self._rules = rules
+        self._patterns = tuple(rule.pattern for rule in rules)
+        self._known_values = compiled(known_values) if known_values else None
+        union = b"|".join(filter(None, (KEY_HEADER, *self._patterns, known_values)))
+        self.suspect: Any = compiled(union, groups=False)
 
     def spans(self, line: bytes) -> Iterator[Span]:
-        for rule in self._rules:
+        for index in compiled_set(self._patterns).Match(line) or ():
+            rule = self._rules[index]
             for match in compiled(rule.pattern).finditer(line):
                 start, end = match.span(match.lastindex)
                 if rule.confirm is None or rule.confirm(line[start:end], match):
                     yield match.start(), start, end
+        if self._known_values:
+            for match in self._known_values.finditer(line):
+                yield match.start(), *match.span()
 
 
 def masked(data: bytes, spans: Iterable[Span]) -> bytes:
@@ -116,7 +125,7 @@ class RedactingStream:
 
     def _window(self, window: bytes) -> tuple[bytes, int]:
         """The redacted start of a long line, and how many bytes that used."""
-        cut = WINDOW_BYTES - OVERLAP_BYTES
+        cut = _end_of_match(_REST_OF_CHARACTER, window, WINDOW_BYTES - OVERLAP_BYTES)
         if not self._key_patience and self._scanner.suspect.search(window) is None:
             return window[:cut], cut
         spans = []
@@ -161,11 +170,15 @@ class RedactingStream:
         # The last line is short, and known by standing where the full ones stood.
         is_last = prefix == self._key_line_prefix and end > start
         self._key_line_prefix = prefix if is_full else None
+        # A log or a table may put more text after it.
+        inner = [(run.start(), *run.span()) for run in _LONG_BASE64.finditer(text, 0, start)]
         if footer >= 0:
             self._key_patience = 0
+        elif is_full or inner:
+            self._key_patience = KEY_PREAMBLE_LINES
         else:
-            self._key_patience = KEY_PREAMBLE_LINES if is_full else self._key_patience - 1
-        return [(start, start, end)] if is_full or is_last else []
+            self._key_patience -= 1
+        return [*inner, (start, start, end)] if is_full or is_last else inner
 
 
 def _after_last_line_end(data: bytes, start: int, limit: int) -> int:

@@ -16,7 +16,8 @@ MAX_ENV_FILES = 32
 MAX_ENV_FILE_BYTES = 256 * 1024
 MAX_FOLDERS = 64
 MAX_FOLDER_DEPTH = 2
-MAX_FOLDER_ENTRIES = 2000
+MAX_ROOT_ENTRIES = 4096
+MAX_SUBFOLDER_ENTRIES = 256
 SUBFOLDER_CHECK_INTERVAL_S = 1.0
 # File times advance in ticks, so a second write this soon after a first can leave no trace.
 TIMESTAMP_TICK_NS = 10_000_000
@@ -32,7 +33,7 @@ _ABOUT_A_SECRET = re.compile(
 _URL_PASSWORD = re.compile(r"://[^\s:/]*:([^\s/]+)@")
 _TRIVIAL = re.compile(
     r"[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[\d.,: -]{1,11}|-----[A-Z0-9 ]+-----|(.)\1*"
-    r"|(?:~|\.\.?)/.*|/[a-z._-]+(?:/[\w .@-]*)*"
+    r"|(?:~|\.\.?)/.*|/[A-Z]?[a-z._-]+(?:/[\w .@-]*)*|[\w./-]+\.(?:json|pem|key|txt|p12|ya?ml)"
 )
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist", ".defaults")
 _DEPENDENCY_FOLDERS = frozenset({"node_modules", "venv", "vendor", "target", "__pycache__"})
@@ -80,7 +81,9 @@ class EnvFiles:
         self._subfolders_due_s = now_s + SUBFOLDER_CHECK_INTERVAL_S
         return _any_differs(self._subfolder_stamps)
 
-    def read(self) -> list[str]:
+    def read_changed(self) -> list[str]:
+        """The secret values in the files that have changed since the last call."""
+        already_read = self._stamps if self._settled else {}
         started_ns = time.time_ns()
         self._subfolder_stamps = {}
         files = list(islice(self._find(), MAX_ENV_FILES))
@@ -88,7 +91,8 @@ class EnvFiles:
         self._stamps[self._workspace] = self._subfolder_stamps.pop(self._workspace)
         stamps = (*self._stamps.values(), *self._subfolder_stamps.values())
         self._settled = not any(s and abs(started_ns - s[0]) < TIMESTAMP_TICK_NS for s in stamps)
-        return [value for path in files for value in secret_values(_variables(path))]
+        fresh = [path for path in files if already_read.get(path) != self._stamps[path]]
+        return [value for path in fresh for value in secret_values(_variables(path))]
 
     def _find(self) -> Iterator[str]:
         folders = [(self._workspace, 0)]
@@ -97,7 +101,7 @@ class EnvFiles:
             # Asked for by name, so that no limit below can pass over the commonest one.
             if os.path.lexists(commonest := os.path.join(folder, ".env")):
                 yield commonest
-            for entry in _entries(folder):
+            for entry in _entries(folder, MAX_SUBFOLDER_ENTRIES if depth else MAX_ROOT_ENTRIES):
                 name = entry.name
                 if not entry.is_dir(follow_symlinks=False):
                     if name != ".env" and _is_env_file(name.lower()):
@@ -115,10 +119,10 @@ def _is_env_file(name: str) -> bool:
     return named and not name.removesuffix(".env").endswith(_TEMPLATE_ENDINGS)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _entries(folder: str, limit: int) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return list(islice(entries, MAX_FOLDER_ENTRIES))
+            return list(islice(entries, limit))
     except OSError:
         return []
 

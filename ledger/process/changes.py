@@ -5,7 +5,7 @@ import sys
 import time
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 from pathlib import Path
 
@@ -34,11 +34,11 @@ Group = tuple[Folder, int, str]
 class _Listing(Struct, frozen=True, gc=False):
     """One folder's files, packed: a dict for each would take five times the memory."""
 
-    names: str = ""
-    fingerprints: bytes = b""
+    names: str
+    fingerprints: Sequence[int]
 
     def unpacked(self) -> dict[str, int]:
-        return dict(zip(self.names.split("/"), array("q", self.fingerprints), strict=False))
+        return dict(zip(self.names.split("/"), self.fingerprints, strict=False))
 
 
 class Snapshot(Struct, frozen=True):
@@ -55,30 +55,31 @@ def snapshot(workspace: Path) -> Snapshot:
     waiting = deque([""])
     allowance = MAX_WALKED_ENTRIES
     newest_ns = 0
-    root = os.path.realpath(workspace)
-    while waiting and allowance >= 0:
+    while waiting:
         folder = waiting.popleft()
         try:
-            names, statuses, subfolders = _read_folder(f"{root}/{folder}"[:-1], allowance + 1)
+            listing, subfolders, changed_ns = _read_folder(
+                f"{workspace}/{folder[:-1]}", allowance + 1
+            )
         except OSError:
             unexamined.add(folder)
             continue
-        allowance -= len(names) + len(subfolders)
+        allowance -= len(listing.fingerprints) + len(subfolders)
         if allowance < 0:
             unexamined.add(folder)
             break
+        listings[folder] = listing
         waiting.extend([f"{folder}{name}/" for name in subfolders])
-        if names:
-            newest_ns = max(newest_ns, max(statuses)[0])
-            fingerprints = array("q", map(hash, statuses)).tobytes()
-            listings[folder] = _Listing("/".join(names), fingerprints)
+        newest_ns = max(newest_ns, changed_ns)
     _outwait_timestamp(newest_ns)
     return Snapshot(listings, frozenset(unexamined.union(waiting)))
 
 
-def _read_folder(path: str, limit: int) -> tuple[list[str], list[tuple[int, ...]], list[str]]:
+def _read_folder(path: str, limit: int) -> tuple[_Listing, list[str], int]:
+    """Its files, its subfolders, and when a file in it last changed."""
     names, subfolders = [], []
-    statuses: list[tuple[int, ...]] = []
+    fingerprints = array("q")
+    newest_ns = 0
     # Through a descriptor, each file costs the kernel one lookup instead of a whole path.
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
@@ -91,12 +92,15 @@ def _read_folder(path: str, limit: int) -> tuple[list[str], list[tuple[int, ...]
                     s = entry.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
-                names.append(entry.name)
                 # A program can set mtime back, but not ctime.
-                statuses.append((s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_mode, s.st_ino))
+                ctime_ns = s.st_ctime_ns
+                if ctime_ns > newest_ns:
+                    newest_ns = ctime_ns
+                names.append(entry.name)
+                fingerprints.append(hash((ctime_ns, s.st_mtime_ns, s.st_size, s.st_mode, s.st_ino)))
     finally:
         os.close(descriptor)
-    return names, statuses, subfolders
+    return _Listing("/".join(names), fingerprints), subfolders, newest_ns
 
 
 def _outwait_timestamp(newest_ns: int) -> None:
@@ -120,7 +124,7 @@ def compare(before: Snapshot, after: Snapshot) -> Changes:
                 groups[folder, kind, name.rpartition(".")[2] if "." in name else ""].append(name)
 
     listed: tuple[list[str], ...] = ([], [], [])
-    chosen = _worth_listing(groups)
+    chosen = _worth_listing(groups, before)
     for group, names in groups.items():
         folder, kind, _ = group
         if group in chosen:
@@ -139,7 +143,7 @@ def compare(before: Snapshot, after: Snapshot) -> Changes:
 
 def _differences(before: Snapshot, after: Snapshot) -> Iterator[tuple[Folder, int, list[str]]]:
     unexamined = before.unexamined | after.unexamined
-    empty = _Listing()
+    empty = _Listing("", array("q"))
     for path in before.listings.keys() | after.listings.keys():
         old_listing, new_listing = before.listings.get(path, empty), after.listings.get(path, empty)
         if old_listing == new_listing:
@@ -170,20 +174,24 @@ def _steers_git(folder: Folder, name: str) -> bool:
     return inside[:1] == ("hooks",) or (not inside and name in (*_GIT_CONFIG_FILES, "hooks"))
 
 
-def _worth_listing(groups: dict[Group, list[str]]) -> set[Group]:
+def _worth_listing(groups: dict[Group, list[str]], before: Snapshot) -> set[Group]:
     """A few changes in a quiet corner say more than thousands in one tree, so they go first."""
     if sum(map(len, groups.values())) <= MAX_LISTED_FILES:
         return set(groups)
     candidates = [g for g in groups if ".git" in g[0] or _GENERATED_FOLDERS.isdisjoint(g[0])]
     changes_under: Counter[Folder] = Counter()
+    changes_like: Counter[tuple[int, str]] = Counter()
     for group in candidates:
+        changes_like[group[1:]] += len(groups[group])
         for depth in range(len(group[0])):
             changes_under[group[0][: depth + 1]] += len(groups[group])
 
-    def rank(group: Group) -> tuple[bool, bool, list[int], Group]:
+    def rank(group: Group) -> tuple[bool, bool, list[int], bool, Group]:
         folder, size = group[0], len(groups[group])
-        crowding = [changes_under[folder[: depth + 1]] for depth in range(len(folder))]
-        return folder[:1] != (".git",), ".git" not in folder, [*crowding, size], group
+        is_common = changes_like[group[1:]] > MAX_LISTED_FILES
+        crowding = [changes_under[folder[: depth + 1]] for depth in range(len(folder))] + [size]
+        in_new_folder = "/".join((*folder, "")) not in before.listings
+        return ".git" not in folder, is_common, crowding, in_new_folder, group
 
     chosen = set()
     room = MAX_LISTED_FILES
