@@ -16,18 +16,15 @@ def arguments(
     description: Description, *, empty_file: str, locked_file: str
 ) -> tuple[list[str], dict[str, tuple[int, int] | None]]:
     """The arguments, and the inode that each protecting or hiding mount must turn out to have."""
-    mounts: dict[str, tuple[str, ...]] = {}
-    real = {path: os.path.realpath(path) for path in description.readable}
-    for target in real.values():
-        if not any(within(target, other) and target != other for other in real.values()) or any(
-            within(target, hidden) for hidden in description.hidden
-        ):
-            mounts[target] = ("--ro-bind", target)
-    for path, target in real.items():
-        if not any(within(path, other) for other in (*mounts, *description.writable)):
-            mounts[path] = ("--symlink", target)
-    mounts |= {"/proc": ("--proc",), "/dev": ("--dev",)}
+    mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
+    for path in description.readable:
+        covered = any(within(path, other) and path != other for other in description.readable)
+        if not covered or any(within(path, hidden) for hidden in description.hidden):
+            mounts[path] = ("--ro-bind", path)
     mounts |= {path: ("--bind", path) for path in description.writable}
+    for path, target in sorted(description.links.items()):
+        if not any(within(path, other) or within(other, path) for other in mounts):
+            mounts[path] = ("--symlink", target)
     pinned = _pins(description) if description.writes else {}
     mounts |= pinned
     sealed = ["/"] if "/" not in mounts else []

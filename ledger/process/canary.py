@@ -26,6 +26,6 @@ def targets(file: str) -> Iterator[tuple[str, str, int, int]]:
 
 
 def level_of(backend: SandboxBackend, leaks: list[str]) -> SandboxLevel:
-    if "read" in leaks or "write" in leaks:
+    if backend == "none" or "read" in leaks or "write" in leaks:
         return "none"
     return "full" if backend == "bubblewrap" and not leaks else "partial"

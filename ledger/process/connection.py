@@ -52,7 +52,8 @@ class Listener(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, wrapper: Sequence[str]) -> None:
+        """Make a launcher's process, under the `wrapper` command if there is one."""
         loop = asyncio.get_running_loop()
         self.listeners: dict[int, Listener] = {}
         self.problem: LauncherFailed | None = None
@@ -61,7 +62,8 @@ class Connection(asyncio.Protocol):
         self.ended = asyncio.Event()
         # Done once the launcher's process has been reaped.
         self.gone: asyncio.Future[None] = loop.create_future()
-        self._process = process
+        self._process, self._socket = _spawn(wrapper)
+        self._transport: asyncio.Transport | None = None
         self._answered = asyncio.Event()
         self._partial = b""
         self._retired = False
@@ -69,41 +71,21 @@ class Connection(asyncio.Protocol):
         self._said_goodbye = False
         self._deadline = loop.call_later(START_SECONDS, self.abort)
 
-    @classmethod
-    async def start(cls, wrapper: Sequence[str], setup: dict[str, Any]) -> "Connection":
-        """Start a launcher, under the `wrapper` command if any, and wait until it is confined."""
-        ours, theirs = socket.socketpair()
-        python = [INTERPRETER, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOTSTRAP]
+    async def start(self, setup: dict[str, Any]) -> None:
+        """Wait until the launcher is confined and ready."""
         try:
-            process = subprocess.Popen(
-                [*wrapper, *python, "term-mcp-launcher", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env={k: os.environ[k] for k in ("LD_LIBRARY_PATH",) if k in os.environ},
-                cwd="/",
-                start_new_session=True,
-            )
-        except OSError as error:
-            ours.close()
-            raise LauncherFailed(str(error)) from error
-        finally:
-            theirs.close()
-        connection = cls(process)
-        try:
-            await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=ours)
-            connection.send(_compiled_modules(), setup)
-            await connection._answered.wait()
+            await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
+            self.send(_compiled_modules(), setup)
+            await self._answered.wait()
         except BaseException:
-            connection.abort()
+            self.abort()
+            self.connection_lost(None)
             raise
-        if connection.problem:
-            raise connection.problem
-        return connection
+        if self.problem:
+            raise self.problem
 
     def send(self, *fields: object) -> None:
-        if not self._hung_up and not self._transport.is_closing():
+        if self._transport and not self._hung_up and not self._transport.is_closing():
             self._transport.write(wire.request(*fields))
 
     def release(self, job_id: int) -> None:
@@ -119,7 +101,9 @@ class Connection(asyncio.Protocol):
 
     def hang_up(self) -> None:
         """Have the launcher kill what still runs, send the last output, and exit."""
-        if not self._hung_up and not self._transport.is_closing():
+        if not self._answered.is_set():
+            self.abort()
+        elif self._transport and not self._hung_up and not self._transport.is_closing():
             self._hung_up = True
             self._deadline.cancel()
             self._deadline = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self.abort)
@@ -161,6 +145,8 @@ class Connection(asyncio.Protocol):
         self._partial = data[start:]
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self.problem:
+            return
         self._deadline.cancel()
         if not self._said_goodbye:
             self.abort()
@@ -183,6 +169,26 @@ class Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(wait_seconds, self._reap, wait_seconds * 1.5)
         else:
             self.gone.set_result(None)
+
+
+def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    python = [INTERPRETER, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOTSTRAP, "term-mcp-launcher"]
+    try:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [*wrapper, *python, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                cwd="/",
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise LauncherFailed(str(error)) from error
+    return process, ours
 
 
 @cache

@@ -1,7 +1,7 @@
 """What one sandbox allows, in terms that every back end understands."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from glob import escape, glob
 
 from msgspec import Struct
@@ -28,10 +28,12 @@ ROOT_SECRETS = (
 
 
 class Description(Struct, frozen=True, kw_only=True):
-    """Absolute paths that exist. Of two that nest, the deeper one decides."""
+    """Real paths that exist. Of two that nest, the deeper one decides."""
 
     workspace: str
     readable: tuple[str, ...]
+    # Other names that readable paths go by, such as /bin for /usr/bin.
+    links: dict[str, str]
     writable: tuple[str, ...]
     # Read-only, though inside what is writable.
     protected: tuple[str, ...]
@@ -59,29 +61,26 @@ def describe(
     environment: Environment,
     repository: Repository,
     *,
-    toolchains: Iterable[str],
+    toolchains: Mapping[str, str],
     secrets: Iterable[str],
     writes: bool,
     network: bool,
 ) -> Description:
     workspace = str(boundary.workspace)
-    readable = [*SYSTEM, *toolchains, *map(str, boundary.readable), *repository.git_folders]
-    if writes:
-        writable = [workspace, f"{environment.temp}/tmp", f"{environment.cache}/home"]
-    else:
-        readable += [workspace, repository.root, environment.read["HOME"]]
-        writable = [environment.read["TMPDIR"]]
     home = str(settings.term_mcp_home)
-    readable = [path for path in dict.fromkeys(readable) if os.path.exists(path)]
-    real = {path: os.path.realpath(path) for path in readable}
-    # What lies inside a writable folder is a command's to replace, so we never follow it.
-    closed = (home, *writable)
-    readable = [
-        path
-        for path in readable
-        if not any(within(form, folder) for form in (path, real[path]) for folder in closed)
-    ]
-    visible = [*(real[path] for path in readable), *writable]
+    project = [workspace, f"{environment.temp}/tmp", f"{environment.cache}/home"]
+    named = (*SYSTEM, *map(str, boundary.readable), *repository.git_folders)
+    real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
+    # What lies where a command can write is that command's to replace, so we never follow it.
+    real = {
+        path: target
+        for path, target in (*real.items(), *toolchains.items())
+        if not any(within(form, folder) for form in (path, target) for folder in (home, *project))
+    }
+    own = () if writes else (workspace, repository.root, environment.read["HOME"])
+    readable = [*real.values(), *own]
+    writable = project if writes else [environment.read["TMPDIR"]]
+    visible = [*readable, *writable]
     hidden = [home, *map(str, settings.env_files), *secrets]
     if settings.audit_log:
         hidden.append(str(settings.audit_log))
@@ -96,7 +95,8 @@ def describe(
     ]
     return Description(
         workspace=workspace,
-        readable=tuple(readable),
+        readable=tuple(dict.fromkeys(readable)),
+        links={path: target for path, target in real.items() if path != target},
         writable=tuple(writable),
         protected=_protected(boundary) if writes else (),
         hidden=tuple(path for path in hidden if path == home or not within(path, home)),

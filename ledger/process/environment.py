@@ -63,7 +63,7 @@ class Environment:
         self._activated = environ.get("VIRTUAL_ENV", "")
         listed = {name: environ[name] for name in pass_variables if name in environ}
         common = {
-            "LANG": "C.UTF-8",
+            # Where a host sets no locale, Python has already set LC_CTYPE to a UTF-8 one.
             **{k: v for k, v in environ.items() if k in _LOCALE or k.startswith("LC_")},
             **_toolchain_homes(TOOLCHAIN_HOMES, environ, self.user_home),
             **{k: environ[k] for k in (*_TOOLCHAIN_CHOICES, *CERTIFICATES) if k in environ},

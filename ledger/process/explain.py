@@ -18,8 +18,12 @@ _DENIED = (
     r"read-only file system|permission denied|operation not permitted|resource busy"
     r"|EROFS|EACCES|EPERM|EBUSY"
 )
-_MISSING = r"no such file|ENOENT|not found|cannot open|can't open|not a git repository"
+_MISSING = r"no such file|ENOENT|not found|cannot open|can't open"
 _PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]*"""  # noqa: RUF001
+_OTHER_OWNER = (
+    "In the sandbox, root has no power over files that another user owns. Run term-mcp as the "
+    "owner of the workspace."
+)
 
 
 def explain(
@@ -39,7 +43,7 @@ def explain(
     for line in reversed(text.splitlines()):
         denied = bool(re.search(_DENIED, line, re.IGNORECASE))
         if denied or re.search(_MISSING, line, re.IGNORECASE):
-            for word in re.findall(_PATH, line):
+            for word in reversed(re.findall(_PATH, _without_program(line))):
                 path = os.path.normpath(os.path.join(description.workspace, word.rstrip(".")))
                 if cause := _path_cause(path, description, protected, policy_file, denied):
                     return cause
@@ -53,6 +57,11 @@ def explain(
     if re.search("read-only file system|EROFS", text, re.IGNORECASE):
         return f"The sandbox denied a write. {_what_is_writable(description)}"
     return None
+
+
+def _without_program(line: str) -> str:
+    program, _, rest = line.partition(": ")
+    return rest if os.path.isfile(program) and os.access(program, os.X_OK) else line
 
 
 def _network_cause(text: str, own_loopback: bool) -> str | None:
@@ -77,17 +86,29 @@ def _path_cause(
             f"The sandbox keeps {shown} read-only, because it could make code run outside the "
             "sandbox. No setting opens it: ask the user to make this change."
         )
-    if any(within(path, own) for own in (*description.writable, description.workspace, "/proc")):
+    if within(path, description.workspace):
+        return _OTHER_OWNER if denied and _owned_by_another(path) else None
+    if any(within(path, own) for own in (*description.writable, "/proc", "/dev")):
         return None
-    readable = any(within(path, folder) for folder in description.readable)
-    if not readable and os.path.exists(path) and not within(path, "/dev"):
+    readable = any(within(path, folder) for folder in (*description.readable, *description.links))
+    if not readable and os.path.exists(path) and not within(description.workspace, path):
         return (
             f"The sandbox denied access to {shown}, which is outside the workspace. The operator "
             f"can let commands read it by adding it to `readable` in {policy_file}."
         )
-    if denied:
+    if denied and os.access(_nearest_existing(path), os.W_OK):
         return f"The sandbox denied a write to {shown}. {_what_is_writable(description)}"
     return None
+
+
+def _nearest_existing(path: str) -> str:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _owned_by_another(path: str) -> bool:
+    return os.geteuid() == 0 and os.stat(_nearest_existing(path)).st_uid != 0
 
 
 def _what_is_writable(description: Description) -> str:

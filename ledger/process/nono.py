@@ -31,7 +31,7 @@ def landlock(description: Description) -> dict[str, Any]:
     hidden = [path for path in description.hidden if not within(path, description.workspace)]
     readable = [*_READABLE_DEVICES, "/proc"]
     for path in description.readable:
-        readable += _around(os.path.realpath(path), hidden)
+        readable += _around(path, hidden)
     devices = (*_WRITABLE_DEVICES, *(_PROJECT_DEVICES if description.writes else ()))
     return _setup(description, readable, devices, [])
 
@@ -43,7 +43,7 @@ def seatbelt(description: Description) -> dict[str, Any]:
         for path in description.hidden
         if not any(within(own, path) for own in description.writable)
     ]
-    readable = [*_READABLE_DEVICES, *description.readable]
+    readable = [*_READABLE_DEVICES, *description.readable, *description.links]
     return _setup(description, readable, (*_WRITABLE_DEVICES, "/dev/fd"), rules)
 
 

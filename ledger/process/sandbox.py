@@ -1,28 +1,19 @@
 """Picks a back end, proves its level, and gives each job a launcher inside it."""
 
-import asyncio
-import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from ledger.errors import BadInput, Problem
+from ledger.errors import BadInput
 from ledger.policy.boundary import Boundary
-from ledger.process import bubblewrap, canary, nono, toolchains
-from ledger.process.connection import Connection, LauncherFailed
-from ledger.process.description import Description, describe, identity
+from ledger.process.canary import level_of
+from ledger.process.connection import LauncherFailed
 from ledger.process.environment import Environment
 from ledger.process.job import Job
-from ledger.process.repository import find_repository, user_files
-from ledger.process.scratch import Scratch
-from ledger.process.secret_files import SecretFiles
+from ledger.process.launchers import Launchers
 from ledger.settings import Settings
 from ledger.vocabulary import OutputStream, SandboxBackend, SandboxLevel
 
-# A file can be replaced between our look at it and its mount; the launcher then refuses to start.
-START_ATTEMPTS = 3
 _BACKENDS: tuple[SandboxBackend, ...] = (
     ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
 )
@@ -53,18 +44,8 @@ class Sandbox:
         self.advice = ""
         self._settings = settings
         self._boundary = boundary
-        self._search_path = self.environment.read["PATH"]
-        git_files = user_files(boundary.workspace, self.environment.user_home, self._search_path)
-        self._scratch = Scratch(self.environment, git_files)
-        self._toolchains = toolchains.installed(self.environment)
-        self._secrets: SecretFiles | None = None
-        self._reader: Connection | None = None
-        # Paths that the read launcher depends on, and the inodes that they had at its start.
-        self._anchors: dict[str, tuple[int, int] | None] = {}
-        self._renewing = asyncio.Lock()
-        self._connections: set[Connection] = set()
+        self._launchers = Launchers(settings, boundary, self.environment)
         self._last_job_id = 0
-        self._closed = False
 
     @classmethod
     async def open(cls, settings: Settings, boundary: Boundary) -> "Sandbox":
@@ -84,7 +65,8 @@ class Sandbox:
         on_output: Callable[[OutputStream, bytes], None],
     ) -> Job:
         shared = not writes and not network
-        connect = self._read_launcher if shared else partial(self._launch, writes, network)
+        launchers = self._launchers
+        connect = launchers.shared if shared else partial(launchers.fresh, writes, network)
         self._last_job_id = self._last_job_id % 0xFFFFFFFF + 1
         return Job(self._last_job_id, connect, shared=shared, stdin=stdin, on_output=on_output)
 
@@ -96,7 +78,7 @@ class Sandbox:
             return None
         return explain(
             stderr,
-            lambda: self._describe(writes, network),
+            partial(self._launchers.describe, writes, network),
             protected=[str(path) for path in self._boundary.protected],
             policy_file=str(self._settings.policy_file),
             allow_network=self._settings.allow_network,
@@ -104,15 +86,7 @@ class Sandbox:
         )
 
     async def close(self) -> None:
-        self._closed = True
-        async with self._renewing:
-            connections = list(self._connections)
-            for connection in connections:
-                connection.hang_up()
-            self._forget_secrets()
-            if connections:
-                await asyncio.wait([connection.gone for connection in connections])
-            self._scratch.remove()
+        await self._launchers.close()
 
     async def _choose_backend(self) -> None:
         choice = self._settings.sandbox
@@ -150,121 +124,10 @@ class Sandbox:
 
     async def _prove(self) -> list[str]:
         """Start the read launcher with the canary, and set the level by what it got at."""
-        if self.backend == "none":
-            self.level = "none"
-            await self._renew_reader()
-            return []
-        if self.backend not in _BACKENDS:
+        if self.backend not in (*_BACKENDS, "none"):
             raise LauncherFailed("it is for another operating system")
-        self._scratch.prepare(writes=False)
-        with canary.targets(self._scratch.canary_file) as targets:
-            reader = await self._renew_reader(canary=targets)
-        self.level = canary.level_of(self.backend, reader.leaks)
-        if self.level == "none":
+        leaks = await self._launchers.adopt(self.backend)
+        self.level = level_of(self.backend, leaks)
+        if self.level == "none" and self.backend != "none":
             raise LauncherFailed("the canary reached a file outside the sandbox")
-        return reader.leaks
-
-    async def _read_launcher(self) -> Connection:
-        reader = None if self._renewing.locked() else self._current_reader()
-        if reader and (self._secrets is None or self._secrets.quiet()):
-            return reader
-        async with self._renewing:
-            reader = self._current_reader()
-            if reader is None:
-                self._forget_secrets()
-            elif self._secrets is None or not self._secrets.refresh():
-                return reader
-            return await self._renew_reader()
-
-    def _current_reader(self) -> Connection | None:
-        """A mount or a rule holds on to an inode, so it misses a file that has been replaced."""
-        reader = self._reader
-        if reader is None or reader.problem:
-            return None
-        for path, known in self._anchors.items():
-            if identity(path) != known:
-                return None
-        return reader
-
-    async def _renew_reader(self, **extra: object) -> Connection:
-        if self._reader:
-            self._reader.retire()
-            self._reader = None
-        if self.backend not in ("bubblewrap", "seatbelt"):
-            self._forget_secrets()
-        workspace = self._boundary.workspace
-        self._scratch.prepare(writes=False)
-        anchors = [workspace, workspace / ".git", self.environment.read["TMPDIR"]]
-        anchors += [*self._settings.env_files, *self._boundary.readable, self._settings.audit_log]
-        self._anchors = {str(path): identity(str(path)) for path in anchors if path}
-        self._reader = await self._launch(False, False, **extra)
-        return self._reader
-
-    async def _launch(self, writes: bool, network: bool, **extra: object) -> Connection:
-        for _ in range(0 if extra else START_ATTEMPTS - 1):
-            with suppress(LauncherFailed):
-                return await self._launch_once(writes, network, extra)
-            if self._secrets and self._secrets.refresh():
-                self._anchors[str(self._boundary.workspace)] = None
-        return await self._launch_once(writes, network, extra)
-
-    async def _launch_once(self, writes: bool, network: bool, extra: dict[str, Any]) -> Connection:
-        if self._closed:
-            raise Problem("The server is shutting down, so the command did not start.")
-        if not self._boundary.workspace.is_dir():
-            raise BadInput(
-                f"The workspace {self._boundary.workspace} is gone, so nothing ran. Restore it, or "
-                "set WORKSPACE_ROOT to another folder."
-            )
-        self._scratch.prepare(writes=writes)
-        wrapper, confinement = self._confinement(writes, network)
-        setup = {
-            "shared": not writes and not network,
-            "environment": self.environment.project if writes else self.environment.read,
-            "drop_privileges": self._settings.sandbox != "off",
-        }
-        connection = await Connection.start(wrapper, setup | confinement | extra)
-        self._connections.add(connection)
-        connection.gone.add_done_callback(lambda _: self._connections.discard(connection))
-        if self._closed:
-            connection.hang_up()
-        return connection
-
-    def _confinement(self, writes: bool, network: bool) -> tuple[list[str], dict[str, Any]]:
-        """The command that wraps the launcher, and what the launcher must apply or check."""
-        if self.backend == "none":
-            return [], {}
-        if self.backend != "bubblewrap":
-            translate = nono.landlock if self.backend == "landlock" else nono.seatbelt
-            return [], translate(self._describe(writes, network))
-        programs = (f"{folder}/bwrap" for folder in self._search_path.split(":"))
-        program = next((path for path in programs if os.access(path, os.X_OK)), None)
-        if program is None:
-            raise LauncherFailed("`bwrap` is not on PATH")
-        words, pinned = bubblewrap.arguments(
-            self._describe(writes, network),
-            empty_file=self._scratch.empty_file,
-            locked_file=self._scratch.locked_file,
-        )
-        return [program, *words], {"pinned": pinned}
-
-    def _describe(self, writes: bool, network: bool) -> Description:
-        repository = find_repository(self._boundary.workspace, self.environment.user_home)
-        if not writes and self._secrets is None and self.backend != "landlock":
-            roots = (str(self._boundary.workspace), repository.root)
-            self._secrets = SecretFiles(roots, self._boundary.is_secret, self._search_path)
-        return describe(
-            self._settings,
-            self._boundary,
-            self.environment,
-            repository,
-            toolchains=[*self._toolchains, *toolchains.virtualenv(self.environment) * writes],
-            secrets=self._secrets.hidden if self._secrets and not writes else (),
-            writes=writes,
-            network=network,
-        )
-
-    def _forget_secrets(self) -> None:
-        if self._secrets:
-            self._secrets.close()
-            self._secrets = None
+        return leaks

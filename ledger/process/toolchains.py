@@ -1,4 +1,7 @@
-"""The folders that the programs on PATH need, without the private files that lie beside them."""
+"""The folders that the programs on PATH need, without the private files that lie beside them.
+
+Each result maps the name that a path goes by to its real path, as it was when it was checked.
+"""
 
 import os
 from glob import escape, glob
@@ -11,8 +14,9 @@ _DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
 _INSTALLATION_MARKS = ("lib", "libexec", "pyvenv.cfg")
 
 
-def installed(environment: Environment) -> list[str]:
+def installed(environment: Environment) -> dict[str, str]:
     """Everything that the server's own environment names."""
+    # With the PATH of reads, since the workspace's own links could lead anywhere.
     variables = {**environment.project, **environment.read}
     names = {*TOOLCHAIN_HOMES, *DOWNLOAD_HOMES, *CERTIFICATES} - {"CARGO_HOME"}
     paths = [variables[name] for name in sorted(names) if name in variables]
@@ -21,7 +25,8 @@ def installed(environment: Environment) -> list[str]:
     if user_base := variables.get("PYTHONUSERBASE"):
         paths.append(f"{user_base}/lib")
     # The launcher's own interpreter.
-    paths += [INTERPRETER, f"{_grandparent(INTERPRETER)}/lib", os.path.dirname(os.__file__)]
+    library = f"{os.path.dirname(os.path.dirname(INTERPRETER))}/lib"
+    paths += [INTERPRETER, library, os.path.dirname(os.__file__)]
     programs = set()
     for folder in filter(os.path.isdir, variables["PATH"].split(":")):
         if folder not in _DISTRIBUTION_FOLDERS:
@@ -29,24 +34,22 @@ def installed(environment: Environment) -> list[str]:
             programs |= _link_targets(folder)
     for program in sorted(programs):
         paths += [program, _installation(os.path.dirname(program), environment)]
-    for path in list(dict.fromkeys(paths)):
-        paths += _base_python(path, environment)
-    return _outermost(paths, environment)
+    found = {path: os.path.realpath(path) for path in dict.fromkeys(paths) if os.path.isabs(path)}
+    for real in list(found.values()):
+        found |= _base_python(real, environment)
+    return _outermost(found, environment)
 
 
-def virtualenv(environment: Environment) -> list[str]:
+def virtualenv(environment: Environment) -> dict[str, str]:
     """The project's virtualenv, which may be a link to elsewhere, and the Python behind it."""
     folder = environment.project.get("VIRTUAL_ENV")
     if folder is None:
-        return []
+        return {}
     real = os.path.realpath(folder)
-    whole = _installation(f"{real}/bin", environment) == real
-    own = [folder, real] if whole else []
-    return _outermost([*own, *_base_python(real, environment)], environment)
-
-
-def _grandparent(path: str) -> str:
-    return os.path.dirname(os.path.dirname(path))
+    found = _base_python(real, environment)
+    if os.path.isfile(f"{real}/pyvenv.cfg") and _installation(f"{real}/bin", environment):
+        found |= {folder: real, real: real}
+    return _outermost(found, environment)
 
 
 def _installation(folder: str, environment: Environment) -> str:
@@ -61,20 +64,20 @@ def _installation(folder: str, environment: Environment) -> str:
     return prefix if marked else ""
 
 
-def _base_python(folder: str, environment: Environment) -> list[str]:
+def _base_python(folder: str, environment: Environment) -> dict[str, str]:
     """A command may have written pyvenv.cfg, so what it names must prove to be a Python."""
     config = f"{folder}/pyvenv.cfg"
-    if not folder or not os.path.isfile(config) or not os.access(config, os.R_OK):
-        return []
+    if not os.path.isfile(config) or not os.access(config, os.R_OK):
+        return {}
     with open(config, "rb") as file:
         lines = os.fsdecode(file.read(8192)).replace("\0", "").splitlines()
     for key, _, value in (line.partition("=") for line in lines):
         prefix = os.path.dirname(value.strip())
         real = os.path.realpath(prefix)
         if key.strip() == "home" and glob(f"{escape(real)}/lib*/py*/os.py"):
-            whole = _installation(f"{real}/bin", environment) == real
-            return [prefix, real] if whole else []
-    return []
+            whole = os.path.isabs(prefix) and _installation(f"{real}/bin", environment)
+            return {prefix: real} if whole else {}
+    return {}
 
 
 def _link_targets(folder: str) -> set[str]:
@@ -83,7 +86,7 @@ def _link_targets(folder: str) -> set[str]:
             links = [entry.path for entry in entries if entry.is_symlink() and entry.is_file()]
     except OSError:
         return set()
-    return set(map(os.path.realpath, links))
+    return {os.path.realpath(link) for link in links if os.access(link, os.X_OK)}
 
 
 def _cargo(home: str) -> list[str]:
@@ -100,16 +103,15 @@ def _cargo(home: str) -> list[str]:
 def _too_wide(path: str, environment: Environment) -> bool:
     """Whether it holds the user's home, the workspace and so its neighbours, or the temp folder."""
     private = (environment.user_home, environment.workspace, environment.temp)
-    real = os.path.realpath(path)
-    return any(within(os.path.realpath(folder), real) for folder in private)
+    return any(within(os.path.realpath(folder), path) for folder in private)
 
 
-def _outermost(paths: list[str], environment: Environment) -> list[str]:
+def _outermost(found: dict[str, str], environment: Environment) -> dict[str, str]:
     """Each mount slows the start of a sandbox, so leave out what another already covers."""
-    kept: list[str] = []
-    for path in sorted({os.path.normpath(path) for path in paths if os.path.isabs(path)}):
-        forms = (path, os.path.realpath(path))
-        covered = all(any(within(form, outer) for outer in (*SYSTEM, *kept)) for form in forms)
-        if not covered and not _too_wide(path, environment):
-            kept.append(path)
+    kept: dict[str, str] = {}
+    for path, real in sorted(found.items()):
+        outers = (*SYSTEM, *(name for name, target in kept.items() if name == target))
+        covered = all(any(within(form, outer) for outer in outers) for form in (path, real))
+        if not covered and os.path.exists(real) and not _too_wide(real, environment):
+            kept[os.path.normpath(path)] = real
     return kept

@@ -55,8 +55,8 @@ MAX_PAUSE_ROUNDS = 20
 
 
 class Job:
-    def __init__(self, job_id: int) -> None:
-        self.id = job_id
+    def __init__(self) -> None:
+        self.id = 0
         self.stdin: int | None = None
         # By kind of report: the read end and the write end.
         self.pipes: dict[int, tuple[int, int]] = {}
@@ -75,7 +75,8 @@ class Launcher:
         self._starter = Starter(setup["environment"])
         self._jobs: dict[int, Job] = {}
         self._job_of_pid: dict[int, Job] = {}
-        self._outputs: dict[int, tuple[int, int]] = {}
+        self._outputs: dict[int, tuple[Job, int]] = {}
+        self._next_job = Job()
         self._timers: dict[Callable[[], None], float] = {}
         self._inbox = bytearray()
         self._outbox = bytearray()
@@ -138,7 +139,10 @@ class Launcher:
                 self._control(verb, job)
 
     def _run(self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes) -> None:
-        job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, Job(job_id))
+        if job_id not in self._jobs:
+            self._next_job.id = job_id
+            self._jobs[job_id] = self._next_job
+        job = self._jobs[job_id]
         job.exit_codes = [CANNOT_RUN] * len(spawns)
         links: list[int] = []
         try:
@@ -163,15 +167,26 @@ class Launcher:
             self._outbox += report(job_id, STDERR, complaint("cannot start a process", error))
         for fd in links:
             os.close(fd)
+        if job is self._next_job:
+            self._prepare_next_job()
         if not job.running:
             self._finish(job)
+
+    def _prepare_next_job(self) -> None:
+        """Done while a command loads, when nobody is waiting for us."""
+        self._next_job = Job()
+        try:
+            self._pipe(self._next_job, STDOUT)
+            self._pipe(self._next_job, STDERR)
+        except OSError:
+            pass
 
     def _pipe(self, job: Job, kind: int) -> int:
         # We keep the write end too, so a child that closes its own costs no wake-up.
         if kind not in job.pipes:
             reader, _ = job.pipes[kind] = os.pipe()
             os.set_blocking(reader, False)
-            self._outputs[reader] = (job.id, kind)
+            self._outputs[reader] = (job, kind)
             self._poller.register(reader, select.POLLIN)
         return job.pipes[kind][1]
 
@@ -181,7 +196,8 @@ class Launcher:
             data = os.read(fd, CHUNK_BYTES)
         except BlockingIOError:
             return False
-        self._outbox += report(*self._outputs[fd], data)
+        job, kind = self._outputs[fd]
+        self._outbox += report(job.id, kind, data)
         if len(self._outbox) >= CHUNK_BYTES:
             self._flush()
         else:
@@ -215,15 +231,16 @@ class Launcher:
                 self._finish(job)
 
     def _finish(self, job: Job) -> None:
+        for fd, _ in self._poller.poll(0):
+            if fd in self._outputs and self._outputs[fd][0] is job:
+                for _ in range(MAX_DRAIN_READS):
+                    if not self._relay(fd):
+                        break
+        self._outbox += report(job.id, END, " ".join(map(str, job.exit_codes)).encode())
+        self._flush()
         # A read leaves nothing behind. Project code may leave a server for its next stage.
         leftover = signal.SIGKILL if self._shared or job.stopping else 0
         job.groups = {group for group in job.groups if send(-group, leftover) and not leftover}
-        for reader, _ in job.pipes.values():
-            for _ in range(MAX_DRAIN_READS):
-                if not self._relay(reader):
-                    break
-        self._outbox += report(job.id, END, " ".join(map(str, job.exit_codes)).encode())
-        self._flush()
         job.exit_codes = []
         if self._shared and job.stdin is None:
             self._forget(job)
