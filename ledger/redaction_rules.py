@@ -55,7 +55,7 @@ _PLACEHOLDER = (
 )
 # A variable or a type that happens to hold a digit: password2, self.sha256, Uint8Array.
 _CODE_NAME = (
-    rb"^(?:\w*(?:Key|Token|Secret|Password)s?(?:[A-Z][a-z]+)*|(?i:"
+    rb"^(?:[\w.]*(?:Key|Token|Secret|Password)s?(?:[A-Z][a-z]+)*|(?i:"
     rb"[a-z_]+\d{0,3}[a-z_]*(?:\??\.[a-z_]+\d{0,3}[a-z_]*)+|(?:[a-z]+\d{0,3})?(?:_+[a-z]+\d{0,3})+"
     rb"|[a-z]*(?:pass|pw|secret|token|key)[a-z]*\d?"
     rb"|[a-z]*(?:int|base|utf|sha|bytes|md|oauth|aes|argon)\d+[a-z_]*))$"

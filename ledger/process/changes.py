@@ -7,6 +7,7 @@ from array import array
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,6 +17,8 @@ from ledger.output import Changes, FolderChanges
 MAX_WALKED_ENTRIES = 1_000_000
 MAX_LISTED_FILES = 900
 MAX_LISTED_FOLDERS = 100
+# The coarsest file times in use, FAT's, advance in steps of two seconds.
+FOLDER_SETTLES_NS = 2_000_000_000
 
 CREATED, MODIFIED, DELETED = range(3)
 # Where not everything can be listed, these are summed up whole.
@@ -25,6 +28,9 @@ _GENERATED_FOLDERS = frozenset(
 _GIT_CONFIG_FILES = ("config", "config.worktree")
 # The clock that Linux stamps files from. Python has no name for it.
 _CLOCK_REALTIME_COARSE = 5
+_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# A program can set mtime back, but not ctime.
+_identity = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_mode", "st_ino")
 
 Folder = tuple[str, ...]
 # The changed files of one folder, kind of change and extension: listed or summed up together.
@@ -32,10 +38,13 @@ Group = tuple[Folder, int, str]
 
 
 class _Listing(Struct, frozen=True, gc=False):
-    """One folder's files, packed: a dict for each would take five times the memory."""
+    """One folder, with its files packed: a dict for each would take five times the memory."""
 
-    names: str
-    fingerprints: Sequence[int]
+    names: str = ""
+    fingerprints: Sequence[int] = ()
+    subfolders: Sequence[str] = ()
+    # While the folder's own fingerprint is this, its names are the same. None if that is unsure.
+    own_fingerprint: int | None = None
 
     def unpacked(self) -> dict[str, int]:
         return dict(zip(self.names.split("/"), self.fingerprints, strict=False))
@@ -48,59 +57,82 @@ class Snapshot(Struct, frozen=True):
     unexamined: frozenset[str]
 
 
+_EMPTY = _Listing()
+# A third of a walk goes to reading names, so the last walk lends those of unchanged folders.
+_last_walk = deque([Snapshot({}, frozenset())], maxlen=1)
+
+
 def snapshot(workspace: Path) -> Snapshot:
     """Walks breadth first, so that the limit cuts off the deepest folders."""
+    known = _last_walk[0].listings
     listings = {}
     unexamined = set()
     waiting = deque([""])
     allowance = MAX_WALKED_ENTRIES
     newest_ns = 0
+    root = f"{workspace}/"
     while waiting:
         folder = waiting.popleft()
         try:
-            listing, subfolders, changed_ns = _read_folder(
-                f"{workspace}/{folder[:-1]}", allowance + 1
+            listing, changed_ns = _read_folder(
+                root + folder[:-1], known.get(folder, _EMPTY), allowance + 1
             )
         except OSError:
             unexamined.add(folder)
             continue
-        allowance -= len(listing.fingerprints) + len(subfolders)
+        allowance -= len(listing.fingerprints) + len(listing.subfolders)
         if allowance < 0:
             unexamined.add(folder)
             break
         listings[folder] = listing
-        waiting.extend([f"{folder}{name}/" for name in subfolders])
-        newest_ns = max(newest_ns, changed_ns)
+        for name in listing.subfolders:
+            waiting.append(f"{folder}{name}/")
+        if changed_ns > newest_ns:
+            newest_ns = changed_ns
     _outwait_timestamp(newest_ns)
-    return Snapshot(listings, frozenset(unexamined.union(waiting)))
+    result = Snapshot(listings, frozenset(unexamined.union(waiting)))
+    _last_walk.append(result)
+    return result
 
 
-def _read_folder(path: str, limit: int) -> tuple[_Listing, list[str], int]:
-    """Its files, its subfolders, and when a file in it last changed."""
-    names, subfolders = [], []
-    fingerprints = array("q")
-    newest_ns = 0
+def _read_folder(path: str, known: _Listing, limit: int) -> tuple[_Listing, int]:
+    """The listing, and when a file in it last changed."""
     # Through a descriptor, each file costs the kernel one lookup instead of a whole path.
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    descriptor = os.open(path, _OPEN_FOLDER)
     try:
-        with os.scandir(descriptor) as entries:
-            for entry in islice(entries, limit):
-                if entry.is_dir(follow_symlinks=False):
-                    subfolders.append(entry.name)
-                    continue
-                try:
-                    s = entry.stat(follow_symlinks=False)
-                except FileNotFoundError:
-                    continue
-                # A program can set mtime back, but not ctime.
-                ctime_ns = s.st_ctime_ns
-                if ctime_ns > newest_ns:
-                    newest_ns = ctime_ns
-                names.append(entry.name)
-                fingerprints.append(hash((ctime_ns, s.st_mtime_ns, s.st_size, s.st_mode, s.st_ino)))
+        own_status = os.fstat(descriptor)
+        own_fingerprint = hash(_identity(own_status))
+        settled = time.time_ns() - own_status.st_ctime_ns > FOLDER_SETTLES_NS
+        if own_fingerprint == known.own_fingerprint:
+            names = known.names.split("/") if known.names else []
+            subfolders = known.subfolders
+        else:
+            names, subfolders = _read_names(descriptor, limit)
+        present = []
+        fingerprints = array("q")
+        newest_ns = 0
+        for name in names:
+            try:
+                identity = _identity(os.lstat(name, dir_fd=descriptor))
+            except FileNotFoundError:
+                continue
+            present.append(name)
+            fingerprints.append(hash(identity))
+            if identity[0] > newest_ns:
+                newest_ns = identity[0]
     finally:
         os.close(descriptor)
-    return _Listing("/".join(names), fingerprints), subfolders, newest_ns
+    trusted = own_fingerprint if settled else None
+    return _Listing("/".join(present), fingerprints, subfolders, trusted), newest_ns
+
+
+def _read_names(descriptor: int, limit: int) -> tuple[list[str], Sequence[str]]:
+    files: list[str] = []
+    subfolders: list[str] = []
+    with os.scandir(descriptor) as entries:
+        for entry in islice(entries, limit):
+            (subfolders if entry.is_dir(follow_symlinks=False) else files).append(entry.name)
+    return files, tuple(subfolders)
 
 
 def _outwait_timestamp(newest_ns: int) -> None:
@@ -115,6 +147,8 @@ def compare(before: Snapshot, after: Snapshot) -> Changes:
     unlisted: Counter[tuple[Folder, int]] = Counter()
     counts = [0, 0, 0]
     for folder, kind, names in _differences(before, after):
+        if not names:
+            continue
         counts[kind] += len(names)
         git_folder = _through_first(folder, frozenset({".git"}))
         for name in names:
@@ -143,9 +177,9 @@ def compare(before: Snapshot, after: Snapshot) -> Changes:
 
 def _differences(before: Snapshot, after: Snapshot) -> Iterator[tuple[Folder, int, list[str]]]:
     unexamined = before.unexamined | after.unexamined
-    empty = _Listing("", array("q"))
     for path in before.listings.keys() | after.listings.keys():
-        old_listing, new_listing = before.listings.get(path, empty), after.listings.get(path, empty)
+        old_listing = before.listings.get(path, _EMPTY)
+        new_listing = after.listings.get(path, _EMPTY)
         if old_listing == new_listing:
             continue
         folder = tuple(path.split("/")[:-1])

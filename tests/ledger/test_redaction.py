@@ -112,7 +112,7 @@ def test_literal_credentials_go_and_their_context_stays(redactor, template, secr
         "secret = sha256(data)",
         "token = oauth2_token",
         "token = self.tokens2[0]",
-        "private_key: Ed25519PrivateKey,",
+        "private_key: ed25519.Ed25519PrivateKey,",
         'token = "identifier"',
         'RESET_PASSWORD = "reset_password"',
         '"password": "Enter your password"',

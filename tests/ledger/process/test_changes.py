@@ -46,6 +46,22 @@ def test_created_modified_and_deleted_with_ignored_files(workspace):
     )
 
 
+def test_names_lent_by_the_last_walk_hide_no_change(workspace, monkeypatch):
+    monkeypatch.setattr(changes, "FOLDER_SETTLES_NS", 0)
+    write(workspace, "one/a", "two/b", "three/c")
+    snapshot(workspace)
+    before = snapshot(workspace)
+    write(workspace, "src/app.py", "three/d")
+    (workspace / "one").rename(workspace / "old")
+    (workspace / "two").rename(workspace / "one")
+    assert compare(before, snapshot(workspace)) == Changes(
+        created=("old/a", "one/b", "three/d"),
+        modified=("src/app.py",),
+        deleted=("one/a", "two/b"),
+        counts=(3, 1, 2),
+    )
+
+
 def test_a_same_size_edit_with_its_mtime_restored_is_seen_at_once(tmp_path):
     path = tmp_path / "file"
     for _ in range(20):
