@@ -150,7 +150,8 @@ class Connection(asyncio.Protocol):
         self._deadline.cancel()
         if not self._said_goodbye:
             self.abort()
-        self.problem = LauncherFailed(self._last_words() or "it was killed")
+        silent = "the server is shutting down" if self._said_goodbye else "it was killed"
+        self.problem = LauncherFailed(self._last_words() or silent)
         self._answered.set()
         self.ended.set()
         for listener in list(self.listeners.values()):

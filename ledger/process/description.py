@@ -1,8 +1,8 @@
 """What one sandbox allows, in terms that every back end understands."""
 
 import os
-from collections.abc import Iterable, Mapping
-from glob import escape, glob
+from collections.abc import Iterable, Iterator, Mapping
+from glob import glob
 
 from msgspec import Struct
 
@@ -105,11 +105,18 @@ def describe(
     )
 
 
+def _git_folders_under(top: str) -> Iterator[str]:
+    for folder, subfolders, files in os.walk(top):
+        if "HEAD" in files:
+            yield folder
+            subfolders[:] = {"modules"}.intersection(subfolders)
+
+
 def _protected(boundary: Boundary) -> tuple[str, ...]:
     workspace = str(boundary.workspace)
     git = f"{workspace}/.git"
     paths = [*map(str, boundary.protected), *(f"{git}/{name}" for name in GIT_FILES)]
-    for inner in glob(f"{escape(git)}/modules/*") + glob(f"{escape(git)}/worktrees/*"):
+    for inner in (*_git_folders_under(f"{git}/modules"), *_git_folders_under(f"{git}/worktrees")):
         paths += [f"{inner}/{name}" for name in GIT_FILES]
     if os.path.isfile(git):
         paths.append(git)

@@ -2,9 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
 
 from ledger.process.description import Description, within
+from ledger.settings import Settings
 from ledger.text import visible
 
 _TAIL_CHARACTERS = 16_000
@@ -18,6 +22,7 @@ _DENIED = (
     r"read-only file system|permission denied|operation not permitted|resource busy"
     r"|EROFS|EACCES|EPERM|EBUSY"
 )
+_SOCKET_CALL = r"socket|\b(?:listen|connect|bind)\b"
 _MISSING = r"no such file|ENOENT|not found|cannot open|can't open"
 _PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]*"""  # noqa: RUF001
 _OTHER_OWNER = (
@@ -26,79 +31,74 @@ _OTHER_OWNER = (
 )
 
 
-def explain(
-    stderr: str,
-    describe: Callable[[], Description],
-    *,
-    protected: Sequence[str],
-    policy_file: str,
-    allow_network: bool,
-    own_loopback: bool,
-) -> str | None:
-    """`own_loopback` says that a command without the network still has a loopback to itself."""
-    text = stderr[-_TAIL_CHARACTERS:]
-    if not re.search("|".join((_NO_NETWORK, _LOCAL_REFUSAL, _DENIED, _MISSING)), text, re.I):
+class Explainer(Struct, frozen=True, kw_only=True):
+    settings: Settings
+    protected: tuple[Path, ...]
+    # Whether a command without the network still has a loopback to itself.
+    own_loopback: bool
+
+    def explain(self, stderr: str, describe: Callable[[], Description]) -> str | None:
+        text = stderr[-_TAIL_CHARACTERS:].replace("\0", "")
+        if not _says("|".join((_NO_NETWORK, _LOCAL_REFUSAL, _DENIED, _MISSING)), text):
+            return None
+        description = describe()
+        for line in reversed(text.splitlines()):
+            denied = _says(_DENIED, line)
+            if denied or _says(_MISSING, line):
+                for word in reversed(re.findall(_PATH, _without_program(line))):
+                    path = os.path.normpath(os.path.join(description.workspace, word.rstrip(".")))
+                    if cause := self._path_cause(path, description, denied):
+                        return cause
+        if not description.network and (cause := self._network_cause(text)):
+            if self.settings.allow_network:
+                return f"{cause} Only commands that the policy classes as network get it."
+            return f"{cause} The operator can allow network commands with ALLOW_NETWORK=true."
+        if _says("read-only file system|EROFS", text):
+            return f"The sandbox denied a write. {_what_is_writable(description)}"
         return None
-    description = describe()
-    for line in reversed(text.splitlines()):
-        denied = bool(re.search(_DENIED, line, re.IGNORECASE))
-        if denied or re.search(_MISSING, line, re.IGNORECASE):
-            for word in reversed(re.findall(_PATH, _without_program(line))):
-                path = os.path.normpath(os.path.join(description.workspace, word.rstrip(".")))
-                if cause := _path_cause(path, description, protected, policy_file, denied):
-                    return cause
-    if not description.network and (cause := _network_cause(text, own_loopback)):
-        if allow_network:
+
+    def _network_cause(self, text: str) -> str | None:
+        if _says(_NO_NETWORK, text):
+            return "The sandbox gave this command no network."
+        if self.own_loopback and _says(_LOCAL_REFUSAL, text):
+            return "This command had a loopback of its own, so it cannot reach servers outside it."
+        if not self.own_loopback and _says(_DENIED, text) and _says(_SOCKET_CALL, text):
+            return "The sandbox gave this command no network, loopback included."
+        return None
+
+    def _path_cause(self, path: str, description: Description, denied: bool) -> str | None:
+        shown, settings = visible(path), self.settings
+        hidden = (settings.term_mcp_home, *settings.env_files, *description.hidden)
+        if any(within(path, own) for own in ("/proc", "/dev")):
+            return None
+        if any(within(path, str(secret)) for secret in hidden):
+            return f"The sandbox hides {shown}, which holds secrets. No setting opens it."
+        guarded = (*self.protected, *description.protected)
+        if denied and any(within(path, str(each)) for each in guarded):
             return (
-                f"{cause} Only a command that the policy classes as network gets it; the "
-                f"operator can class this one so in {policy_file}."
+                f"The sandbox keeps {shown} read-only, because it could make code run outside the "
+                "sandbox. No setting opens it: ask the user to make this change."
             )
-        return f"{cause} The operator can allow it with ALLOW_NETWORK=true."
-    if re.search("read-only file system|EROFS", text, re.IGNORECASE):
-        return f"The sandbox denied a write. {_what_is_writable(description)}"
-    return None
+        if any(within(path, own) for own in (description.workspace, *description.writable)):
+            return _OTHER_OWNER if denied and _owned_by_another(path) else None
+        readable = any(within(path, each) for each in (*description.readable, *description.links))
+        if not readable and os.path.exists(path) and not within(description.workspace, path):
+            return (
+                f"The sandbox denied access to {shown}, which is outside the workspace. The "
+                f"operator can add it to `readable` in {settings.policy_file}."
+            )
+        if denied and os.access(_nearest_existing(path), os.W_OK):
+            return f"The sandbox denied a write to {shown}. {_what_is_writable(description)}"
+        return None
+
+
+def _says(pattern: str, text: str) -> bool:
+    return re.search(pattern, text, re.IGNORECASE) is not None
 
 
 def _without_program(line: str) -> str:
     program, _, rest = line.partition(": ")
     return rest if os.path.isfile(program) and os.access(program, os.X_OK) else line
-
-
-def _network_cause(text: str, own_loopback: bool) -> str | None:
-    if re.search(_NO_NETWORK, text, re.IGNORECASE):
-        return "The sandbox gave this command no network."
-    if own_loopback and re.search(_LOCAL_REFUSAL, text, re.IGNORECASE):
-        return "The sandbox has a loopback of its own, so servers started outside are out of reach."
-    if not own_loopback and re.search(_DENIED, text, re.IGNORECASE):
-        wanted = re.search(r"socket|listen|connect|bind", text, re.IGNORECASE)
-        return "The sandbox gave this command no network, loopback included." if wanted else None
-    return None
-
-
-def _path_cause(
-    path: str, description: Description, protected: Sequence[str], policy_file: str, denied: bool
-) -> str | None:
-    shown = visible(path)
-    if any(within(path, hidden) for hidden in description.hidden):
-        return f"The sandbox hides {shown}, which holds secrets. No setting opens it."
-    if denied and any(within(path, guarded) for guarded in protected):
-        return (
-            f"The sandbox keeps {shown} read-only, because it could make code run outside the "
-            "sandbox. No setting opens it: ask the user to make this change."
-        )
-    if within(path, description.workspace):
-        return _OTHER_OWNER if denied and _owned_by_another(path) else None
-    if any(within(path, own) for own in (*description.writable, "/proc", "/dev")):
-        return None
-    readable = any(within(path, folder) for folder in (*description.readable, *description.links))
-    if not readable and os.path.exists(path) and not within(description.workspace, path):
-        return (
-            f"The sandbox denied access to {shown}, which is outside the workspace. The operator "
-            f"can let commands read it by adding it to `readable` in {policy_file}."
-        )
-    if denied and os.access(_nearest_existing(path), os.W_OK):
-        return f"The sandbox denied a write to {shown}. {_what_is_writable(description)}"
-    return None
 
 
 def _nearest_existing(path: str) -> str:

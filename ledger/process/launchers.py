@@ -115,8 +115,6 @@ class Launchers:
 
     async def close(self) -> None:
         self._closed = True
-        for task in self._starting:
-            task.cancel()
         await asyncio.gather(*self._starting, return_exceptions=True)
         async with self._catching_up:
             for connection in self._connections:

@@ -72,18 +72,16 @@ class Sandbox:
 
     def explain(self, stderr: str, *, writes: bool, network: bool) -> str | None:
         """If the sandbox is the likely cause of a failure: what it denied, and what opens it."""
-        from ledger.process.explain import explain
+        from ledger.process.explain import Explainer
 
         if self.backend == "none":
             return None
-        return explain(
-            stderr,
-            partial(self._launchers.describe, writes, network),
-            protected=[str(path) for path in self._boundary.protected],
-            policy_file=str(self._settings.policy_file),
-            allow_network=self._settings.allow_network,
+        explainer = Explainer(
+            settings=self._settings,
+            protected=self._boundary.protected,
             own_loopback=self.backend == "bubblewrap",
         )
+        return explainer.explain(stderr, partial(self._launchers.describe, writes, network))
 
     async def close(self) -> None:
         await self._launchers.close()

@@ -16,7 +16,7 @@ from ledger.process.launcher.start import (
     CAUGHT_SIGNALS,
     Starter,
     complaint,
-    file_holding,
+    input_from,
 )
 from ledger.process.launcher.tree import living, send, with_descendants
 from ledger.process.launcher.wire import (
@@ -55,8 +55,8 @@ MAX_PAUSE_ROUNDS = 20
 
 
 class Job:
-    def __init__(self) -> None:
-        self.id = 0
+    def __init__(self, job_id: int) -> None:
+        self.id = job_id
         self.stdin: int | None = None
         # By kind of report: the read end and the write end.
         self.pipes: dict[int, tuple[int, int]] = {}
@@ -76,7 +76,6 @@ class Launcher:
         self._jobs: dict[int, Job] = {}
         self._job_of_pid: dict[int, Job] = {}
         self._outputs: dict[int, tuple[Job, int]] = {}
-        self._next_job = Job()
         self._timers: dict[Callable[[], None], float] = {}
         self._inbox = bytearray()
         self._outbox = bytearray()
@@ -139,15 +138,12 @@ class Launcher:
                 self._control(verb, job)
 
     def _run(self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes) -> None:
-        if job_id not in self._jobs:
-            self._next_job.id = job_id
-            self._jobs[job_id] = self._next_job
-        job = self._jobs[job_id]
+        job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, Job(job_id))
         job.exit_codes = [CANNOT_RUN] * len(spawns)
         links: list[int] = []
         try:
             if stdin:
-                job.stdin = file_holding(stdin, self._temp)
+                job.stdin = input_from(stdin, self._temp)
             source = self._starter.null if job.stdin is None else job.stdin
             stdout = self._pipe(job, CAPTURED if capture else STDOUT)
             stderr = self._pipe(job, STDERR)
@@ -167,19 +163,8 @@ class Launcher:
             self._outbox += report(job_id, STDERR, complaint("cannot start a process", error))
         for fd in links:
             os.close(fd)
-        if job is self._next_job:
-            self._prepare_next_job()
         if not job.running:
             self._finish(job)
-
-    def _prepare_next_job(self) -> None:
-        """Done while a command loads, when nobody is waiting for us."""
-        self._next_job = Job()
-        try:
-            self._pipe(self._next_job, STDOUT)
-            self._pipe(self._next_job, STDERR)
-        except OSError:
-            pass
 
     def _pipe(self, job: Job, kind: int) -> int:
         # We keep the write end too, so a child that closes its own costs no wake-up.

@@ -63,8 +63,15 @@ class Starter:
         return pid
 
 
-def file_holding(data: bytes, folder: str) -> int:
-    """A descriptor at the start of a nameless file."""
+def input_from(data: bytes, folder: str) -> int:
+    """A descriptor that reads `data`: as in bash, a pipe if it fits, or else a nameless file."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    written = os.write(writer, data)
+    os.close(writer)
+    if written == len(data):
+        return reader
+    os.close(reader)
     if hasattr(os, "memfd_create"):
         fd = os.memfd_create("input")
     else:
@@ -124,7 +131,7 @@ def _redirect(fd: int, action: str, target: Any, temp: str) -> None:
         os.dup2(target, fd)
         return
     if action == "data":
-        opened = file_holding(target, temp)
+        opened = input_from(target, temp)
     else:
         opened = os.open(target, _OPEN_FLAGS[action], 0o666)
     if opened != fd:
