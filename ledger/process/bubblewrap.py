@@ -44,6 +44,11 @@ def arguments(
         sealed += sorted(beside - mounts.keys())
         mounts |= dict.fromkeys(("/tmp", *(beside - mounts.keys())), ("--tmpfs",))
     words = [*_ISOLATION, *(["--share-net"] if description.network else [])]
+    if os.geteuid() == 0:
+        # Root owns the kernel's settings and the device files, so it needs no capability to change
+        # them. The launcher uses this one to seal the devices, and then drops it.
+        sealed.append("/proc")
+        words += ["--cap-add", "CAP_SYS_ADMIN"]
     for path in sorted(mounts):
         words += [*mounts[path], path]
     for path in sealed:

@@ -12,6 +12,7 @@ from ledger.settings import Settings
 from ledger.text import visible
 
 _TAIL_CHARACTERS = 16_000
+_WORDS_A_LINE = 40
 _NO_NETWORK = (
     r"network is unreachable|ENETUNREACH|EAI_AGAIN|ENOTFOUND|could(?:n't| not) resolve"
     r"|failure in name resolution|name or service not known|nodename nor servname"
@@ -24,7 +25,7 @@ _DENIED = (
 )
 _SOCKET_CALL = r"socket|\b(?:listen|connect|bind)\b"
 _MISSING = r"no such file|ENOENT|not found|cannot open|can't open"
-_PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]*"""  # noqa: RUF001
+_PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]{0,1000}"""  # noqa: RUF001
 _OTHER_OWNER = (
     "In the sandbox, root has no power over files that another user owns. Run term-mcp as the "
     "owner of the workspace."
@@ -45,7 +46,7 @@ class Explainer(Struct, frozen=True, kw_only=True):
         for line in reversed(text.splitlines()):
             denied = _says(_DENIED, line)
             if denied or _says(_MISSING, line):
-                for word in reversed(re.findall(_PATH, _without_program(line))):
+                for word in re.findall(_PATH, _without_program(line))[: -_WORDS_A_LINE - 1 : -1]:
                     path = os.path.normpath(os.path.join(description.workspace, word.rstrip(".")))
                     if cause := self._path_cause(path, description, denied):
                         return cause
@@ -69,7 +70,7 @@ class Explainer(Struct, frozen=True, kw_only=True):
     def _path_cause(self, path: str, description: Description, denied: bool) -> str | None:
         shown, settings = visible(path), self.settings
         hidden = (settings.term_mcp_home, *settings.env_files, *description.hidden)
-        if any(within(path, own) for own in ("/proc", "/dev")):
+        if path in ("/", "//") or any(within(path, own) for own in ("/proc", "/dev")):
             return None
         if any(within(path, str(secret)) for secret in hidden):
             return f"The sandbox hides {shown}, which holds secrets. No setting opens it."

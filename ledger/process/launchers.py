@@ -58,11 +58,9 @@ class Launchers:
     async def adopt(self, backend: SandboxBackend) -> list[str]:
         """Start the read launcher on `backend`, and list what its canary got at."""
         self._backend = backend
-        self._retire_reader()
-        self._forget_secrets()
+        self._look_afresh()
         if backend == "none":
             return (await self._start_reader({})).leaks
-        self._scratch.prepare(writes=False)
         with canary.targets(self._scratch.canary_file) as targets:
             return (await self._start_reader({"canary": targets})).leaks
 
@@ -98,9 +96,6 @@ class Launchers:
 
     def describe(self, writes: bool, network: bool) -> Description:
         repository = find_repository(self._boundary.workspace, self._environment.user_home)
-        if not writes and self._secrets is None and self._backend != "landlock":
-            roots = (str(self._boundary.workspace), repository.root)
-            self._secrets = SecretFiles(roots, self._boundary.is_secret, self._search_path)
         virtualenv = toolchains.virtualenv(self._environment) if writes else {}
         return describe(
             self._settings,
@@ -129,10 +124,22 @@ class Launchers:
 
     def _catch_up(self) -> None:
         if not self._anchored():
-            self._forget_secrets()
+            self._look_afresh()
+        if (self._secrets and self._secrets.refresh()) or (self._reader and self._reader.problem):
             self._retire_reader()
-        elif (self._secrets and self._secrets.refresh()) or (self._reader and self._reader.problem):
-            self._retire_reader()
+
+    def _look_afresh(self) -> None:
+        self._retire_reader()
+        self._check_open()
+        self._scratch.prepare(writes=False)
+        self._forget_secrets()
+        settings, workspace = self._settings, self._boundary.workspace
+        anchors = [workspace, workspace / ".git", self._environment.read["TMPDIR"]]
+        anchors += [settings.term_mcp_home, *settings.env_files, *self._boundary.readable]
+        self._anchors = _versions(map(str, anchors))
+        if self._backend in ("bubblewrap", "seatbelt"):
+            roots = str(workspace), find_repository(workspace, self._environment.user_home).root
+            self._secrets = SecretFiles(roots, self._boundary.is_secret, self._search_path)
 
     def _retire_reader(self) -> None:
         if self._reader:
@@ -145,11 +152,6 @@ class Launchers:
             self._secrets = None
 
     async def _start_reader(self, extra: dict[str, Any]) -> Connection:
-        self._scratch.prepare(writes=False)
-        settings, workspace = self._settings, self._boundary.workspace
-        anchors = [workspace, workspace / ".git", self._environment.read["TMPDIR"]]
-        anchors += [settings.term_mcp_home, *settings.env_files, *self._boundary.readable]
-        self._anchors = _versions(map(str, anchors))
         self._reader = await self._start(False, False, extra)
         return self._reader
 
@@ -178,7 +180,7 @@ class Launchers:
         await connection.start(blueprint.setup | extra)
         return connection
 
-    def _blueprint(self, writes: bool, network: bool) -> Blueprint:
+    def _check_open(self) -> None:
         if self._closed:
             raise Problem("The server is shutting down, so the command did not start.")
         if not self._boundary.workspace.is_dir():
@@ -186,6 +188,9 @@ class Launchers:
                 f"The workspace {self._boundary.workspace} is gone, so nothing ran. Restore it, or "
                 "set WORKSPACE_ROOT to another folder."
             )
+
+    def _blueprint(self, writes: bool, network: bool) -> Blueprint:
+        self._check_open()
         self._scratch.prepare(writes=writes)
         setup = {
             "shared": not writes and not network,
@@ -207,7 +212,8 @@ class Launchers:
         words, pinned = bubblewrap.arguments(
             description, empty_file=self._scratch.empty_file, locked_file=self._scratch.locked_file
         )
-        return Blueprint([program, *words], setup | {"pinned": pinned}, versions)
+        checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
+        return Blueprint([program, *words], setup | checks, versions)
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

@@ -14,6 +14,8 @@ from ledger.process.repository import by_repository, tracked
 MAX_FOLDERS = 20_000
 MAX_ENTRIES = 300_000
 MAX_HIDDEN = 500
+# A larger workspace is searched only once a read needs it, so that nothing else waits for that.
+QUICK_ENTRIES = 2_000
 # Where the kernel gives no watch, this many folders are checked by their time before each read.
 MAX_POLLED = 200
 # Other people's code: large, and its keys are test data.
@@ -48,10 +50,13 @@ class SecretFiles:
             self._inotify = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._inotify >= 0:
             self._events.register(self._inotify, select.POLLIN)
-        self._search(self._roots)
+        self._unfinished = False
+        self._search(self._roots, QUICK_ENTRIES)
         self._choose()
 
     def quiet(self) -> bool:
+        if self._unfinished:
+            return False
         return not (self._events.poll(0) or _changed(self._polled) or _changed(self._indexes))
 
     def refresh(self) -> bool:
@@ -62,7 +67,9 @@ class SecretFiles:
         # A mount comes off with the file under it, and the new file may reuse the inode number.
         replaced = any(path in files or os.path.dirname(path) in polled for path in before)
         self._found |= files
-        found = self._search([*folders, *polled])
+        postponed = self._roots if self._unfinished else ()
+        found = self._search([*postponed, *folders, *polled], MAX_ENTRIES)
+        self._unfinished = False
         if files or found or _changed(self._indexes) or not all(map(os.path.exists, before)):
             self._choose()
         return replaced or bool(found.intersection(before)) or self.hidden != before
@@ -94,15 +101,14 @@ class SecretFiles:
                     files.add(path)
         return folders, files
 
-    def _search(self, starts: Iterable[str]) -> set[str]:
+    def _search(self, starts: Iterable[str], budget: int) -> set[str]:
         found: set[str] = set()
         seen: set[str] = set()
-        budget = MAX_ENTRIES
         for start in starts:
             queue = deque([start])
             while queue and budget > 0 and len(seen) < MAX_FOLDERS:
                 folder = queue.popleft()
-                if folder in seen or os.path.islink(folder):
+                if folder in seen or (folder == start and os.path.islink(folder)):
                     continue
                 seen.add(folder)
                 # Watch first, so that no file slips in between the listing and the watch.
@@ -117,6 +123,7 @@ class SecretFiles:
                     elif descend and name not in _SKIPPED_NAMES:
                         queue.append(entry.path)
         self._found |= found
+        self._unfinished = budget <= 0
         return found
 
     def _watch(self, folder: str) -> None:

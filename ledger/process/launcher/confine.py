@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
+_MS_REMOUNT_BIND_RDONLY, _MS_NOSUID_NOEXEC = 0x1021, 0xA
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _CANARY_SECONDS = 2
 
 
@@ -18,7 +20,7 @@ def confine(setup: dict[str, Any]) -> None:
     # The extension and libc must be loaded while their files can still be read.
     nono = _load_nono(setup["nono"]) if "nono" in setup else None
     if sys.platform == "linux":
-        _harden(setup["drop_privileges"])
+        _harden(setup["drop_privileges"], setup.get("seal_devices", False))
     if nono:
         _apply(nono, setup)
     if setup.get("pinned"):
@@ -57,7 +59,7 @@ def canary(file: str, unix_socket: str, port: int, server_pid: int) -> list[str]
     return leaks
 
 
-def _harden(drop_privileges: bool) -> None:
+def _harden(drop_privileges: bool, seal_devices: bool) -> None:
     import ctypes
 
     libc = ctypes.CDLL(None, use_errno=True)
@@ -69,6 +71,12 @@ def _harden(drop_privileges: bool) -> None:
     def prctl(option: int, value: int) -> None:
         check(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
+    if seal_devices:
+        # bubblewrap binds the host's own nodes. Read-only, they still work but refuse chmod.
+        for name in _DEVICES:
+            kept = os.statvfs(f"/dev/{name}").f_flag & _MS_NOSUID_NOEXEC
+            flags = ctypes.c_ulong(_MS_REMOUNT_BIND_RDONLY | kept)
+            check(libc.mount(None, f"/dev/{name}".encode(), None, flags, None))
     if drop_privileges:
         # Without this, root would get its capabilities back at the next exec.
         prctl(_PR_SET_NO_NEW_PRIVS, 1)

@@ -208,6 +208,19 @@ async def test_root_has_no_capabilities_and_no_system_secrets(start, backend, wr
     assert (await box.sh("grep -c ^root: /etc/passwd", writes=writes)).stdout == "1\n"
 
 
+async def test_root_cannot_change_the_hosts_devices_or_kernel_settings(start, writes):
+    """Asked of the mounts, so that a failure of this test harms nothing."""
+    script = """
+import os
+for path in ("/dev/null", "/dev/tty", "/dev/urandom", "/proc/sys/kernel/core_pattern"):
+    status = os.stat(path)
+    assert os.statvfs(path).f_flag & os.ST_RDONLY or status.st_uid != os.geteuid(), path
+open("/dev/null", "w").write("still works")
+"""
+    result = await (await start()).python(script, writes=writes)
+    assert (result.code, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
 async def test_our_files_are_hidden_inside_a_readable_folder(
     start, backend, writes, tmp_path, monkeypatch
@@ -276,9 +289,9 @@ async def test_a_demand_that_cannot_be_met_is_refused(
 
 async def test_the_canary_catches_a_sandbox_that_confines_nothing(start, monkeypatch):
     await start("bubblewrap")
-    monkeypatch.setattr(
-        bubblewrap, "arguments", lambda *_, **__: (["--dev-bind", "/", "/", "--"], {})
-    )
+    words = ["--unshare-user", "--bind", "/", "/", "--dev", "/dev"]
+    words += ["--cap-add", "CAP_SYS_ADMIN", "--"] if os.geteuid() == 0 else ["--"]
+    monkeypatch.setattr(bubblewrap, "arguments", lambda *_, **__: (words, {}))
     sandbox = (await start("auto")).sandbox
     assert sandbox.backend != "bubblewrap"
     assert "the canary reached a file outside" in sandbox.advice

@@ -61,6 +61,17 @@ async def test_secrets_stay_hidden_as_files_change(start, workspace, monkeypatch
     assert await showing_canary(box) == ["./notes.txt"]
 
 
+async def test_a_large_workspace_is_searched_before_its_first_read(start, workspace, monkeypatch):
+    monkeypatch.setattr(secret_files, "QUICK_ENTRIES", 2)
+    plant(workspace / "a" / "b" / ".env")
+    box = await start()
+    assert await showing_canary(box) == []
+    workspace.rename(workspace.with_name("old"))
+    plant(workspace / "c" / "d" / ".env")
+    plant(workspace / "README.md", "")
+    assert await showing_canary(box) == []
+
+
 async def test_ordinary_edits_keep_the_read_launcher(start, workspace):
     plant(workspace / ".env")
     box = await start()
