@@ -16,6 +16,7 @@ from ledger.process.launcher import tree, wire
 from ledger.text import visible
 
 INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+INTERPRETER_LIBRARY = f"{os.path.dirname(os.path.dirname(INTERPRETER))}/lib"
 START_SECONDS = 30
 # How long a launcher may overrun a request to stop or to exit before it is killed.
 PATIENCE_SECONDS = 10
@@ -174,6 +175,8 @@ class Connection(asyncio.Protocol):
 
 def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
     python = [INTERPRETER, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOTSTRAP, "term-mcp-launcher"]
+    # Some builds of Python need this. The variable's other folders could lie in the workspace.
+    needs_library = INTERPRETER_LIBRARY in os.environ.get("LD_LIBRARY_PATH", "")
     try:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -183,7 +186,7 @@ def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.sock
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                env={"LD_LIBRARY_PATH": INTERPRETER_LIBRARY} if needs_library else {},
                 cwd="/",
                 start_new_session=True,
             )

@@ -6,7 +6,7 @@ Each result maps the name that a path goes by to its real path, as it was when i
 import os
 from glob import escape, glob
 
-from ledger.process.connection import INTERPRETER
+from ledger.process.connection import INTERPRETER, INTERPRETER_LIBRARY
 from ledger.process.description import SYSTEM, within
 from ledger.process.environment import CERTIFICATES, DOWNLOAD_HOMES, TOOLCHAIN_HOMES, Environment
 
@@ -25,8 +25,7 @@ def installed(environment: Environment) -> dict[str, str]:
     if user_base := variables.get("PYTHONUSERBASE"):
         paths.append(f"{user_base}/lib")
     # The launcher's own interpreter.
-    library = f"{os.path.dirname(os.path.dirname(INTERPRETER))}/lib"
-    paths += [INTERPRETER, library, os.path.dirname(os.__file__)]
+    paths += [INTERPRETER, INTERPRETER_LIBRARY, os.path.dirname(os.__file__)]
     programs = set()
     for folder in filter(os.path.isdir, variables["PATH"].split(":")):
         if folder not in _DISTRIBUTION_FOLDERS:

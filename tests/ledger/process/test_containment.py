@@ -208,13 +208,13 @@ async def test_root_has_no_capabilities_and_no_system_secrets(start, backend, wr
     assert (await box.sh("grep -c ^root: /etc/passwd", writes=writes)).stdout == "1\n"
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 async def test_root_cannot_change_the_hosts_devices_or_kernel_settings(start, writes):
     """Asked of the mounts, so that a failure of this test harms nothing."""
     script = """
 import os
 for path in ("/dev/null", "/dev/tty", "/dev/urandom", "/proc/sys/kernel/core_pattern"):
-    status = os.stat(path)
-    assert os.statvfs(path).f_flag & os.ST_RDONLY or status.st_uid != os.geteuid(), path
+    assert os.statvfs(path).f_flag & os.ST_RDONLY, path
 open("/dev/null", "w").write("still works")
 """
     result = await (await start()).python(script, writes=writes)
