@@ -1,9 +1,17 @@
-"""The settings of this invocation."""
+"""What commands share: the settings, the person and the history of this invocation."""
 
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ledger.errors import BadInput
 from ledger.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from ledger.commands import Caller
+    from projections.history import History
 
 env_file: Path | None = None
 
@@ -29,3 +37,26 @@ def take_env_file(arguments: list[str]) -> list[str]:
 def settings(**flags: object) -> Settings:
     """`flags` are named as their variables, such as PORT."""
     return load_settings(flags, env_file=env_file)
+
+
+def operator() -> "Caller":
+    """Whoever is at this terminal, as the system names them."""
+    import pwd
+
+    from ledger.commands import Caller
+
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = f"uid {os.getuid()}"
+    return Caller("cli", f"{user}@{os.uname().nodename}")
+
+
+@contextmanager
+def history() -> Iterator["History"]:
+    from cli.progress import progress_bar
+    from ledger.reader import Reader
+    from projections.history import History
+
+    with closing(Reader.open(settings().term_mcp_home)) as reader, progress_bar("Indexing") as bar:
+        yield History(reader, bar)

@@ -22,8 +22,8 @@ class Captured(Struct, frozen=True):
     tail: bytes = b""
 
     @classmethod
-    def from_stored(cls, data: bytes, digest: StreamDigest) -> "Captured":
-        if not digest.omitted_bytes:
+    def from_stored(cls, data: bytes, digest: StreamDigest | None) -> "Captured":
+        if digest is None or not digest.omitted_bytes:
             return cls(data)
         return cls(data[: digest.cut_at], digest.omitted_bytes, data[digest.cut_at :])
 
@@ -68,6 +68,12 @@ class Changes(Struct, frozen=True, kw_only=True, omit_defaults=True):
     complete: bool = True
     # Another run wrote to this workspace meanwhile, so some of these changes may be its own.
     overlapped: bool = False
+
+
+def matches_digest(data: object, digest: StreamDigest | None) -> bool:
+    if digest is None:
+        return data == b""
+    return isinstance(data, bytes) and blake3(data).hexdigest() == digest.blake3
 
 
 def omission_marker(omitted_bytes: int) -> str:

@@ -1,0 +1,107 @@
+"""Checkpoints: the size and root of the tree as a C2SP signed note, under Ed25519.
+
+    term-mcp/<32 hex digits>
+    <size>
+    <base64 root>
+
+    — term-mcp/<32 hex digits> <base64 of the 4-byte key id and the signature>
+
+The signature covers the text above the empty line. A verifier key reads
+`<origin>+<hex key id>+<base64 of 0x01 and the public key>`.
+"""
+
+import re
+from base64 import b64decode, b64encode
+from hashlib import sha256
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from msgspec import Struct
+
+from ledger.errors import Problem
+
+MAX_NOTE_BYTES = 64 * 1024
+_ED25519 = b"\1"
+_KEY = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
+_TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,17})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
+_SIGNATURE = re.compile(r"— ([^\s+]+) ([A-Za-z0-9+/]+={0,2})")
+
+
+class BadCheckpoint(Problem):
+    """Its message completes "The checkpoint ..."."""
+
+    code = "bad_checkpoint"
+
+
+class Checkpoint(Struct, frozen=True):
+    origin: str
+    size: int
+    root: bytes
+
+    def text(self) -> str:
+        return f"{self.origin}\n{self.size}\n{b64encode(self.root).decode()}\n"
+
+
+class VerifierKey(Struct, frozen=True):
+    origin: str
+    public: bytes
+
+    @classmethod
+    def parse(cls, text: str) -> "VerifierKey":
+        """Raises ValueError unless `text` is an Ed25519 verifier key."""
+        if match := _KEY.fullmatch(text):
+            key = cls(match[1], b64decode(match[3])[1:])
+            if str(key) == text:
+                return key
+        raise ValueError("not a verifier key")
+
+    def id(self) -> bytes:
+        return sha256(self.origin.encode() + b"\n" + _ED25519 + self.public).digest()[:4]
+
+    def __str__(self) -> str:
+        return f"{self.origin}+{self.id().hex()}+{b64encode(_ED25519 + self.public).decode()}"
+
+    def open(self, note: str) -> Checkpoint:
+        """The checkpoint in `note`, if this key signed it. Other keys' signatures are ignored."""
+        checkpoint, text, signatures = parse_note(note)
+        ours = [
+            blob[4:] for name, blob in signatures if (name, blob[:4]) == (self.origin, self.id())
+        ]
+        if not ours or checkpoint.origin != self.origin:
+            raise BadCheckpoint("was signed by another key")
+        try:
+            for signature in ours:
+                Ed25519PublicKey.from_public_bytes(self.public).verify(signature, text.encode())
+        except InvalidSignature as error:
+            raise BadCheckpoint("does not match its signature") from error
+        return checkpoint
+
+
+class Signer:
+    def __init__(self, origin: str, seed: bytes) -> None:
+        self._private = Ed25519PrivateKey.from_private_bytes(seed)
+        self.key = VerifierKey(origin, self._private.public_key().public_bytes_raw())
+
+    def sign(self, size: int, root: bytes) -> str:
+        text = Checkpoint(self.key.origin, size, root).text()
+        signature = b64encode(self.key.id() + self._private.sign(text.encode())).decode()
+        return f"{text}\n— {self.key.origin} {signature}\n"
+
+
+def parse_note(note: str) -> tuple[Checkpoint, str, list[tuple[str, bytes]]]:
+    """What a note claims, its signed text, and its signatures by name. Nothing is verified."""
+    text, _, lines = note[:MAX_NOTE_BYTES].rpartition("\n\n")
+    fields = _TEXT.fullmatch(text + "\n")
+    signatures = [_SIGNATURE.fullmatch(line) for line in lines.split("\n")[:-1]]
+    if not (fields and signatures and all(signatures) and lines.endswith("\n")):
+        raise BadCheckpoint("is not a signed checkpoint")
+    checkpoint = Checkpoint(fields[1], int(fields[2]), _from_base64(fields[3]))
+    return checkpoint, fields[0], [(s[1], _from_base64(s[2])) for s in signatures if s]
+
+
+def _from_base64(text: str) -> bytes:
+    # Spare bits in the last character would let a note change without changing what it says.
+    data = b64decode(text) if len(text) % 4 == 0 else b""
+    if b64encode(data).decode() != text:
+        raise BadCheckpoint("holds malformed base64")
+    return data

@@ -1,0 +1,92 @@
+"""A request and its decision, in the redacted form that is recorded."""
+
+from typing import TypeVar
+
+import msgspec
+
+from ledger.bodies import Draft, Intent, Ruling
+from ledger.codec import map_text
+from ledger.commands import Caller, Propose
+from ledger.events import PlanDrafted, PolicyDecided
+from ledger.ids import new_id
+from ledger.policy.decision import Decision
+from ledger.redaction import Redactor
+from ledger.request import Request
+from ledger.settings import Settings
+from ledger.vocabulary import SandboxLevel
+
+MAX_INTENT_CHARACTERS = 4000
+
+T = TypeVar("T")
+
+
+def redacted(body: T, redactor: Redactor) -> T:
+    """`body` itself where no string in it holds a secret, which one scan usually shows."""
+    try:
+        text = msgspec.json.encode(body).decode()
+    except UnicodeEncodeError:
+        return map_text(body, redactor.command)
+    # An escape could disguise a secret from the scan.
+    if "\\" not in text and redactor.command(text) == text:
+        return body
+    return map_text(body, redactor.command)
+
+
+def ruling_for(decision: Decision, redactor: Redactor) -> Ruling:
+    ruling = Ruling(
+        rule=decision.rule, reasons=decision.reasons, words=decision.words, stages=decision.stages
+    )
+    return redacted(ruling, redactor)
+
+
+def proposal(
+    request: Request,
+    decision: Decision,
+    *,
+    by: Caller,
+    session_id: str,
+    engine: str,
+    settings: Settings,
+    sandbox: SandboxLevel,
+    redactor: Redactor,
+) -> Propose:
+    most_bytes = settings.max_output_bytes
+    exact = Draft(
+        command=request.command,
+        stdin=request.stdin,
+        cwd=decision.cwd,
+        workspace=str(settings.workspace_root),
+        timeout_ms=decision.timeout_ms,
+        max_output_bytes=min(request.max_output_bytes or most_bytes, most_bytes),
+        literal_globs=request.literal_globs,
+    )
+    draft = redacted(exact, redactor)
+    if draft != exact:
+        draft = msgspec.structs.replace(draft, redacted=True)
+    why = redactor.text(request.intent)[:MAX_INTENT_CHARACTERS] if request.intent else ""
+    origin = request.origin and redacted(request.origin, redactor)
+    return Propose(
+        by=by,
+        session_id=session_id,
+        intent=Intent(actor=by.actor, why=why, origin=origin),
+        terms=PlanDrafted(
+            version=0,
+            mode=settings.approval_mode,
+            sandbox=sandbox,
+            allow_network=settings.allow_network,
+        ),
+        draft=draft,
+        decision=PolicyDecided(
+            verdict=decision.verdict,
+            kind=decision.kind,
+            risk=decision.risk,
+            codes=decision.codes,
+            engine=engine,
+            writes=decision.writes,
+            network=decision.network,
+        ),
+        ruling=ruling_for(decision, redactor),
+        approval_id=new_id() if decision.verdict == "ask" else "",
+        approval_timeout_ms=round(settings.approval_timeout * 1000),
+        channels=settings.approval_channels,
+    )

@@ -1,0 +1,63 @@
+"""The parts that an engine needs once it has work: store, sandbox, policy and redactor."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+from msgspec import Struct
+
+from ledger.bodies import SettingsInForce
+from ledger.codec import map_text
+from ledger.events import SettingsRecorded
+from ledger.home import read_key
+from ledger.policy.boundary import Boundary
+from ledger.policy.judge import Policy
+from ledger.policy.operator import OperatorPolicy
+from ledger.process.sandbox import Sandbox
+from ledger.reader import Reader
+from ledger.redaction import Redactor
+from ledger.settings import Settings
+from ledger.store import Store
+from ledger.version import VERSION
+from ledger.watch import Watcher
+
+
+class Toolkit(Struct, frozen=True):
+    store: Store
+    reader: Reader
+    watcher: Watcher
+    boundary: Boundary
+    sandbox: Sandbox
+    policy: Policy
+    redactor: Redactor
+    resources: AsyncExitStack
+
+
+async def open_toolkit(
+    settings: Settings, operator_policy: OperatorPolicy, clock: Callable[[], int]
+) -> Toolkit:
+    """Open everything or nothing, and record the settings in force."""
+    async with AsyncExitStack() as resources:
+        store = await Store.open(settings.term_mcp_home, clock)
+        resources.push_async_callback(store.close)
+        home = store.writer.home
+        reader = Reader.open(home.path)
+        resources.callback(reader.close)
+        watcher = Watcher(reader)
+        resources.callback(watcher.close)
+        boundary = Boundary(settings, operator_policy)
+        sandbox = await Sandbox.open(settings, boundary)
+        resources.push_async_callback(sandbox.close)
+        policy = Policy(settings, operator_policy, boundary, sandbox.environment, sandbox.level)
+        keys = [read_key(path).decode() for path in (home.signing_key, home.receipt_key)]
+        redactor = Redactor.for_workspace(settings, keys)
+        recorded = SettingsRecorded(
+            release=VERSION,
+            mode=settings.approval_mode,
+            allow_network=settings.allow_network,
+            sandbox=sandbox.level,
+        )
+        in_force = SettingsInForce(settings=settings.described(), policy=operator_policy.text)
+        entry = (recorded, map_text(in_force, redactor.text))
+        await store.transact(lambda transaction: transaction.append(store.writer.id, 0, [entry]))
+        parts = (store, reader, watcher, boundary, sandbox, policy, redactor)
+        return Toolkit(*parts, resources.pop_all())

@@ -1,0 +1,55 @@
+"""Times and durations as people type them."""
+
+import re
+from datetime import datetime, time, timedelta
+
+from ledger.errors import BadInput
+
+_UNIT_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86_400),
+        ("w week weeks", 604_800),
+    )
+    for name in names.split()
+}
+_PART = re.compile(r"(\d{1,7}(?:\.\d+)?) ?([a-z]+) ?")
+_DAYS_BACK = {"today": 0, "yesterday": 1}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+def duration_ms(text: str) -> int:
+    milliseconds = _duration_ms(text.strip().lower())
+    if not milliseconds:
+        raise BadInput(f"{text[:80]!r} is not a duration. Give a number and a unit: 90s, 1h, 2d.")
+    return milliseconds
+
+
+def moment_ms(text: str, now: datetime, *, end_of_day: bool = False) -> int:
+    """Without an offset, a time is local. A day means its start, or with `end_of_day` its end."""
+    word = text.strip().lower()
+    back_ms = 0 if word == "now" else _duration_ms(word.removesuffix(" ago"))
+    if back_ms is not None:
+        return round(now.timestamp() * 1000) - back_ms
+    try:
+        if word in _DAYS_BACK:
+            moment = datetime.combine(now.date() - timedelta(days=_DAYS_BACK[word]), time())
+        else:
+            moment = datetime.fromisoformat(re.sub("Z$", "+00:00", word.upper()))
+        if end_of_day and (word in _DAYS_BACK or _DATE.fullmatch(word)):
+            moment += timedelta(days=1)
+        return round(moment.timestamp() * 1000)
+    except (ValueError, OverflowError) as error:
+        raise BadInput(
+            f"{text[:80]!r} is not a time. Use 2h, yesterday, 2027-01-31 or 2027-01-31T09:30:00Z."
+        ) from error
+
+
+def _duration_ms(text: str) -> int | None:
+    parts = _PART.findall(text[:80])
+    if not parts or _PART.sub("", text[:80]) or any(unit not in _UNIT_SECONDS for _, unit in parts):
+        return None
+    return round(sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts) * 1000)

@@ -1,0 +1,88 @@
+"""Commands for the lifecycle, and plans written straight to a ledger with no process behind them."""
+
+from ledger import commands as c
+from ledger import sessions
+from ledger.bodies import Draft, Intent, Outcome, Ruling
+from ledger.events import PlanDrafted, PolicyDecided, RunFinished
+from ledger.ids import new_id
+from ledger.lifecycle import Plan
+from ledger.output import Captured, Output
+from ledger.policy.decision import Stage, StageEnd
+from ledger.story import Story
+
+AGENT = c.Caller("stdio", "test-agent 1.0")
+PERSON = c.Caller("cli", "operator@example.invalid")
+WORKSPACE = "/srv/project"
+APPROVAL_TIMEOUT_MS = 900_000
+_JUDGED = {"run": ("read", "low"), "ask": ("write", "high"), "block": ("never", "blocked")}
+
+
+def propose(command="ls", verdict="run", *, session_id, engine, why="", workspace=WORKSPACE):
+    kind, risk = _JUDGED[verdict]
+    argv = tuple(command.split())
+    stage = Stage(argv=argv, kind=kind, rule=argv[0], program=f"/usr/bin/{argv[0]}")
+    return c.Propose(
+        by=AGENT,
+        session_id=session_id,
+        intent=Intent(actor=AGENT.actor, why=why),
+        terms=PlanDrafted(version=0, mode="confirm", sandbox="full"),
+        draft=Draft(
+            command=command,
+            cwd=workspace,
+            workspace=workspace,
+            timeout_ms=20_000,
+            max_output_bytes=1 << 20,
+        ),
+        decision=PolicyDecided(
+            verdict=verdict,
+            kind=kind,
+            risk=risk,
+            codes=(kind,),
+            engine=engine,
+            writes=kind == "write",
+        ),
+        ruling=Ruling(rule=argv[0], reasons=(f"Judged as {kind}.",), words=argv, stages=(stage,)),
+        approval_id=new_id(),
+        approval_timeout_ms=APPROVAL_TIMEOUT_MS,
+        channels=("cli", "console", "elicitation"),
+    )
+
+
+def start(engine, version=1):
+    return c.Start(by=AGENT, version=version, engine=engine, sandbox="full", backend="bubblewrap")
+
+
+def finish(engine, stdout=b"", status="succeeded", exit_code=0, changes=None):
+    output = Output(Captured(stdout))
+    return c.Finish(
+        engine=engine,
+        summary=RunFinished(
+            status=status,
+            exit_code=exit_code,
+            duration_ms=2,
+            files_changed=sum(changes.counts) if changes else None,
+        ),
+        outcome=Outcome(
+            stages=(StageEnd(("ls",), WORKSPACE, exit_code),),
+            stdout=output.stdout.digest(),
+            changes=changes,
+        ),
+        output=output,
+    )
+
+
+def add_plan(transaction, engine, command="ls", verdict="run", session=None, **details):
+    """A plan as far as its verdict takes it. Its session is new unless given."""
+    session = session or sessions.Session.mint()
+    sessions.enter(transaction, session, AGENT, details.get("workspace", WORKSPACE))
+    proposal = propose(command, verdict, session_id=session.id, engine=engine, **details)
+    return transaction.apply(Story(Plan(new_id())), proposal)
+
+
+def add_run(transaction, engine, command="ls", stdout=b"README.md\n", changes=None, **details):
+    """A plan that ran to its end. With `changes`, it was a write that a person approved."""
+    story = add_plan(transaction, engine, command, "ask" if changes else "run", **details)
+    if changes:
+        story = transaction.apply(story, c.Approve(PERSON, story.plan.request.approval_id))
+    story = transaction.apply(story, start(engine))
+    return transaction.apply(story, finish(engine, stdout, changes=changes))
