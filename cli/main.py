@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 # Command -> module and function in this package, in the order of `--help`.
 COMMANDS = {
-    "stdio": "servers:stdio",
-    "serve": "servers:serve",
+    "stdio": "stdio:stdio",
+    "serve": "serve:serve",
     "run": "run:run",
     "policy check": "policy:check",
     "policy show": "policy:show",
@@ -24,7 +24,7 @@ COMMANDS = {
     "deny": "approvals:deny",
     "grants": "approvals:grants",
     "revoke": "approvals:revoke",
-    "show": "plans:show",
+    "show": "show:show",
     "cancel": "plans:cancel",
     "pause": "plans:pause",
     "resume": "plans:resume",

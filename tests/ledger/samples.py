@@ -1,4 +1,4 @@
-"""Commands for the lifecycle, and plans written straight to a ledger with no process behind them."""
+"""Lifecycle commands, and plans written straight to a ledger with no process behind them."""
 
 from ledger import commands as c
 from ledger import sessions
