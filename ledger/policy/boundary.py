@@ -65,17 +65,24 @@ class Boundary:
         hosts = [self.workspace / name for name in HOST_FILES]
         self.protected = (*in_git, *hosts, *settings.env_files, settings.policy_file)
         self._env_files = frozenset(map(str, settings.env_files))
-        self._built_in = _Patterns(SECRET_FILES)
-        self._operators = _Patterns(operator_policy.secret_files)
+        self._secret_files = SecretFiles(operator_policy.secret_files)
 
     def is_secret(self, path: str) -> bool:
-        """Whether a name or path is a secret file's. Case is ignored, as macOS ignores it."""
+        """Whether a name or a path is a secret file's."""
+        return self._secret_files.has(path) or path in self._env_files
+
+
+class SecretFiles:
+    def __init__(self, operators: tuple[str, ...]) -> None:
+        self._built_in = _Patterns(SECRET_FILES)
+        self._operators = _Patterns(operators) if operators else None
+
+    def has(self, path: str) -> bool:
+        """Case is ignored, as macOS ignores it."""
         lowered = path.lower()
-        return (
-            (self._built_in(lowered) and not lowered.endswith(_TEMPLATE_ENDINGS))
-            or self._operators(lowered)
-            or path in self._env_files
-        )
+        if self._operators and self._operators(lowered):
+            return True
+        return self._built_in(lowered) and not lowered.endswith(_TEMPLATE_ENDINGS)
 
 
 class _Patterns:

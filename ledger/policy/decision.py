@@ -12,7 +12,12 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: Kind
     rule: str
     program: str = ""
+    # Resolved.
     paths: tuple[str, ...] = ()
+    # Positions in `paths` of those that it writes or merely mentions, which may be secret files.
+    unread: tuple[int, ...] = ()
+    # Its class, had it not read a path that the operator's policy could open to it.
+    kind_but_for_paths: Kind | None = None
 
 
 class StageEnd(Struct, frozen=True):

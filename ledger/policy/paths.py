@@ -1,0 +1,194 @@
+"""Where a path really leads, and whether a command may go there."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from ledger.policy.boundary import Boundary
+from ledger.policy.tree import Refused, quoted
+
+# read: its contents. list: its name and metadata. output: written through any link.
+# change: its mode, or all below it. replace: a new entry takes its place. remove: it goes.
+# guess: an argument of a program that we do not know, which may be a path that it changes.
+# send: a guess that may go to the network. mention: a guess that is left as it is.
+Access = Literal[
+    "read", "list", "output", "change", "replace", "remove", "guess", "send", "mention"
+]
+_GUESSES = ("guess", "send", "mention")
+MAX_LINKS = 64
+_NOWHERE = "/dev/unresolvable"
+_OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
+_INPUT_STREAMS = ("/dev/null", "/dev/stdin")
+_NESTED_GIT = re.compile(
+    r"/\.git(/(modules|worktrees)/.+)?/(hooks(/.*)?|config(\.worktree)?|commondir)\Z", re.S
+)
+
+
+def within(path: str, folder: str) -> bool:
+    return path.startswith(folder) and (folder == "/" or path[len(folder) :][:1] in ("", "/"))
+
+
+def resolve(cwd: str, path: str) -> str:
+    """Like `realpath` from a resolved `cwd`, but it stops in /proc and /dev, where a link means
+    something else to the command than to us."""
+    current = "" if path.startswith("/") or cwd == "/" else cwd
+    names = path.split("/")[::-1]
+    links = 0
+    while names:
+        name = names.pop()
+        if name == "..":
+            current = current.rpartition("/")[0]
+        elif name and name != ".":
+            parent, current = current, f"{current}/{name}"
+            if not parent and name in ("proc", "dev") and names[-1:] != ["shm"]:
+                return _NOWHERE if ".." in names else "/".join([current, *reversed(names)])
+            try:
+                target = os.readlink(current)
+            except OSError as error:
+                # The kernel can follow links to a place too deep for us to name.
+                if error.errno == errno.ENAMETOOLONG and len(os.fsencode(name)) <= 255:
+                    return _NOWHERE
+                if error.errno != errno.EINVAL and ".." not in names:
+                    return "/".join([current, *(n for n in reversed(names) if n and n != ".")])
+                continue
+            if (links := links + 1) > MAX_LINKS:
+                return _NOWHERE
+            current = "" if target.startswith("/") else parent
+            names += target.split("/")[::-1]
+    return current or "/"
+
+
+class Paths:
+    def __init__(self, boundary: Boundary, scratch: Iterable[str], programs: Iterable[str]) -> None:
+        self.workspace = str(boundary.workspace)
+        self.is_secret = boundary.is_secret
+        self._protected = [str(path) for path in boundary.protected]
+        self._scratch = tuple(scratch)
+        self._readable = (*self._scratch, *map(str, boundary.readable))
+        self._program_folders = frozenset(programs)
+
+    def may_read(self, real: str) -> bool:
+        return within(real, self.workspace) or any(within(real, f) for f in self._readable)
+
+    def is_scratch(self, real: str) -> bool:
+        return any(within(real, folder) for folder in self._scratch)
+
+    def locate(self, cwd: str, text: str, access: Access) -> str | None:
+        """The resolved path that `text` touches; None for a stream, or a guess that is no path."""
+        if text.startswith("/dev/"):
+            if text in _INPUT_STREAMS and access in ("read", "list", *_GUESSES):
+                return None
+            if text in _OUTPUT_STREAMS and access in ("output", *_GUESSES):
+                return None
+        folder, slash, name = text.rpartition("/")
+        if access == "remove" and name not in ("", ".", ".."):
+            return os.path.join(resolve(cwd, folder + slash), name)
+        real = resolve(cwd, text)
+        if access not in _GUESSES:
+            return real
+        if not within(real, self.workspace) and folder in self._program_folders:
+            return None
+        # `/api/v1` is a route or a pattern; `/tmp/new` and `../new` are paths.
+        parent = os.path.dirname(real)
+        is_new_path = slash and os.path.isdir(parent) and (parent != "/" or text[0] != "/")
+        return real if is_new_path or os.path.lexists(real) else None
+
+    def check(self, text: str, real: str, access: Access, *, named: bool = True) -> None:
+        """A secret file that a glob found, rather than one that was `named`, may be listed."""
+        writes = access in ("output", "change", "replace", "remove")
+        if not within(real, self.workspace) and not (
+            self.is_scratch(real) if writes else self.may_read(real)
+        ):
+            raise self.outside(text)
+        reads = access in ("read", "send") or (access == "list" and named)
+        if reads and (self.is_secret(real) or self.is_secret(text)):
+            raise Refused(
+                "secret_file",
+                f"{quoted(text)} is a secret file, which a command may not read. Leave it out, "
+                "or read its template, such as .env.example.",
+            )
+        if access == "remove" and real == self.workspace:
+            raise wipe()
+        if access not in ("read", "list", "mention") and self._is_protected(real, access):
+            raise protected(quoted(text))
+
+    def could_open(self, text: str, real: str, access: Access) -> bool:
+        """Whether a refused path's fate rests on `real` and the operator's policy alone."""
+        secret_by_other_means = self.is_secret(text) and not self.is_secret(real)
+        is_read = access in ("read", "list") and real not in self._protected
+        return is_read and not secret_by_other_means
+
+    def outside(self, text: str) -> Refused:
+        return Refused(
+            "outside_workspace",
+            f"{quoted(text)} leads outside the workspace ({self.workspace}). Use a path inside "
+            "it, or $TMPDIR for scratch files; quote it if it is a pattern. The operator can "
+            "list more `readable` paths in policy.toml.",
+        )
+
+    def _is_protected(self, real: str, access: Access) -> bool:
+        # Compared in lower case, as macOS compares names.
+        lowered = real.lower()
+        # A file named .git would point git at any repository on the machine.
+        plants_git = lowered.endswith("/.git") and access in ("output", "replace")
+        if plants_git or _NESTED_GIT.search(lowered):
+            return True
+        for listed in self._protected:
+            for path in {listed.lower(), resolve("/", listed).lower()}:
+                if within(lowered, path):
+                    return True
+                holds_it = access in ("replace", "change", "remove") and within(path, lowered)
+                if holds_it and (access == "replace" or os.path.lexists(listed)):
+                    return True
+        return False
+
+    def check_links_below(self, root: str, stopped: Callable[[], bool]) -> None:
+        """Refuse a tree in which a program that follows links would leave the workspace."""
+        pending, seen = [root], {root}
+        while pending and not stopped():
+            folder = pending.pop()
+            for entry in entries(folder):
+                real = entry.path
+                if entry.is_symlink():
+                    real = resolve(folder, entry.name)
+                    if not self.may_read(real) and not _is_interpreter_link(entry.path, real):
+                        raise Refused(
+                            "outside_workspace",
+                            f"The link {quoted(entry.path)} leads outside the workspace. Use a "
+                            "form that does not follow links: `grep -r`, `diff --no-dereference`, "
+                            "or the same command without -L.",
+                        )
+                if real not in seen and os.path.isdir(real):
+                    seen.add(real)
+                    pending.append(real)
+
+
+def entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            return list(listing)
+    except OSError:
+        return []
+
+
+def _is_interpreter_link(link: str, real: str) -> bool:
+    """Every virtualenv links to its Python, which holds nothing private."""
+    return (
+        re.fullmatch(r"python[\d.]*", os.path.basename(real)) is not None
+        and os.path.isfile(real)
+        and os.path.isfile(os.path.join(os.path.dirname(link), "../pyvenv.cfg"))
+    )
+
+
+def wipe() -> Refused:
+    return Refused("wipes_workspace", "This would wipe the workspace. Name what should go.")
+
+
+def protected(what: str) -> Refused:
+    return Refused(
+        "protected_path",
+        f"{what} is, or holds, configuration that only the operator may change: git's hooks and "
+        "config, a host's MCP settings, or term-mcp's own. Ask the operator to change it.",
+    )

@@ -1,0 +1,135 @@
+"""Walks a script without running it, to find every stage that it could start.
+
+It assumes that each `cd` succeeds and leaves globs as written. The interpreter checks the rest.
+"""
+
+from functools import partial
+
+from ledger.policy import builtins
+from ledger.policy.examiner import Call, Examiner, Finding, child_shell, refused
+from ledger.policy.find import Find
+from ledger.policy.globs import check_start
+from ledger.policy.rule import Argv
+from ledger.policy.shell import Shell
+from ledger.policy.syntax import parse
+from ledger.policy.tree import (
+    Command,
+    Group,
+    Loop,
+    Refused,
+    Script,
+    Simple,
+    too_large,
+    unsupported,
+)
+from ledger.policy.wrappers import InlineScript
+from ledger.policy.xargs import Xargs
+
+MAX_COMMANDS = 2000
+MAX_INLINED = 4
+MAX_PLAN_CHARACTERS = 1 << 21
+
+
+class Planner:
+    def __init__(self, examiner: Examiner, literal_globs: bool) -> None:
+        self.findings: list[Finding] = []
+        # For each command of the outermost script, by identity: what was found in it.
+        self.by_command: dict[int, list[Finding]] = {}
+        self._examiner = examiner
+        self._glob = None if literal_globs else partial(check_start, examiner.paths)
+        self._commands = 0
+        self._characters = 0
+        self._inlined = 0
+
+    def script(self, script: Script, shell: Shell, fed: bool = False) -> None:
+        """`fed` says that its input is a pipe or a file, which only one pipeline can have."""
+        if fed and sum(not _is_builtin(pipeline.commands[0]) for pipeline in script) > 1:
+            raise _shared_input()
+        for pipeline in script:
+            forks = len(pipeline.commands) > 1 or pipeline.after == "||"
+            for index, command in enumerate(pipeline.commands):
+                self._command(command, shell.copy() if forks else shell, fed or index > 0)
+
+    def _command(self, command: Command, shell: Shell, fed: bool) -> None:
+        self._commands += 1
+        if self._commands > MAX_COMMANDS:
+            raise too_large(f"With its loops unrolled, it has over {MAX_COMMANDS:,} commands")
+        start = len(self.findings)
+        if command.redirections:
+            fed = fed or any(redirection.fd == 0 for redirection in command.redirections)
+        if isinstance(command, Simple):
+            try:
+                call = self._examiner.simple(command, shell, self._glob, expanded=False)
+            except Refused as refusal:
+                argv = tuple(word for word in command.words if isinstance(word, str))
+                call = Call((), [refused(argv, refusal)], {})
+            if command.assignments:
+                self._count(tuple(shell.variables.get(name, "") for name, _ in command.assignments))
+            self._call(call, shell, fed)
+        else:
+            found: list[Finding] = []
+            self._examiner.redirects(command.redirections, shell, self._glob, found)
+            self._add(found)
+        if not self._inlined:
+            self.by_command.setdefault(id(command), []).extend(self.findings[start:])
+        if isinstance(command, Group):
+            self.script(command.body, shell.copy() if command.subshell else shell, fed)
+        elif isinstance(command, Simple):
+            return
+        elif fed:
+            raise _shared_input()
+        elif isinstance(command, Loop):
+            for value in shell.fields(command.words, self._glob):
+                builtins.assign(shell, command.name, value)
+                self.script(command.body, shell)
+        else:
+            self.script(command.condition, shell)
+            self.script(command.otherwise, shell.copy())
+            self.script(command.body, shell)
+
+    def _call(self, call: Call, shell: Shell, fed: bool) -> None:
+        self._add(call.findings)
+        ours = call.ours
+        if ours is None:
+            if call.argv and call.is_builtin:
+                builtins.apply(shell, call.argv)
+            return
+        self._inlined += 1
+        if self._inlined > MAX_INLINED:
+            raise too_large(f"It nests over {MAX_INLINED} of xargs, find and `sh -c`")
+        if isinstance(ours, InlineScript):
+            self.script(parse(ours.source)[0], child_shell(shell, call), fed)
+        elif isinstance(ours, Xargs):
+            self._started(ours.command, child_shell(shell, call))
+        elif isinstance(ours, Find):
+            for action in ours.actions:
+                if action.how != "print":
+                    self._started(action.argv, child_shell(shell, call))
+        self._inlined -= 1
+
+    def _started(self, argv: Argv, shell: Shell) -> None:
+        self._command(Simple([], list(argv), []), shell, False)
+
+    def _add(self, findings: list[Finding]) -> None:
+        self.findings += findings
+        for finding in findings:
+            self._count(finding.stage.argv)
+
+    def _count(self, words: Argv) -> None:
+        # Each word costs about as much to judge as 20 characters do to store.
+        self._characters += sum(map(len, words)) + 20 * len(words)
+        if self._characters > MAX_PLAN_CHARACTERS:
+            raise too_large("Its arguments expand to over 2 MB")
+
+
+def _is_builtin(command: Command) -> bool:
+    if not isinstance(command, Simple):
+        return False
+    return not command.words or command.words[0] in (*builtins.BUILTINS, "echo", "printf")
+
+
+def _shared_input() -> Refused:
+    return unsupported(
+        "A pipe or `<` into a loop, an `if` or a list of commands",
+        "Pipe into one command, or use `xargs -I{} sh -c '...'`.",
+    )

@@ -1,0 +1,122 @@
+"""What a shell would remember between commands, and the expansion of words against it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from ledger.policy.tree import Refused, Text, Variable, Word, too_large
+
+MAX_ARGUMENT_CHARACTERS = 1 << 21
+_BLANKS = re.compile(r"[ \t\n]+")
+_WILDCARD = re.compile(r"[*?\[]")
+# Takes a folder and a pattern for `fnmatch`, and gives the paths that match. None: no globs.
+Globber = Callable[[str, str], Sequence[str]] | None
+
+
+class Shell(Struct):
+    cwd: str
+    # The job's environment. `variables` lies on top of it.
+    environment: Mapping[str, str]
+    variables: dict[str, str] = {}
+    exported: frozenset[str] = frozenset()
+    options: frozenset[str] = frozenset()
+    arguments: tuple[str, ...] = ("bash",)
+    previous_cwd: str = ""
+    # -N for death by signal N.
+    status: int = 0
+
+    def copy(self) -> "Shell":
+        return structs.replace(self, variables=dict(self.variables))
+
+    def passed_on(self) -> dict[str, str]:
+        """The variables that this command line has set for its programs."""
+        return {
+            name: value
+            for name, value in self.variables.items()
+            if name in self.exported or name in self.environment
+        }
+
+    def value(self, variable: Variable) -> str:
+        name = variable.name
+        value: str | None
+        if name in self.variables:
+            value = self.variables[name]
+        elif name.isdigit():
+            value = self.arguments[int(name)] if int(name) < len(self.arguments) else None
+        else:
+            value = {
+                "?": str(as_shell_status(self.status)),
+                "#": str(len(self.arguments) - 1),
+                "@": " ".join(self.arguments[1:]) if name == "@" else "",
+                "PWD": self.cwd,
+                "OLDPWD": self.previous_cwd,
+            }.get(name, self.environment.get(name))
+        if value is None and variable.default is None and "nounset" in self.options:
+            raise Refused("unset_variable", f"${name} is not set, and `set -u` is on. Set it.")
+        return value or variable.default or ""
+
+    def text(self, word: Word) -> str:
+        """Expand without splitting or globs, as for an assignment or a heredoc."""
+        if isinstance(word, str):
+            return word
+        texts = [part.text if isinstance(part, Text) else self.value(part) for part in word]
+        _check_size(sum(map(len, texts)))
+        return "".join(texts)
+
+    def fields(self, words: Sequence[Word], glob: Globber) -> tuple[str, ...]:
+        fields: list[str] = []
+        size = 0
+        for word in words:
+            if isinstance(word, str):
+                fields.append(word)
+                continue
+            for chunks in self._split(word):
+                pattern = "".join(
+                    _WILDCARD.sub(r"[\g<0>]", chunk.text) if chunk.quoted else chunk.text
+                    for chunk in chunks
+                )
+                active = "".join(chunk.text for chunk in chunks if not chunk.quoted)
+                matches = glob(self.cwd, pattern) if glob and is_pattern(active) else ()
+                matches = matches or ["".join(chunk.text for chunk in chunks)]
+                fields += matches
+                size += sum(map(len, matches)) + len(matches)
+                _check_size(size)
+        return tuple(fields)
+
+    def _split(self, word: tuple[Text | Variable, ...]) -> list[list[Text]]:
+        fields: list[list[Text]] = [[]]
+        size = 0
+        for part in word:
+            if isinstance(part, Text):
+                fields[-1].append(part)
+                continue
+            value = self.value(part)
+            size += len(value)
+            _check_size(size)
+            values: Sequence[str]
+            if not part.quoted:
+                values = _BLANKS.split(value)
+            elif part.name == "@" and (value or not part.default):
+                values = self.arguments[1:]
+            else:
+                values = [value]
+            for index, text in enumerate(values):
+                if index:
+                    fields.append([])
+                if text or part.quoted:
+                    fields[-1].append(Text(text, part.quoted))
+        return [field for field in fields if field]
+
+
+def is_pattern(text: str) -> bool:
+    return "*" in text or "?" in text or -1 < text.find("[") < text.rfind("]")
+
+
+def as_shell_status(exit_code: int) -> int:
+    return 128 - exit_code if exit_code < 0 else exit_code
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_ARGUMENT_CHARACTERS:
+        raise too_large("The arguments expand to over 2 MB, more than a program can take")

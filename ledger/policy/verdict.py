@@ -1,0 +1,134 @@
+"""From classes to verdicts. Pure, so that history can be judged again from the ledger alone."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+from typing import get_args
+
+from msgspec import Struct
+
+from ledger.policy.boundary import SecretFiles
+from ledger.policy.decision import Stage
+from ledger.policy.operator import OperatorPolicy, OperatorRule
+from ledger.vocabulary import Kind, Mode, Risk, SandboxLevel, Verdict
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+TABLE: dict[Kind, dict[Mode, Verdict]] = {
+    "read": {"inspect": "run", "confirm": "run", "trusted": "run"},
+    "long": {"inspect": "ask", "confirm": "ask", "trusted": "run"},
+    "project": {"inspect": "block", "confirm": "ask", "trusted": "run"},
+    "write": {"inspect": "block", "confirm": "ask", "trusted": "run"},
+    "network": {"inspect": "block", "confirm": "ask", "trusted": "run"},
+    "never": {"inspect": "block", "confirm": "block", "trusted": "block"},
+}
+RISKS: dict[Kind, Risk] = {
+    "read": "low",
+    "long": "medium",
+    "project": "medium",
+    "write": "high",
+    "network": "high",
+    "never": "blocked",
+}
+CODES = {
+    "read_only": "The command only reads.",
+    "long_running": "It waits, or asks for more than the default duration.",
+    "project_code": "It runs project code, or a program or option that policy does not know.",
+    "writes_workspace": "It changes files in the workspace.",
+    "uses_network": "It uses the network.",
+    "network_off": "It needs the network, and ALLOW_NETWORK is off.",
+    "weak_sandbox": "Project code would run without a full sandbox.",
+    "operator_allow": "A rule of the operator's allows it.",
+    "operator_ask": "A rule of the operator's asks for approval.",
+    "operator_deny": "A rule of the operator's denies it.",
+    "never_allowed": "It concerns privilege, devices, containers or term-mcp itself.",
+    "outside_workspace": "A path leads outside the workspace.",
+    "secret_file": "It would read a secret file.",
+    "protected_path": "It would change configuration that only the operator may change.",
+    "wipes_workspace": "It would wipe the workspace.",
+    "unsupported_syntax": "It uses shell syntax that term-mcp does not wire.",
+    "syntax_error": "It does not parse.",
+    "unset_variable": "It uses a variable that is not set, under `set -u`.",
+    "empty_command": "There is nothing to run.",
+    "invalid_text": "The command, its folder or its input holds a NUL or a broken character.",
+    "too_large": "It is past a limit of length, nesting or expansion.",
+    "bad_cwd": "The working folder is not a folder in the workspace.",
+    "bad_timeout": "The timeout is not above zero, or is above the maximum.",
+    "changed_at_start": "Once expanded, a stage was stricter than the plan that was cleared.",
+}
+CODE_OF_KIND: dict[Kind, str] = {
+    "read": "read_only",
+    "long": "long_running",
+    "project": "project_code",
+    "write": "writes_workspace",
+    "network": "uses_network",
+    "never": "never_allowed",
+}
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    """Everything besides the stage that a verdict depends on."""
+
+    mode: Mode
+    allow_network: bool
+    sandbox_level: SandboxLevel
+    sandbox_choice: str
+    operator_policy: OperatorPolicy
+
+    def decide(self, kind: Kind, argv: tuple[str, ...]) -> tuple[Verdict, str, OperatorRule | None]:
+        """The verdict, its code, and the operator's rule if that decided."""
+        verdict, code = TABLE[kind][self.mode], CODE_OF_KIND[kind]
+        if kind == "never":
+            return verdict, code, None
+        rule = self.operator_policy.rule_for(argv)
+        if rule and rule.action == "deny":
+            return "block", "operator_deny", rule
+        if kind == "network" and not self.allow_network:
+            return "block", "network_off", None
+        if rule and rule.action == "allow":
+            return "run", "operator_allow", rule
+        if rule and verdict != "block":
+            return "ask", "operator_ask", rule
+        if kind == "project" and verdict == "run" and self.sandbox_level != "full":
+            accepted = self.sandbox_choice in ("off", "landlock", "seatbelt")
+            return ("run", code, None) if accepted else ("ask", "weak_sandbox", None)
+        return verdict, code, None
+
+
+def strictest(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=VERDICTS.index, default="block")
+
+
+def rejudge(
+    stages: Sequence[Stage],
+    *,
+    mode: Mode,
+    allow_network: bool,
+    sandbox_level: SandboxLevel,
+    operator_policy: OperatorPolicy,
+    workspace: str,
+    sandbox_choice: str,
+    timeout_ms: int,
+    default_timeout_ms: int,
+) -> Verdict:
+    """The verdict that a recorded plan would get under another operator's policy."""
+    terms = Terms(
+        mode=mode,
+        allow_network=allow_network,
+        sandbox_level=sandbox_level,
+        sandbox_choice=sandbox_choice,
+        operator_policy=operator_policy,
+    )
+    secret_files = SecretFiles(operator_policy.secret_files)
+    roots = (PurePath(workspace), *operator_policy.readable)
+    verdicts = []
+    for stage in stages:
+        kind = stage.kind_but_for_paths or stage.kind
+        outside = any(not any(map(PurePath(path).is_relative_to, roots)) for path in stage.paths)
+        unread = set(stage.unread)
+        read = (path for index, path in enumerate(stage.paths) if index not in unread)
+        if outside or any(map(secret_files.has, read)):
+            kind = "never"
+        verdicts.append(terms.decide(kind, stage.argv)[0])
+    if stages and timeout_ms > default_timeout_ms:
+        verdicts.append(TABLE["long"][mode])
+    return strictest(verdicts)
