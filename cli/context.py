@@ -11,6 +11,7 @@ from ledger.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from ledger.commands import Caller
+    from ledger.desk import Desk
     from projections.history import History
 
 env_file: Path | None = None
@@ -50,6 +51,12 @@ def operator() -> "Caller":
     except KeyError:
         user = f"uid {os.getuid()}"
     return Caller("cli", f"{user}@{os.uname().nodename}")
+
+
+def desk() -> "Desk":
+    from ledger.desk import Desk
+
+    return Desk(settings(), operator())
 
 
 @contextmanager

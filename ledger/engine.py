@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ledger import grants, sessions
-from ledger.commands import Approve, Caller, Cancel, Command, Deny, Expire, Propose
+from ledger.clock import wall_clock_ms
+from ledger.commands import (
+    MAX_REASON_CHARACTERS,
+    Approve,
+    Caller,
+    Cancel,
+    Command,
+    Deny,
+    Expire,
+    Propose,
+)
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.ids import new_id
 from ledger.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
@@ -26,7 +36,6 @@ from ledger.settings import Settings, check_workspace
 from ledger.story import Story
 from ledger.text import original
 from ledger.transaction import Transaction
-from ledger.writer import wall_clock_ms
 
 if TYPE_CHECKING:
     from ledger.run import Listener
@@ -34,7 +43,6 @@ if TYPE_CHECKING:
     from ledger.toolkit import Toolkit
 
 MAX_ACTOR_CHARACTERS = 200
-MAX_REASON_CHARACTERS = 4000
 _REMEMBERED_SESSIONS = 1024
 # How often a waiter checks that the process running its plan is still there.
 _OWNER_CHECK_S = 0.25

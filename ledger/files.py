@@ -9,17 +9,22 @@ from typing import BinaryIO
 from ledger.errors import BadInput
 
 
-def read_user_text(path: Path, what: str, max_bytes: int) -> str:
+def read_user_bytes(path: Path, what: str, max_bytes: int) -> bytes:
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
-        if len(data) > max_bytes:
-            raise BadInput(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Trim it.")
-        return data.decode("utf-8-sig")
     except OSError as error:
         raise BadInput(
             f"Cannot read the {what} {path}: {error.strerror}. Check its path and permissions."
         ) from error
+    if len(data) > max_bytes:
+        raise BadInput(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Trim it.")
+    return data
+
+
+def read_user_text(path: Path, what: str, max_bytes: int) -> str:
+    try:
+        return read_user_bytes(path, what, max_bytes).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from error
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import aiosqlite
 
+from ledger.clock import wall_clock_ms
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem
-from ledger.writer import Work, Writer, wall_clock_ms
+from ledger.writer import Work, Writer
 
 # Leaves room for the commit itself within the promised second.
 SIGN_AFTER_S = 0.8

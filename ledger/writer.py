@@ -6,7 +6,6 @@ instant, so every write, first open and close happens under one `flock`.
 
 import os
 import sqlite3
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 
 from ledger import signing
 from ledger.bodies import Private
+from ledger.clock import wall_clock_ms
 from ledger.codec import ZERO_HASH
 from ledger.commands import Lose
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
@@ -37,10 +37,6 @@ _PRAGMAS = (
     "wal_autocheckpoint = 256",
     "journal_size_limit = 8388608",
 )
-
-
-def wall_clock_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Writer:

@@ -15,6 +15,7 @@ from ledger.story import Story
 from ledger.text import storable
 from projections import index
 from projections.filters import Filters, searcher
+from projections.status import iso_time
 
 _PAGE_PLANS = 2000
 _FIRST_PAGE_PLANS = 128
@@ -28,6 +29,19 @@ class Grant(Struct, frozen=True):
     actor: str
     # The plan whose approval was remembered.
     story: Story
+
+    def summary(self) -> dict[str, str]:
+        draft = self.story.private(self.story.plan.terms)
+        return {
+            "grant_id": self.created.stream,
+            "plan_id": self.created.plan_id,
+            "command": draft.command if draft else "(erased)",
+            "cwd": draft.cwd if draft else "(erased)",
+            "actor": self.actor,
+            "channel": self.created.channel,
+            "created_at": iso_time(self.created.at_ms),
+            "expires_at": iso_time(self.created.expires_at_ms),
+        }
 
 
 class History:

@@ -1,0 +1,187 @@
+"""`term-mcp run`: the whole path, from a terminal."""
+
+import asyncio
+import math
+import os
+import sys
+import termios
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli import context, loop
+from cli.output import print_json, say
+from cli.review import review_text
+from ledger.commands import Approve, Cancel, Deny
+from ledger.engine import Engine
+from ledger.errors import LedgerDamaged, LedgerUnavailable, Refusal
+from ledger.events import RunFinished
+from ledger.files import read_user_bytes
+from ledger.lifecycle import Plan
+from ledger.request import Request
+from ledger.sessions import Session
+from ledger.story import Story
+from ledger.text import visible, without_terminal_escapes
+from ledger.vocabulary import OutputStream
+from projections.audit_log import new_engine
+from projections.receipts import receipt_for
+from projections.review import review
+from projections.status import ending_reasons, reasons
+
+TIMED_OUT, NO_OUTCOME, REFUSED, CANCELLED = 124, 125, 126, 130
+
+
+def run(
+    command: Annotated[str, typer.Argument(help="One command line, in quotes.")],
+    cwd: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where to run, within the workspace.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Instead of COMMAND_TIMEOUT.")
+    ] = None,
+    intent: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record.")] = "",
+    stdin: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The command's input; - passes on ours.")
+    ] = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print the receipt, not the output.")
+    ] = False,
+) -> None:
+    """Plan, judge, approve, run and record a command.
+
+    Exits with the command's code, 124 on timeout, 125 if it has no outcome, 126 if refused, and
+    130 if cancelled.
+
+    Example: term-mcp run "git log --oneline -3"
+    """
+    settings = context.settings()
+    data = b""
+    if stdin is not None:
+        source = Path("/dev/stdin") if str(stdin) == "-" else stdin
+        data = read_user_bytes(source, "input", settings.max_request_bytes)
+    request = Request(
+        command=command,
+        cwd=cwd,
+        stdin=data.decode(errors="surrogateescape"),
+        intent=intent,
+        timeout_seconds=timeout,
+    )
+
+    async def main(stop: asyncio.Event) -> int:
+        async with new_engine(settings) as engine:
+            return await _Terminal(engine, stop, json).run(request)
+
+    try:
+        code = loop.run(main, settings)
+    except (LedgerUnavailable, LedgerDamaged, Refusal) as problem:
+        # Exit 1 would pass for the command's own.
+        problem.exit_code = REFUSED
+        raise
+    raise typer.Exit(code)
+
+
+def exit_code_for(plan: Plan) -> int:
+    end = plan.end
+    if plan.status in ("timed_out", "cancelled"):
+        return TIMED_OUT if plan.status == "timed_out" else CANCELLED
+    if not isinstance(end, RunFinished):
+        return NO_OUTCOME if plan.start else REFUSED
+    if "stage_refused" in end.codes:
+        return REFUSED
+    if end.exit_code is None:
+        return NO_OUTCOME
+    return 128 + end.signal if end.signal else end.exit_code
+
+
+class _Terminal:
+    def __init__(self, engine: Engine, stop: asyncio.Event, wants_receipt: bool) -> None:
+        self._engine = engine
+        self._stop = stop
+        self._wants_receipt = wants_receipt
+        self._by = context.operator()
+        self._pipe_closed = False
+
+    async def run(self, request: Request) -> int:
+        engine, listener = self._engine, None if self._wants_receipt else self._write
+        story = await engine.submit(request, self._by, Session.mint(), listener=listener)
+        async with _beside(self._cancel_when_stopped(story)):
+            if story.plan.status == "pending":
+                async with _beside(self._ask(story)):
+                    story = await engine.follow(story, self._by, math.inf, start=False)
+            story = await engine.follow(story, self._by, math.inf, listener=listener)
+        if self._pipe_closed:
+            raise BrokenPipeError
+        if self._wants_receipt and story.plan.end:
+            print_json(receipt_for((await engine.toolkit()).reader, story))
+        blocked = story.plan.status == "blocked"
+        for reason in reasons(story) if blocked else ending_reasons(story):
+            say(f"term-mcp: {'blocked: ' * blocked}{visible(reason)}")
+        return exit_code_for(story.plan)
+
+    def _write(self, stream: OutputStream, data: bytes) -> None:
+        target = sys.stdout if stream == "stdout" else sys.stderr
+        if target.isatty():
+            text = without_terminal_escapes(data.decode(errors="surrogateescape"))
+            data = visible(text, keep="\n\t\r").encode()
+        try:
+            target.buffer.write(data)
+            target.buffer.flush()
+        except OSError:
+            self._pipe_closed = True
+            self._stop.set()
+
+    async def _cancel_when_stopped(self, story: Story) -> None:
+        await self._stop.wait()
+        reason = "Its output could not be written." if self._pipe_closed else "Interrupted."
+        try:
+            with suppress(Refusal):
+                await self._engine.act(story.plan.id, Cancel(self._by, reason))
+        except (LedgerUnavailable, LedgerDamaged):
+            await self._engine.stop()
+
+    async def _ask(self, story: Story) -> None:
+        shown = review(story)
+        if not (sys.stdin.isatty() and sys.stderr.isatty() and "cli" in shown.channels):
+            how = f"Run `term-mcp approve {shown.approval_id[:8]}` in another terminal"
+            if "cli" not in shown.channels:
+                how = f"Answer through {' or '.join(shown.channels)}"
+            say(f"term-mcp: waiting for approval {shown.approval_id}. {how}.")
+            return
+        say(review_text(shown))
+        answer = (await _read_line("Run it? [y/N] ")).strip().lower()
+        # Someone else may have answered first, and `follow` reports how that went.
+        with suppress(Refusal):
+            if answer in ("y", "yes"):
+                await self._engine.approve(shown.plan_id, Approve(self._by, shown.approval_id))
+            else:
+                await self._engine.act(shown.plan_id, Deny(self._by, shown.approval_id))
+
+
+@asynccontextmanager
+async def _beside(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+async def _read_line(prompt: str) -> str:
+    keyboard, running = sys.stdin.fileno(), asyncio.get_running_loop()
+    # What was typed before the question cannot be an answer to it.
+    termios.tcflush(keyboard, termios.TCIFLUSH)
+    print(prompt, end="", file=sys.stderr, flush=True)
+    ready = asyncio.Event()
+    running.add_reader(keyboard, ready.set)
+    try:
+        await ready.wait()
+        return os.read(keyboard, 1024).decode(errors="replace")
+    finally:
+        running.remove_reader(keyboard)
+        # Watching it made the terminal non-blocking, for our output too.
+        os.set_blocking(keyboard, True)
