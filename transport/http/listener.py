@@ -1,0 +1,91 @@
+"""The listening socket, and uvicorn on it."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ledger.errors import BadInput
+
+MAX_HEAD_BYTES = 64 * 1024
+# Longer than clients keep an idle connection, so that neither side sends into a closing one.
+_KEEP_ALIVE_S = 120
+# At shutdown: how long replies get to finish, and then how long their handlers get to notice.
+_GRACE_S = 1
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        # Of a name with both kinds of address, clients most often try the IPv4 one.
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None)
+        if number == errno.EADDRINUSE:
+            fault = "another program is using that port. Stop it, or choose another with --port"
+        elif number == errno.EACCES:
+            fault = "this user may not open that port. Choose one above 1023 with --port"
+        else:
+            fault = f"{error}. Give --host or HOST an address of this machine, such as 127.0.0.1"
+        raise BadInput(f"Cannot listen on {host}, port {port}: {fault}.") from error
+
+
+async def listen(
+    app: ASGIApp, bound: socket.socket, until_stopped: Callable[[], Awaitable[None]]
+) -> None:
+    """Serve while `until_stopped()` runs."""
+    config = uvicorn.Config(
+        app,
+        http=_BoundedProtocol,
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        # A careless client could put its token in a URL.
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=2 * _GRACE_S,
+    )
+    logging.getLogger("uvicorn.error").setLevel(max(logging.WARNING, logging.root.level))
+    config.load()
+    # Not `Server.serve`, which would take the signals and wake ten times a second.
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([bound])
+    try:
+        await until_stopped()
+    finally:
+        closing = asyncio.create_task(server.shutdown())
+        await asyncio.wait([closing], timeout=_GRACE_S)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await closing
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """httptools itself would buffer a request line or headers of any size."""
+
+    # None while a body is arriving.
+    _head_bytes: int | None = 0
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()

@@ -1,0 +1,39 @@
+"""One engine behind one port: MCP at `/mcp`, the console at `/`, and `/health`."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ledger.settings import Settings
+from ledger.vocabulary import SandboxLevel
+from projections.audit_log import new_engine
+from transport.http.access import with_tokens
+from transport.http.guard import Guard
+from transport.http.listener import bind, listen
+from transport.http.public import PublicFiles
+from transport.mcp.streamable import McpEndpoint
+
+_CONSOLE_FILES = Path(__file__).parent.parent / "console" / "static"
+
+
+async def serve_http(
+    settings: Settings, stop: asyncio.Event, on_ready: Callable[[Settings, SandboxLevel], None]
+) -> None:
+    """`on_ready` gets the settings in force, with both tokens and the port that was bound."""
+    with bind(settings.host, settings.port) as bound:
+        # The engine redacts the tokens that its settings hold.
+        settings = replace(with_tokens(settings), port=bound.getsockname()[1])
+        async with new_engine(settings) as engine:
+            toolkit = await engine.toolkit()
+
+            async def until_stopped() -> None:
+                on_ready(settings, toolkit.sandbox.level)
+                await stop.wait()
+                await engine.stop()
+
+            guarded = {"mcp": McpEndpoint(engine)}
+            await listen(
+                Guard(settings, guarded, PublicFiles(_CONSOLE_FILES)), bound, until_stopped
+            )
