@@ -231,7 +231,7 @@ async def test_reads_take_no_program_from_the_workspace(start, workspace, tmp_pa
 
 async def test_a_cache_belongs_to_one_workspace_and_goes_with_it(start, tmp_path):
     first, second, third = (tmp_path.resolve() / name for name in "abc")
-    script = "mkdir -p $XDG_CACHE_HOME; cd $XDG_CACHE_HOME; ls; mkdir -p built/x; chmod 500 built"
+    script = "mkdir -p $XDG_CACHE_HOME; cd $XDG_CACHE_HOME; ls; mkdir -p built/x"
 
     async def build(folder):
         folder.mkdir(exist_ok=True)
@@ -240,6 +240,7 @@ async def test_a_cache_belongs_to_one_workspace_and_goes_with_it(start, tmp_path
 
     assert [(await build(folder))[0] for folder in (first, first, second)] == ["", "built\n", ""]
     _, cache = await build(first)
+    (cache / "home" / ".cache" / "built").chmod(0o500)
     first.rmdir()
     await build(third)
     assert sorted(path.name[0] for path in cache.parent.iterdir()) == ["b", "c"]
