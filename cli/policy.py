@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -59,12 +60,12 @@ def show(json: JsonFlag = False) -> None:
     operator = load_operator_policy(settings)
     boundary = Boundary(settings, operator)
     facts = {
-        "workspace": [str(settings.workspace_root)],
-        "policy_file": [str(settings.policy_file)] if operator.text else [],
-        "readable": list(map(str, operator.readable)),
-        "secret_files": [*SECRET_FILES, *operator.secret_files],
-        "protected": list(map(str, boundary.protected)),
-        "pass_variables": list(operator.pass_variables),
+        "workspace": (str(settings.workspace_root),),
+        "policy_file": (str(settings.policy_file),) if operator.text else (),
+        "readable": tuple(map(str, operator.readable)),
+        "secret_files": (*SECRET_FILES, *operator.secret_files),
+        "protected": tuple(map(str, boundary.protected)),
+        "pass_variables": operator.pass_variables,
     }
     verdicts = {kind: TABLE[kind][settings.approval_mode] for kind in KINDS}
     if not settings.allow_network:
@@ -117,7 +118,7 @@ def _say(label: str, text: str) -> None:
     print(f"{label:<15}{visible(text)}")
 
 
-def _say_list(label: str, items: list[str]) -> None:
+def _say_list(label: str, items: Sequence[str]) -> None:
     lines = textwrap.wrap(
         ", ".join(items) or "none", 84, break_long_words=False, break_on_hyphens=False
     )

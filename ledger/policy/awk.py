@@ -14,12 +14,12 @@ _TOKEN = re.compile(
 # Awks differ over the odder bracket expressions, so those are left out.
 _REGEX = re.compile(r"/(?:[^/\\\n\[]|\\.|\[\^?(?!\^)(?:\[:\w+:\]|\\.|[^\[\]\\\n])+\])*/")
 _STANDARD_STREAM = re.compile(r'[ \t]*"/dev/std(?:err|out)"[ \t]*(?=[;}\n]|\Z)')
-# A name can follow a number directly, so these count wherever they end one. ARGV and SYMTAB can
-# add input files.
+# ARGV and SYMTAB can add input files.
 _FORBIDDEN_NAMES = ("system", "ARGV", "SYMTAB", "extension")
-_BEFORE_EXPRESSION = frozenset(("print", "printf", "return", "case", "do", "else", "exit", "in"))
+_PUNCTUATION = frozenset(("||", ">=", "<=", "++", "--", *"\n{}()[];,+-*/%^!<>=?:~$&."))
+_BEFORE_EXPRESSION = frozenset(("print", "printf", "return", "do", "else", "exit", "in"))
 # After these, a slash starts a regular expression in some awks and divides in others.
-_UNCLEAR = frozenset(("++", "--", "length", "getline", "end of a condition"))
+_UNCLEAR = frozenset(("++", "--", "length", "getline", "case", "end of a condition"))
 
 
 def refine_awk(reading: Reading, parsed: Parsed, cwd: str) -> None:
@@ -41,8 +41,11 @@ def side_effect(program: str) -> str:
             continue
         is_name = match.lastgroup == "name"
         is_value = bool(match.lastgroup) and token not in _BEFORE_EXPRESSION
-        if token in ("|", "@", '"', "\\") or (is_name and token.endswith(_FORBIDDEN_NAMES)):
+        if token in _FORBIDDEN_NAMES or not (match.lastgroup or token in _PUNCTUATION):
             return token
+        if is_name and program[match.start() - 1 : match.start()].isdigit():
+            # Awks differ over where a number such as 0xA ends.
+            return previous + token
         if token == "/" and (previous in _UNCLEAR or not ends_value or program[at : at + 1] == "="):
             regex = _REGEX.match(program, at - 1)
             if ends_value and previous not in _UNCLEAR:
@@ -66,7 +69,7 @@ def side_effect(program: str) -> str:
             opened.append(previous)
         elif token == ")" and opened and opened.pop() in ("if", "while", "for", "switch"):
             token = "end of a condition"
-        elif token in (";", "{", "}") or (token == "\n" and ends_value):
+        elif not opened and (token in (";", "{", "}") or (token == "\n" and ends_value)):
             print_depth, in_getline = None, False
         previous, ends_value = token, is_value or token in (")", "]", "++", "--")
     return ""

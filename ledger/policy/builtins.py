@@ -13,7 +13,7 @@ _RUN_IT = "Run the script as a program, or write its commands out."
 REFUSED_BUILTINS = {
     "source": f"{_RUN_IT} The project's virtualenv is already on PATH.",
     ".": f"{_RUN_IT} The project's virtualenv is already on PATH.",
-    "eval": "Write the command out.",
+    **dict.fromkeys(("eval", "exec"), "Write the command out, without it."),
     "read": "Use `xargs`, or `for name in words; do ...; done`.",
     "unset": "Use `env -u NAME command`.",
     **dict.fromkeys(("pushd", "popd"), "Use `(cd folder && command)`."),

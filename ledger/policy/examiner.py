@@ -36,6 +36,7 @@ MAX_WRAPPERS = 16
 MAX_STAGE_PATHS = 256
 RULES = {name: rule for rule in (*READS, *CHANGES) for name in rule.programs.split()}
 _OPERATORS = {"read": "<", "write": ">", "append": ">>"}
+_PRINTERS = ("printenv", "env", "echo", "printf", "true", "false")
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
@@ -128,7 +129,7 @@ class Examiner:
             except Refused as refusal:
                 call.findings[0] = refused(call.argv, refusal)
         if call.variables and call.program:
-            call.findings.append(self._variables(call.variables, reading.rule == "read.text"))
+            call.findings.append(self._variables(call.variables, name in _PRINTERS))
         return call
 
     def redirects(
@@ -234,7 +235,7 @@ class Examiner:
     def _find_program(self, call: Call, name: str, reading: Reading, cwd: str) -> Reading:
         word = call.argv[0]
         search_path = call.variables.get("PATH", "")
-        if name in RULES or name in ("git", "find"):
+        if name in ("git", "find") or (name in RULES and reading.kind != "network"):
             call.program = self.system_program(name)
             if not search_path or self.search(word, cwd, search_path) == call.program:
                 return reading
@@ -250,7 +251,7 @@ class Examiner:
                 return rule.read(call.argv, cwd)
         if reading.kind not in ("project", "network"):
             reading = project_code(call.argv)
-        if not name:
+        if not name and "/" in word:
             # Only its folder: a virtualenv's Python is a link to one outside.
             reading.paths.append((os.path.dirname(word) + "/", "mention"))
         return reading
@@ -319,7 +320,13 @@ def refused(argv: Argv, refusal: Refused) -> Finding:
 
 def child_shell(shell: Shell, call: Call) -> Shell:
     """What a program that `call` starts inherits."""
-    child = Shell(shell.cwd, shell.environment, dict(call.variables), frozenset(call.variables))
+    child = Shell(
+        shell.cwd,
+        shell.environment,
+        dict(call.variables),
+        frozenset(call.variables),
+        work=shell.work,
+    )
     if isinstance(call.ours, InlineScript):
         child.arguments, child.options = call.ours.arguments, call.ours.options
     return child

@@ -203,12 +203,15 @@ def read_git(argv: Argv, cwd: str) -> Reading:
     folder = os.path.join("", *start.values("-C"))
     subcommand, *arguments = start.operands or ["version"]
     reading = _read_subcommand(subcommand, arguments, cwd)
+    if reading.kind in ("write", "network"):
+        reading.paths.append((".", "output"))
     if folder:
         inside = [(os.path.join(folder, text), access) for text, access in reading.paths]
         reading.paths = [(folder, "read"), *inside]
     if not all(map(_HARMLESS_SETTING.fullmatch, start.values("-c"))) and reading.kind != "network":
         reading.kind, reading.why = "project", "`git -c` can make git run any program"
-    reading.git = GitCall(folder, len(argv) - len(start.operands), subcommand)
+    if start.operands and not start.has("--version"):
+        reading.git = GitCall(folder, len(argv) - len(start.operands), subcommand)
     return reading
 
 

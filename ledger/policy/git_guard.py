@@ -35,6 +35,8 @@ _NO_SUBMODULES = "--ignore-submodules=dirty"
 _OPTIONS = {
     "status": (_NO_SUBMODULES,),
     "blame": ("--no-textconv",),
+    # An included file can be any file on the machine.
+    "config": ("--no-includes",),
     **dict.fromkeys(("diff", "diff-index", "diff-files"), (*_NO_DRIVERS, _NO_SUBMODULES)),
     **dict.fromkeys(("log", "show", "whatchanged", "diff-tree", "reflog", "stash"), _NO_DRIVERS),
 }
@@ -66,7 +68,9 @@ def harmless(
             settings += (f"{name}.{part}=" for part in ("clean", "smudge", "process", "required"))
     index = call.subcommand_index
     named, rest = argv[index : index + 1], argv[index + 1 :]
-    if call.subcommand in ("stash", "reflog"):
+    if call.subcommand == "config" and rest[:1] in (("get",), ("list",)):
+        named, rest = (*named, rest[0]), rest[1:]
+    elif call.subcommand in ("stash", "reflog"):
         has_action = rest[:1] in (("list",), ("show",), ("exists",))
         named, rest = (*named, rest[0] if has_action else "show"), rest[has_action:]
         if named == ("stash", "show") and not any(word.startswith("-") for word in rest):

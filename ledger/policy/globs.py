@@ -6,12 +6,11 @@ import os
 import re
 from contextlib import suppress
 
-from ledger.policy.paths import Paths, entries, resolve
+from ledger.policy.paths import MAX_PATH_CHARACTERS, Paths, entries, resolve
 from ledger.policy.shell import is_pattern
 from ledger.policy.tree import quoted, too_large
 
 MAX_ENTRIES = 500_000
-MAX_PATTERN_CHARACTERS = 4096
 _CLASSES = {
     "[:alnum:]": "a-zA-Z0-9",
     "[:alpha:]": "a-zA-Z",
@@ -31,8 +30,8 @@ def check_start(paths: Paths, cwd: str, pattern: str) -> tuple[()]:
 
 
 def expand(paths: Paths, collation: str, cwd: str, pattern: str) -> list[str]:
-    if len(pattern) > MAX_PATTERN_CHARACTERS:
-        raise too_large(f"A glob is over {MAX_PATTERN_CHARACTERS:,} characters")
+    if len(pattern) > MAX_PATH_CHARACTERS:
+        raise too_large(f"A glob is over {MAX_PATH_CHARACTERS:,} characters")
     found, scanned, is_listed = [""], 0, False
     for index, name in enumerate(pattern.split("/")):
         if index:

@@ -132,6 +132,7 @@ class _Interpreter:
         commands = pipeline.commands
         if len(commands) == 1:
             return await self._command(commands[0], shell, context)
+        shell.work.characters = 0
         shells = [shell.copy() for _ in commands]
         calls = [
             await self._examine(command, own, context) if isinstance(command, Simple) else None
@@ -172,6 +173,7 @@ class _Interpreter:
         if any(w.deadline and w.deadline <= time.monotonic() for w in context.around):
             shell.status = TIMED_OUT
             raise _Exit
+        shell.work.characters = 0
         if isinstance(command, Simple):
             call = call or await self._examine(command, shell, context)
             return await self._call(call, shell, context, self._cleared(command, context))

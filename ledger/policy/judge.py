@@ -5,8 +5,9 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
+from ledger.codec import map_text
 from ledger.policy.boundary import Boundary
 from ledger.policy.decision import Decision, Stage
 from ledger.policy.examiner import Examiner, Finding, refused
@@ -99,6 +100,7 @@ class Policy:
         folder = self.examiner.paths.workspace
         timeout_ms = math.ceil(self._settings.command_timeout * 1000)
         words: tuple[str, ...] = ()
+        expands = "$" in command or "~" in command
         try:
             self._check_text(command, cwd or "", stdin)
             if timeout_seconds is not None:
@@ -108,19 +110,17 @@ class Policy:
             script, words = parse(command)
             environment = self.examiner.environment.read
             planner = self._plan(script, folder, environment, literal_globs)
-            if any(finding.stage.kind in _WRITING_KINDS for finding in planner.findings):
+            if _writes(planner.findings):
                 environment = self.examiner.environment.project
-                if "$" in command or "~" in command:
-                    planner = self._plan(script, folder, environment, literal_globs)
+                if expands:
+                    second = self._plan(script, folder, environment, literal_globs)
+                    planner = second if _writes(second.findings) else planner
         except Refused as refusal:
-            return Judgement(self.decide([refused((), refusal)], folder, timeout_ms, words), self)
-        if "$" in command or "~" in command:
-            for finding in planner.findings:
-                finding.stage = self._alike_in_any_process(finding.stage)
-        is_project = environment is not self.examiner.environment.read
+            decision = self.decide([refused((), refusal)], folder, timeout_ms, words)
+            return Judgement(self._alike_in_any_process(decision), self)
         decision = self.decide(planner.findings, folder, timeout_ms, words)
-        if is_project != decision.writes:
-            decision = structs.replace(decision, writes=is_project)
+        if expands and str(self.examiner.environment.temp) in repr(decision.stages):
+            decision = self._alike_in_any_process(decision)
         return Judgement(decision, self, script, planner.by_command, environment, literal_globs)
 
     def decide(
@@ -170,15 +170,16 @@ class Policy:
     ) -> Planner:
         planner = Planner(self.examiner, literal_globs)
         planner.script(script, Shell(cwd, environment))
-        if not planner.findings:
+        if not script:
             raise Refused("empty_command", "There is no command to run. Give one, such as `ls`.")
+        if not planner.findings:
+            planner.findings.append(Finding(Stage(argv=(":",), kind="read", rule="shell.builtin")))
         return planner
 
-    def _alike_in_any_process(self, stage: Stage) -> Stage:
+    def _alike_in_any_process(self, decision: Decision) -> Decision:
         """Each process has its own private folder, and a plan may start in another process."""
         temp = str(self.examiner.environment.temp)
-        argv = tuple(word.replace(temp, "<private>") for word in stage.argv)
-        return structs.replace(stage, argv=argv, program=stage.program.replace(temp, "<private>"))
+        return map_text(decision, lambda text: text.replace(temp, "<private>"))
 
     def _check_text(self, command: str, cwd: str, stdin: str) -> None:
         limit = self._settings.max_command_length
@@ -216,6 +217,10 @@ class Policy:
                 f"workspace ({paths.workspace}), or leave it out.",
             )
         return real
+
+
+def _writes(findings: Sequence[Finding]) -> bool:
+    return any(finding.stage.kind in _WRITING_KINDS for finding in findings)
 
 
 def _severity(ruling: Ruling) -> tuple[int, int, bool]:

@@ -18,6 +18,7 @@ Access = Literal[
 ]
 _GUESSES = ("guess", "send", "mention")
 MAX_LINKS = 64
+MAX_PATH_CHARACTERS = 4096
 _NOWHERE = "/dev/unresolvable"
 _OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _INPUT_STREAMS = ("/dev/null", "/dev/stdin")
@@ -33,6 +34,8 @@ def within(path: str, folder: str) -> bool:
 def resolve(cwd: str, path: str) -> str:
     """Like `realpath` from a resolved `cwd`, but it stops in /proc and /dev, where a link means
     something else to the command than to us."""
+    if len(path) > MAX_PATH_CHARACTERS:
+        return _NOWHERE
     current = "" if path.startswith("/") or cwd == "/" else cwd
     names = path.split("/")[::-1]
     links = 0
@@ -117,7 +120,7 @@ class Paths:
     def could_open(self, text: str, real: str, access: Access) -> bool:
         """Whether a refused path's fate rests on `real` and the operator's policy alone."""
         secret_by_other_means = self.is_secret(text) and not self.is_secret(real)
-        is_read = access in ("read", "list") and real not in self._protected
+        is_read = access in ("read", "list", *_GUESSES) and not self._is_protected(real, access)
         return is_read and not secret_by_other_means
 
     def outside(self, text: str) -> Refused:

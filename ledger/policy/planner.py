@@ -27,7 +27,6 @@ from ledger.policy.xargs import Xargs
 
 MAX_COMMANDS = 2000
 MAX_INLINED = 4
-MAX_PLAN_CHARACTERS = 1 << 21
 
 
 class Planner:
@@ -38,7 +37,6 @@ class Planner:
         self._examiner = examiner
         self._glob = None if literal_globs else partial(check_start, examiner.paths)
         self._commands = 0
-        self._characters = 0
         self._inlined = 0
 
     def script(self, script: Script, shell: Shell, fed: bool = False) -> None:
@@ -56,20 +54,23 @@ class Planner:
             raise too_large(f"With its loops unrolled, it has over {MAX_COMMANDS:,} commands")
         start = len(self.findings)
         if command.redirections:
+            shell.work.add(0, len(command.redirections))
             fed = fed or any(redirection.fd == 0 for redirection in command.redirections)
         if isinstance(command, Simple):
             try:
                 call = self._examiner.simple(command, shell, self._glob, expanded=False)
             except Refused as refusal:
+                if refusal.code == "too_large":
+                    raise
                 argv = tuple(word for word in command.words if isinstance(word, str))
                 call = Call((), [refused(argv, refusal)], {})
             if command.assignments:
-                self._count(tuple(shell.variables.get(name, "") for name, _ in command.assignments))
+                shell.work.add(0, len(command.assignments))
             self._call(call, shell, fed)
         else:
             found: list[Finding] = []
             self._examiner.redirects(command.redirections, shell, self._glob, found)
-            self._add(found)
+            self._add(found, shell)
         if not self._inlined:
             self.by_command.setdefault(id(command), []).extend(self.findings[start:])
         if isinstance(command, Group):
@@ -88,7 +89,7 @@ class Planner:
             self.script(command.body, shell)
 
     def _call(self, call: Call, shell: Shell, fed: bool) -> None:
-        self._add(call.findings)
+        self._add(call.findings, shell)
         ours = call.ours
         if ours is None:
             if call.argv and call.is_builtin:
@@ -110,16 +111,10 @@ class Planner:
     def _started(self, argv: Argv, shell: Shell) -> None:
         self._command(Simple([], list(argv), []), shell, False)
 
-    def _add(self, findings: list[Finding]) -> None:
+    def _add(self, findings: list[Finding], shell: Shell) -> None:
         self.findings += findings
         for finding in findings:
-            self._count(finding.stage.argv)
-
-    def _count(self, words: Argv) -> None:
-        # Each word costs about as much to judge as 20 characters do to store.
-        self._characters += sum(map(len, words)) + 20 * len(words)
-        if self._characters > MAX_PLAN_CHARACTERS:
-            raise too_large("Its arguments expand to over 2 MB")
+            shell.work.add(sum(map(len, finding.stage.argv)), len(finding.stage.argv))
 
 
 def _is_builtin(command: Command) -> bool:

@@ -84,7 +84,7 @@ READS = (
     Rule(
         id="read.text",
         programs="echo printf true false pwd basename dirname seq expr tr yes uname arch whoami "
-        "id groups nproc printenv env uptime free locale getconf",
+        "id groups nproc printenv env uptime free locale",
         any_option=True,
         operands=None,
         match=("echo /etc/passwd", "printf '%s\\n' ../a", "tr / _", "seq 1 3"),
@@ -245,7 +245,7 @@ READS = (
         options="""-n -E -r -s -u -z -e= -f< -i? -l= --quiet --silent --regexp-extended --separate
         --unbuffered --null-data --expression= --file< --in-place? --line-length= --sandbox
         --version --help""",
-        pattern_options="-e -f --expression --file",
+        operands=None,
         writes="-i --in-place",
         refine=refine_sed,
         match=("sed -n '10,40p' a", "sed -n '/^def w/,/e$/{p;n}' a", "sed -E 's|[^|]*/||g;2q'"),

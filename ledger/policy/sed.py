@@ -15,7 +15,7 @@ _BRACKET = re.compile(r"\[\^?\]?(?:\[:\w+:\]|\[(?![:.=])|[^\[\]\n])*\]")
 _SUBSTITUTE_FLAGS = re.compile(r"[gpiImM\d \t]*", re.A)
 _NUMBER = re.compile(r"[ \t]*\d*", re.A)
 _LABEL = re.compile(r"[ \t]*[\w.-]*", re.A)
-_TEXT = re.compile(r"[ \t]*(?:\\[ \t]*\n)?(?:[^\\\n]|\\.?)*", re.S)
+_TEXT = re.compile(r"[ \t]*(?![ \t]|\\\\)(?:[^\\\n]|\\.?)*", re.S)
 _LINE = re.compile(r"[^\n]*")
 _COMMAND_END = re.compile(r"[ \t]*(?=[;\n}#]|\Z)")
 # Nearly every script that agents write.
@@ -27,9 +27,14 @@ class _NotUnderstood(Exception):
 
 
 def refine_sed(reading: Reading, parsed: Parsed, cwd: str) -> None:
-    scripts = parsed.values("-e", "--expression")
-    files = parsed.operands if scripts or parsed.has("-f", "--file") else parsed.operands[1:]
-    effects = script_effects("\n".join(scripts or parsed.operands[:1]))
+    scripts, files = parsed.values("-e", "--expression"), parsed.operands
+    if parsed.has("-i") and files[:1] == [""] and os.uname().sysname != "Linux":
+        # BSD's `-i ''`.
+        files = files[1:]
+    if not scripts and not parsed.has("-f", "--file"):
+        scripts, files = files[:1], files[1:]
+    reading.paths += [(file, "read") for file in files]
+    effects = script_effects("\n".join(scripts))
     if parsed.has("-f", "--file"):
         effects = [("?", "")]
     for suffix in parsed.values("-i", "--in-place"):
@@ -40,8 +45,8 @@ def refine_sed(reading: Reading, parsed: Parsed, cwd: str) -> None:
     for command, file in effects:
         if command == "r":
             reading.paths.append((file, "read"))
-        elif command == "w" and file != "/dev/stdout":
-            reading.paths.append((os.path.join(cwd, file), "output"))
+        elif command == "w" and file not in ("/dev/stdout", "/dev/stderr"):
+            reading.paths.append((file, "output"))
             reading.kind, reading.why = "write", "sed's `w` writes a file"
     if any(command in "e?" for command, _ in effects):
         reading.kind = "project"

@@ -3,15 +3,28 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from ledger.policy.tree import Refused, Text, Variable, Word, too_large
 
-MAX_ARGUMENT_CHARACTERS = 1 << 21
+MAX_WORK_CHARACTERS = 1 << 22
 _BLANKS = re.compile(r"[ \t\n]+")
 _WILDCARD = re.compile(r"[*?\[]")
 # Takes a folder and a pattern for `fnmatch`, and gives the paths that match. None: no globs.
 Globber = Callable[[str, str], Sequence[str]] | None
+
+
+class Work:
+    """Bounds expansion: of a whole plan, and of each command as it starts."""
+
+    def __init__(self) -> None:
+        self.characters = 0
+
+    def add(self, characters: int, words: int) -> None:
+        # A word costs about as much to judge as 10 characters do to store.
+        self.characters += characters + 10 * words
+        if self.characters > MAX_WORK_CHARACTERS:
+            raise too_large("The arguments expand to over 4 MB")
 
 
 class Shell(Struct):
@@ -25,6 +38,8 @@ class Shell(Struct):
     previous_cwd: str = ""
     # -N for death by signal N.
     status: int = 0
+    # Shared with every copy.
+    work: Work = field(default_factory=Work)
 
     def copy(self) -> "Shell":
         return structs.replace(self, variables=dict(self.variables))
@@ -54,19 +69,19 @@ class Shell(Struct):
             }.get(name, self.environment.get(name))
         if value is None and variable.default is None and "nounset" in self.options:
             raise Refused("unset_variable", f"${name} is not set, and `set -u` is on. Set it.")
-        return value or variable.default or ""
+        value = value or variable.default or ""
+        self.work.add(len(value), 1)
+        return value
 
     def text(self, word: Word) -> str:
         """Expand without splitting or globs, as for an assignment or a heredoc."""
         if isinstance(word, str):
             return word
-        texts = [part.text if isinstance(part, Text) else self.value(part) for part in word]
-        _check_size(sum(map(len, texts)))
-        return "".join(texts)
+        self.work.add(0, len(word))
+        return "".join(part.text if isinstance(part, Text) else self.value(part) for part in word)
 
     def fields(self, words: Sequence[Word], glob: Globber) -> tuple[str, ...]:
         fields: list[str] = []
-        size = 0
         for word in words:
             if isinstance(word, str):
                 fields.append(word)
@@ -80,20 +95,16 @@ class Shell(Struct):
                 matches = glob(self.cwd, pattern) if glob and is_pattern(active) else ()
                 matches = matches or ["".join(chunk.text for chunk in chunks)]
                 fields += matches
-                size += sum(map(len, matches)) + len(matches)
-                _check_size(size)
+                self.work.add(sum(map(len, matches)), len(matches) + len(chunks))
         return tuple(fields)
 
     def _split(self, word: tuple[Text | Variable, ...]) -> list[list[Text]]:
         fields: list[list[Text]] = [[]]
-        size = 0
         for part in word:
             if isinstance(part, Text):
                 fields[-1].append(part)
                 continue
             value = self.value(part)
-            size += len(value)
-            _check_size(size)
             values: Sequence[str]
             if not part.quoted:
                 values = _BLANKS.split(value)
@@ -106,7 +117,7 @@ class Shell(Struct):
                     fields.append([])
                 if text or part.quoted:
                     fields[-1].append(Text(text, part.quoted))
-        return [field for field in fields if field]
+        return [chunks for chunks in fields if chunks]
 
 
 def is_pattern(text: str) -> bool:
@@ -115,8 +126,3 @@ def is_pattern(text: str) -> bool:
 
 def as_shell_status(exit_code: int) -> int:
     return 128 - exit_code if exit_code < 0 else exit_code
-
-
-def _check_size(characters: int) -> None:
-    if characters > MAX_ARGUMENT_CHARACTERS:
-        raise too_large("The arguments expand to over 2 MB, more than a program can take")

@@ -259,7 +259,8 @@ class _Parser:
             known = number in ("", "0") and operator not in ("<&", "<>")
         else:
             known = number in ("", "1", "2") and (operator != ">&" or target in ("1", "2"))
-        if not known or ("{" in self.pieces and len(expand_braces(self.pieces)) > 1):
+        names_a_file = not operator.startswith("<<")
+        if not known or (names_a_file and len(expand_braces(self.pieces)) > 1):
             raise unsupported(
                 f"The redirection {quoted(written + self.token)}",
                 "Use <, >, >>, 2>, &>, 2>&1, >&2 or a heredoc, with one file.",

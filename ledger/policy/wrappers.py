@@ -17,7 +17,6 @@ WRAPPERS = {
     "nohup": "",
     "stdbuf": "-i= -o= -e=",
     "command": "-p",
-    "exec": "",
 }
 _DURATION = re.compile(r"(\d{1,9}\.?\d{0,9}|\.\d{1,9})([smhd]?)", re.A)
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -61,7 +60,7 @@ def unwrap(name: str, argv: Argv) -> Wrapped | None:
             raise unsupported("This form of timeout", "Use `timeout 30 command`.")
         return Wrapped(inner[1:], prefix, seconds=float(duration[1]) * _UNIT_SECONDS[duration[2]])
     if name != "env":
-        return Wrapped(inner, () if name in ("command", "exec") else prefix)
+        return Wrapped(inner, () if name == "command" else prefix)
     count = next((index for index, word in enumerate(inner) if "=" not in word), len(inner))
     variables = tuple((word.partition("=")[0], word.partition("=")[2]) for word in inner[:count])
     if not all(name for name, _ in variables):
@@ -76,7 +75,7 @@ def inline_script(argv: Argv) -> InlineScript | None:
     rest = list(argv[1:])
     while rest and (rest[0].startswith("-") or (flags and flags[-1].endswith("o"))):
         flags.append(rest.pop(0))
-    if not rest or not any(re.fullmatch(r"-\w*c\w*", flag) for flag in flags):
+    if not rest or not any(re.match("-[a-z]*c", flag) for flag in flags):
         return None
     kept = [flag for flag in flags if flag not in ("--login", "--noprofile", "--norc", "--")]
     settings = [re.sub("[cl]", "", flag) if flag.startswith("-") else flag for flag in kept]

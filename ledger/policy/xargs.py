@@ -31,23 +31,27 @@ class Xargs(Struct, frozen=True):
     verbose: bool
 
     def command_lines(self, text: str) -> Iterator[Argv]:
-        lines = self._lines(text)
+        """Raises UnmatchedQuote after the command lines that come before the quote."""
+        faults: list[UnmatchedQuote] = []
+        lines = self._lines(text, faults)
         if self.replace:
             count = sum(word.count(self.replace) for word in self.command)
             for (item,) in lines:
                 if count * len(item) > BATCH_BYTES * 8:
                     raise too_large("A line of xargs' input makes a command of over 1 MB")
                 yield (self.command[0], *(w.replace(self.replace, item) for w in self.command[1:]))
-            return
-        groups = lines if self.max_lines else ([item] for line in lines for item in line)
-        ran = False
-        for argv in batches(self.command, groups, self.max_lines or self.max_arguments):
-            ran = True
-            yield argv
-        if self.runs_if_empty and not ran:
-            yield self.command
+        else:
+            groups = lines if self.max_lines else ([item] for line in lines for item in line)
+            ran = False
+            for argv in batches(self.command, groups, self.max_lines or self.max_arguments):
+                ran = True
+                yield argv
+            if self.runs_if_empty and not ran and not faults:
+                yield self.command
+        if faults:
+            raise faults[0]
 
-    def _lines(self, text: str) -> Iterator[list[str]]:
+    def _lines(self, text: str, faults: list[UnmatchedQuote]) -> Iterator[list[str]]:
         if self.delimiter:
             items = text.removesuffix(self.delimiter).split(self.delimiter) if text else []
             yield from ([item.partition("\0")[0]] for item in items)
@@ -57,8 +61,8 @@ class Xargs(Struct, frozen=True):
         continues = False
         for piece in _PIECE.finditer(text + "\n"):
             if piece.lastindex is None:
-                yield from [line] if line else []
-                raise UnmatchedQuote
+                faults.append(UnmatchedQuote())
+                break
             blank = piece[1]
             if not blank or (self.replace and item and blank != "\n"):
                 item.append(piece[piece.lastindex])

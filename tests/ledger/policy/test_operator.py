@@ -1,0 +1,160 @@
+import re
+
+import pytest
+
+from ledger.errors import BadInput
+from ledger.policy.operator import OperatorPolicy, load_operator_policy, read_operator_policy
+from ledger.policy.verdict import rejudge
+from tests.support import ROOT
+
+RULES = """
+rule = [
+    { action = "allow", program = "npm", subcommand = "test" },
+    { action = "deny", program = "npm", flags = ["--update", "-u"], reason = "Keep snapshots." },
+    { action = "deny", program = "git", subcommand = "push", flags = ["-f", "--force"] },
+    { action = "ask", program = "git", subcommand = "log" },
+    { action = "ask", program = "rm" },
+    { action = "deny", program = "xargs" },
+    { action = "allow", program = "sudo" },
+    { action = "allow", program = "curl" },
+    { action = "allow", program = "cat" },
+]
+"""
+
+
+@pytest.fixture
+def write_policy(home):
+    def write(text):
+        home.mkdir(exist_ok=True)
+        (home / "policy.toml").write_bytes(text.encode())
+        return home / "policy.toml"
+
+    return write
+
+
+def test_rules_in_inspect_mode(write_policy, decide):
+    write_policy(RULES)
+    for command, verdict, code in (
+        ("NODE_ENV=test timeout 9 npm test -- a | tail", "run", "operator_allow"),
+        ("npm run test", "block", "project_code"),
+        ("./npm test", "block", "project_code"),
+        ("NODE_OPTIONS=-r./a npm test", "block", "project_code"),
+        ("npm test > log", "block", "writes_workspace"),
+        ("npm test --upd", "block", "operator_deny"),
+        ("git -C src log", "ask", "operator_ask"),
+        ("git show log", "run", "read_only"),
+        ("rm a", "block", "writes_workspace"),
+        ("ls | xargs ls", "block", "operator_deny"),
+        ("sudo ls", "block", "never_allowed"),
+        ("cat .env", "block", "secret_file"),
+        ("curl example.invalid", "block", "network_off"),
+    ):
+        decision = decide(command)
+        assert (decision.verdict, decision.codes) == (verdict, (code,)), command
+    assert decide("npm test -u").rule == "operator.2"
+    assert decide("npm test -u").reasons[0].endswith("Keep snapshots.")
+
+
+def test_a_deny_holds_in_any_spelling(write_policy, make_policy):
+    write_policy(RULES)
+    judge = make_policy(APPROVAL_MODE="trusted", ALLOW_NETWORK="true").judge
+    for command in ("git push -uf", "git -C . push a --forc", "env /usr/bin/git push --force"):
+        assert judge(command).decision.codes == ("operator_deny",)
+    assert judge("git push a").decision.verdict == "run"
+    assert judge("rm a").decision.verdict == "ask"
+
+
+@pytest.mark.anyio
+async def test_a_rule_also_meets_arguments_that_arrive_late(write_policy, make_terminal):
+    write_policy('[[rule]]\naction = "ask"\nprogram = "git"\nsubcommand = "log"')
+    result = await (await make_terminal()).run("echo log | xargs git")
+    assert (result.stdout, result.refusal.codes) == ("", ("changed_at_start", "operator_ask"))
+
+
+@pytest.mark.anyio
+async def test_paths_secrets_and_variables(write_policy, make_terminal, files, monkeypatch):
+    monkeypatch.setenv("PASSED", "yes")
+    monkeypatch.setenv("KEPT", "no")
+    write_policy(
+        f'readable = ["{files.parent}/x"]\nsecret_files = ["b.*", "src/"]\n'
+        'pass_variables = ["PASSED"]'
+    )
+    terminal = await make_terminal(APPROVAL_MODE="trusted")
+    assert (await terminal.run("cat ../x; echo $PASSED$KEPT")).stdout == "PRIVATE\nyes\n"
+    for command in ("echo > ../x", "sed -i p ../x", "cat b.txt", "cat src/app.py"):
+        assert (await terminal.run(command)).decision.kind == "never"
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("\n\nreadable = [", "end of document"),
+        ("\nrule = x", "line 2"),
+        ("readible = []", "'readible' is unknown"),
+        ('readable = ["src"]', "'src' in `readable`"),
+        ('readable = ["/"]', "overlaps TERM_MCP_HOME"),
+        ("secret_files = [1]", "`secret_files` must be"),
+        ('pass_variables = ["AUTH_TOKEN"]', "AUTH_TOKEN in `pass_variables`"),
+        ('[rule]\naction = "ask"', "[[rule]]"),
+        ('\n[[rule]]\naction = "permit"\nprogram = "a"', "rule 1 (line 2), set `action`"),
+        ('[[rule]]\naction = "ask"\nprogram = "npm test"', "set `program`"),
+        ('[[rule]]\naction = "ask"\nprogram = "a"\nflags = ["force"]', "'force' in `flags`"),
+        ('[[rule]]\naction = "ask"\nprogram = "a"\nreadable = []', "out of place"),
+        ('[[rule]]\naction = "ask"\nprogram = "a"\nmatch = ["b"]', "contradicts 'b'"),
+        ('[[rule]]\naction = "ask"\nprogram = "a"\nmatch = [" "]', "`match` must be"),
+        ("a = " + "[" * 5000, "policy file"),
+    ],
+)
+def test_a_faulty_file_names_the_place(write_policy, make_settings, text, place):
+    path = write_policy(text)
+    with pytest.raises(BadInput) as raised:
+        load_operator_policy(make_settings())
+    assert str(path) in str(raised.value)
+    assert place in str(raised.value)
+
+
+def test_only_the_default_file_may_be_missing(make_settings, tmp_path):
+    assert load_operator_policy(make_settings()) == OperatorPolicy()
+    with pytest.raises(BadInput, match=r"absent\.toml"):
+        load_operator_policy(make_settings(POLICY_FILE=tmp_path / "absent.toml"))
+
+
+def test_the_documented_file_loads_however_it_is_saved(write_policy):
+    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/policy.md").read_text(), re.S)[1]
+    clean = read_operator_policy(write_policy(text))
+    assert clean.rules and clean.readable
+    saved = read_operator_policy(write_policy("\ufeff" + text.replace("\n", "\r\n")))
+    assert (saved.rules, saved.readable) == (clean.rules, clean.readable)
+
+
+def test_rejudging_recorded_stages_equals_judging_afresh(write_policy, make_policy, files):
+    commands = (
+        *("ls", "cat ../x", "cat b.txt", "cat .env", "cat ../x .env", "npm test", "npm test -u"),
+        *("git log", "rm b.txt", "cp b.txt c", "echo > ../x", "sudo ls", "echo $(id)", "sleep 1"),
+        *("cat ../x; touch a", "cat < ../x", "curl example.invalid", "cp ../x c", "python ../x"),
+    )
+    texts = ("", RULES, f'readable = ["{files.parent}/x"]\nsecret_files = ["b.txt"]')
+    for mode in ("inspect", "trusted"):
+        policies = []
+        for text in texts:
+            write_policy(text)
+            policies.append(make_policy(APPROVAL_MODE=mode))
+        for command in commands:
+            for seconds in (20, 30):
+                decisions = [p.judge(command, timeout_seconds=seconds).decision for p in policies]
+                for recorded in decisions:
+                    verdicts = [
+                        rejudge(
+                            recorded.stages,
+                            mode=mode,
+                            allow_network=False,
+                            sandbox_level="full",
+                            sandbox_choice="auto",
+                            operator_policy=policy.terms.operator_policy,
+                            workspace=str(files),
+                            timeout_ms=recorded.timeout_ms,
+                            default_timeout_ms=20_000,
+                        )
+                        for policy in policies
+                    ]
+                    assert verdicts == [decision.verdict for decision in decisions], command
