@@ -20,6 +20,9 @@ class Home:
         self.receipt_key = path / "receipt.key"
         self.owners = path / "owners"
         self.projections = path / "projections.db"
+        self.archives = path / "archive"
+        # Exists only while `ledger.archive` swaps one ledger for the next.
+        self.archiving = path / "archiving"
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

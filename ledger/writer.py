@@ -16,7 +16,7 @@ from ledger.bodies import Private
 from ledger.clock import wall_clock_ms
 from ledger.codec import ZERO_HASH
 from ledger.commands import Lose
-from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
+from ledger.errors import LedgerDamaged, LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.events import FORMAT, LEDGER_STREAM, LedgerCreated, RunStarted
 from ledger.home import FileLock, Home, make_key
 from ledger.ids import new_id
@@ -64,6 +64,14 @@ class Writer:
             if isinstance(error, sqlite3.Error | OSError):
                 raise storage_problem(self.home, error) from error
             raise
+
+    @staticmethod
+    def existing(path: Path) -> "Writer":
+        """For work that makes no sense on a ledger that it has just created."""
+        home = Home(path)
+        if not any(map(os.path.exists, (home.database, home.checkpoint, home.archiving))):
+            raise NotFound(f"Nothing is recorded in {path} yet. Check TERM_MCP_HOME.")
+        return Writer(path)
 
     def __enter__(self) -> "Writer":
         return self
@@ -146,6 +154,11 @@ class Writer:
         self.lock = FileLock(home.lock)
         self._resources.callback(self.lock.close)
         with self.lock:
+            if home.archiving.exists():
+                raise LedgerUnavailable(
+                    f"Archiving the ledger in {home.path} was interrupted. Nothing is lost, and "
+                    "nothing will run until `term-mcp ledger archive` finishes the job."
+                )
             if not home.database.exists():
                 if home.checkpoint.exists():
                     raise LedgerDamaged(f"{home.database} is missing. {ARCHIVE_ADVICE}")
