@@ -1,0 +1,221 @@
+"""Whether a ledger is what its checkpoints signed, and every step in it a legal one.
+
+Ranges of events are checked apart (`verification_range`), on other cores where that pays
+(`verification_workers`). This module joins their findings, with the tree (`verification_tree`).
+"""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from ledger.checkpoint import VerifierKey
+from ledger.codec import decode_public
+from ledger.errors import LedgerDamaged
+from ledger.events import LedgerCreated, Unknown
+from ledger.merkle import TILE_SIZE
+from projections.tally import Tally
+from projections.verification_range import (
+    Fault,
+    Findings,
+    check_range,
+    stored_hashes,
+    stream_publics,
+)
+from projections.verification_source import Source
+from projections.verification_sqlite import LedgerSource, open_source
+from projections.verification_tree import TreeCheck
+
+RANGE_EVENTS = 64 * TILE_SIZE
+# Below this, starting workers takes longer than it saves.
+PARALLEL_FROM_EVENTS = 50_000
+
+# Called with the events done and the events in all.
+Progress = Callable[[int, int], None]
+
+
+class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    ok: bool
+    # 0, with `ok`, where there is no ledger.
+    events: int
+    # On failure: the first index that cannot be trusted, and what is wrong.
+    index: int | None = None
+    error: str | None = None
+    # The hex hash of the last sound event.
+    head: str = ""
+    key: str = ""
+    # Of the sound events, how many a checkpoint vouches for, and how many none does.
+    signed: int
+    unsigned: int
+    # The size of the kept checkpoint, where one was given and the ledger is sound.
+    against: int | None = None
+    # Types from a later release, checked by their envelopes alone, and how often each occurs.
+    unknown: dict[str, int] = {}
+    # Every plan, where the ledger is sound.
+    tally: Tally | None = None
+
+    @property
+    def sound(self) -> int:
+        """The number of events, from 0, that passed."""
+        return self.events if self.index is None else self.index
+
+    def require_ok(self) -> None:
+        if not self.ok:
+            raise LedgerDamaged(
+                f"The ledger failed verification. {self.error} "
+                "`term-mcp ledger replay` shows the part before the damage."
+            )
+
+
+def verify_ledger(
+    home: Path, *, against: str | None = None, progress: Progress | None = None
+) -> Report:
+    """`against` is a signed note that was kept elsewhere. Blocks; damage never raises."""
+    try:
+        with open_source(home) as source:
+            return verify(source, against=against, progress=progress)
+    except LedgerDamaged as damage:
+        return unreadable(damage)
+
+
+def verify(
+    source: Source, *, against: str | None = None, progress: Progress | None = None
+) -> Report:
+    try:
+        if size := source.size():
+            return _Verification(source, size, against).report(progress)
+        if against is not None or source.checkpoints():
+            raise LedgerDamaged("a checkpoint was signed, but there are no events")
+    except LedgerDamaged as damage:
+        return unreadable(damage)
+    return Report(ok=True, events=0, signed=0, unsigned=0, tally=Tally())
+
+
+def unreadable(damage: LedgerDamaged) -> Report:
+    error = f"Nothing can be verified: {damage}."
+    return Report(ok=False, events=0, index=0, error=error, signed=0, unsigned=0)
+
+
+class _Verification:
+    def __init__(self, source: Source, size: int, against: str | None) -> None:
+        self._source, self._size = source, size
+        self._key = _recorded_key(source)
+        self._tree = TreeCheck(source, self._key, against) if self._key else None
+        self._fault: Fault | None = None
+        self._streams_opened = 0
+        self._unknown: Counter[str] = Counter()
+        self._tally = Tally()
+        self._running: set[int] = set()
+
+    def report(self, progress: Progress | None) -> Report:
+        self._check_ranges(progress)
+        index, error = min(self._faults(), key=lambda fault: fault[0], default=(None, None))
+        sound, tree, ok = self._size if index is None else index, self._tree, index is None
+        signed = min(tree.signed_size(), sound) if tree else 0
+        return Report(
+            ok=ok,
+            events=self._size,
+            index=index,
+            error=error,
+            head=self._hash_before(sound).hex(),
+            key=str(self._key or ""),
+            signed=signed,
+            unsigned=sound - signed,
+            against=tree.kept.size if ok and tree and tree.kept else None,
+            unknown=dict(self._unknown),
+            tally=self._tally if ok else None,
+        )
+
+    def _check_ranges(self, progress: Progress | None) -> None:
+        starts = range(0, self._size, RANGE_EVENTS)
+        with closing(_findings_from_elsewhere(self._source, starts)) as elsewhere:
+            for start in starts:
+                end = min(start + RANGE_EVENTS, self._size)
+                found = next(elsewhere, None)
+                # A worker has a later snapshot, or after `archive` even another ledger. Ours rules.
+                if not found or found.fault or found.head != self._hash_before(end):
+                    found = check_range(self._source, start, end)
+                if not self._fault:
+                    self._merge(found)
+                # Past a fault, the tree may still prove the events before it.
+                if not (self._tree and self._tree.add(start, found.tiles)):
+                    break
+                if progress:
+                    progress(end, self._size)
+
+    def _merge(self, found: Findings) -> None:
+        self._fault = found.fault
+        self._streams_opened += found.streams_opened
+        self._unknown.update(found.unknown)
+        self._tally.merge(found.tally)
+        self._running.difference_update(found.taken_up)
+        self._running.update(found.left_running)
+
+    def _faults(self) -> Iterator[Fault]:
+        """At one index, the earlier of these is the better explanation."""
+        source, size = self._source, self._size
+        if self._fault:
+            yield self._fault
+        if not (self._key and self._tree):
+            yield 0, "Event 0: it does not name the ledger's key."
+            return
+        if not source.accepts_key(self._key):
+            yield 0, "Event 0: it names another key than this ledger's own."
+        if self._fault:
+            # The same damage may keep this from being read.
+            with suppress(LedgerDamaged):
+                yield from self._reopened(self._fault[0])
+            return
+        yield from self._reopened(size)
+        yield from self._tree.faults(size)
+        if source.original:
+            # Where the tail was cut, these are only its symptoms, so they come last.
+            yield from source.original.strays(size)
+            yield from self._misfiled_runs(source.original.running())
+
+    def _reopened(self, end: int) -> Iterator[Fault]:
+        """Counting tells whether a stream began twice, with no need to remember every name."""
+        if self._streams_opened == self._source.count_streams(end):
+            return
+        for index, _, _, data, _ in self._source.rows(0, end):
+            public = decode_public(data)
+            if public.seq == 0 and any(self._source.stream_rows(public.stream, index)):
+                yield index, f"Event {index}: it opens stream {public.stream} a second time."
+                return
+        yield 0, "The database's index of streams is damaged."
+
+    def _misfiled_runs(self, listed: set[int]) -> Iterator[Fault]:
+        for index in listed ^ self._running:
+            if not 0 <= index < self._size:
+                yield self._size, f"Event {index} is listed as running, but does not exist."
+            elif not self._has_unknown(index):
+                state = "listed as running, but is not" if index in listed else "running, unlisted"
+                yield index, f"Event {index}: it is {state}."
+
+    def _has_unknown(self, index: int) -> bool:
+        """Whether a later release may have started or ended that run, unseen by us."""
+        names = [decode_public(row[3]).stream for row in self._source.rows(index, index + 1)]
+        return any(isinstance(p, Unknown) for n in names for p in stream_publics(self._source, n))
+
+    def _hash_before(self, end: int) -> bytes:
+        return b"".join(stored_hashes(self._source, end - 1, end)) if end else b""
+
+
+def _recorded_key(source: Source) -> VerifierKey | None:
+    with suppress(LedgerDamaged, ValueError):
+        for row in source.rows(0, 1):
+            if isinstance(first := decode_public(row[3]), LedgerCreated):
+                return VerifierKey.parse(first.key)
+    return None
+
+
+def _findings_from_elsewhere(
+    source: Source, starts: range
+) -> Generator[Findings | None, None, None]:
+    if isinstance(source, LedgerSource) and starts.stop >= PARALLEL_FROM_EVENTS:
+        from projections.verification_workers import findings_from_workers, usable_workers
+
+        if (count := usable_workers()) > 1:
+            yield from findings_from_workers(source.reader.home.path, starts, count)
