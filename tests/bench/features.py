@@ -1,0 +1,131 @@
+"""What the peers do not have, against fixed targets."""
+
+import statistics
+import time
+from contextlib import closing
+from functools import partial
+
+from ledger.reader import Reader
+from tests.bench import usage
+from tests.bench.bench import newest_story
+from tests.bench.calls import call_medians
+from tests.bench.driver import expect
+from tests.bench.report import added, alone, interleaved, timed
+
+# Long enough for the last checkpoint and whatever follows it.
+_SETTLE_S = 2
+
+
+def cli(bench):
+    home = bench.folder("home")
+    bench.cli(home, "run", "pwd")
+    plan_id = newest_story(home).plan.id
+    commands = {
+        "version": (("version",), "."),
+        "approvals": (("approvals", "--json"), "[]"),
+        "grants": (("grants", "--json"), "[]"),
+        "show": (("show", plan_id), "pwd"),
+        "ledger checkpoint": (("ledger", "checkpoint"), "term-mcp/"),
+        "recipe list": (("recipe", "list"), "analyze-logs"),
+        "run pwd": (("run", "pwd"), str(bench.repository)),
+    }
+    samplers = {
+        name: partial(timed, partial(bench.cli, home, *arguments, output=output))
+        for name, (arguments, output) in commands.items()
+    }
+    for name, median in interleaved(samplers, bench.count(21)).items():
+        yield alone(name, median, "ms", at_most=None if name == "run pwd" else 200)
+
+
+def policy(bench):
+    for command, median in bench.worker("term-mcp", "policy", bench.count(2000)).items():
+        yield alone(command, median, "µs", at_most=100)
+
+
+def redaction(bench):
+    rate = bench.worker("term-mcp", "redaction", bench.count(11))
+    yield alone("the standard library's source", rate, "MB/s", at_least=300)
+
+
+def confinement(bench):
+    workspace = bench.folder("project")
+    (workspace / "check.sh").write_text("#!/bin/sh\necho checked $((6 * 7))\n")
+    (workspace / "check.sh").chmod(0o755)
+    start = partial(bench.stdio, workspace=workspace, APPROVAL_MODE="trusted")
+
+    def rested_ms(server):
+        time.sleep(0.2)
+        return timed(server.run, "./check.sh", "checked 42")
+
+    with start() as confined, start(SANDBOX="off") as free:
+        servers = {"confined": confined.handshake(), "SANDBOX=off": free.handshake()}
+        medians = call_medians(servers, "pwd", str(workspace), bench.count(50))
+        yield added("added to a read", medians, "ms", at_most=0.1)
+        medians = call_medians(servers, "./check.sh", "checked 42", bench.count(10), block=5)
+        yield added("added to project code, back to back", medians, "ms", at_most=30)
+        samplers = {name: partial(rested_ms, server) for name, server in servers.items()}
+        medians = interleaved(samplers, bench.count(20))
+        yield added("added to project code, after a pause", medians, "ms", at_most=30)
+
+
+def http(bench):
+    # The calls stay within the default RATE_LIMIT_PER_MINUTE.
+    with bench.http() as over_http, bench.stdio() as over_stdio:
+        servers = {"HTTP": over_http.handshake(), "stdio": over_stdio.handshake()}
+        medians = call_medians(servers, "pwd", str(bench.repository), bench.count(40))
+    yield added("added to a call", medians, "ms", at_most=1)
+
+
+def approval(bench):
+    """By the ledger's own times: a second process approves while the server waits."""
+    home, delays_ms = bench.folder("home"), []
+    with bench.stdio(home, bench.folder("project"), APPROVAL_MODE="confirm") as server:
+        server.handshake()
+        for number in range(bench.count(30)):
+            server.call(command=f"mkdir -v folder{number}", wait_seconds=0)
+            pending = server.receive()["structuredContent"]
+            server.call(plan_id=pending["plan_id"])
+            bench.cli(home, "approve", pending["approval_id"])
+            expect("succeeded", server.finish(f"folder{number}")["structuredContent"]["status"])
+            with closing(Reader.open(home)) as reader:
+                plan = reader.story(pending["plan_id"]).plan
+            delays_ms.append(plan.start.at_ms - plan.approval.at_ms)
+    median, note = statistics.median(delays_ms), f"slowest {max(delays_ms)} ms"
+    yield alone("from approval to start", median, "ms", at_most=100, note=note)
+
+
+def idle(bench):
+    seconds = bench.count(10)
+    with bench.stdio() as over_stdio, bench.http() as over_http:
+        servers = {"stdio": over_stdio.handshake(), "serve": over_http.handshake()}
+        for server in servers.values():
+            server.run("pwd", str(bench.repository))
+        time.sleep(_SETTLE_S)
+        before = {name: usage.processor_ms(one.process.pid) for name, one in servers.items()}
+        time.sleep(seconds)
+        for name, server in servers.items():
+            percent = (usage.processor_ms(server.process.pid) - before[name]) / seconds / 10
+            yield alone(f"{name}, over {seconds} s", percent, "% CPU", at_most=0.1)
+
+
+def changes(bench):
+    files, big, small = bench.count(100_000), bench.folder("big"), bench.folder("small")
+    for number in range(files):
+        path = big / f"package{number // 1000}" / f"folder{number // 20}" / f"file{number}.js"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"export {};\n")
+    home = bench.folder("home")
+    start = partial(bench.stdio, APPROVAL_MODE="trusted")
+
+    def write_ms(server):
+        return timed(server.run, "echo $HOME | tee -a notes.txt", "/home")
+
+    with start(home, big) as in_big, start(None, small) as in_small:
+        servers = {f"{files:,} files": in_big.handshake(), "no files": in_small.handshake()}
+        samplers = {name: partial(write_ms, server) for name, server in servers.items()}
+        first = {name: sampler() for name, sampler in samplers.items()}
+        later = interleaved(samplers, bench.count(11), warm_up=0)
+    story = newest_story(home)
+    expect("notes.txt", story.private(story.plan.end).changes.modified)
+    yield added(f"added to a first write by {files:,} files", first, "ms", at_most=1000)
+    yield added("added to each later write", later, "ms", at_most=1000)

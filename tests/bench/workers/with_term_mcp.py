@@ -1,0 +1,93 @@
+"""Measurements inside the installed wheel's environment: `NAME NUMBER...` prints JSON."""
+
+import asyncio
+import json
+import statistics
+import sys
+import sysconfig
+import time
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from ledger.engine import Engine
+from ledger.ids import new_id
+from ledger.lifecycle import Plan
+from ledger.redaction import Redactor
+from ledger.settings import load_settings
+from ledger.store import Store
+from ledger.story import Story
+
+# Last on the path, so that only `tests` comes from the checkout.
+sys.path.append(str(Path(__file__).parents[3]))
+from tests.ledger import samples
+
+_COMMANDS = (
+    "pwd",
+    "grep -rn TODO src",
+    "git log --oneline -20",
+    "cat src/part0/module0.py | head -n 20",
+)
+_PIPE_BYTES = 65_536
+
+
+async def append(commits, writers):
+    """Events a second. Each writer waits for its five events to be durable before the next."""
+    store = await Store.open(load_settings().term_mcp_home)
+    engine, session_id, before = store.writer.id, new_id(), store.writer.reader.size()
+
+    def add_run(transaction):
+        proposal = samples.propose("grep -rn TODO src", session_id=session_id, engine=engine)
+        story = transaction.apply(Story(Plan(new_id())), proposal)
+        story = transaction.apply(story, samples.start(engine))
+        transaction.apply(story, samples.finish(engine))
+        return transaction.size
+
+    async def write():
+        return [await store.transact(add_run) for _ in range(commits // writers)][-1]
+
+    began = time.perf_counter()
+    sizes = await asyncio.gather(*(write() for _ in range(writers)))
+    await store.close()
+    seconds = time.perf_counter() - began
+    assert max(sizes) - before == commits * 5
+    return commits * 5 / seconds
+
+
+async def policy(repeats):
+    """Median microseconds for a decision on each command."""
+    async with Engine(load_settings()) as engine:
+        judge = (await engine.toolkit()).policy.judge
+        assert all(judge(command).decision.verdict == "run" for command in _COMMANDS)
+        return {one: _median_s(partial(judge, one), repeats) * 1e6 for one in _COMMANDS}
+
+
+async def redaction(repeats):
+    """Megabytes a second, fed as a pipe delivers them."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    data = b"".join(path.read_bytes() for path in sources) + b"ghp_" + b"aB3" * 12 + b"\n"
+    redactor = Redactor.for_workspace(load_settings())
+
+    def redact():
+        stream = redactor.stream()
+        for start in range(0, len(data), _PIPE_BYTES):
+            last = stream.feed(data[start : start + _PIPE_BYTES])
+        assert b"aB3aB3" not in last + stream.finish()
+
+    redact()
+    return len(data) / 1e6 / _median_s(redact, repeats)
+
+
+def _median_s(work, repeats):
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+if __name__ == "__main__":
+    measure = {"append": append, "policy": policy, "redaction": redaction}[sys.argv[1]]
+    print(json.dumps(uvloop.run(measure(*map(int, sys.argv[2:])))))
