@@ -263,6 +263,7 @@ class Examiner:
         unread: list[int] = []
         refusal: Refused | None = None
         can_be_opened = True
+        self.paths.look_again()
         for text, access in reading.paths:
             if (real := self.paths.locate(cwd, text, access)) is None:
                 continue

@@ -71,6 +71,11 @@ class Paths:
         self._scratch = tuple(scratch)
         self._readable = (*self._scratch, *map(str, boundary.readable))
         self._program_folders = frozenset(programs)
+        self._guarded: list[tuple[str, bool]] | None = None
+
+    def look_again(self) -> None:
+        """Protected files come, go and become links, so each stage finds them afresh."""
+        self._guarded = None
 
     def may_read(self, real: str) -> bool:
         return within(real, self.workspace) or any(within(real, f) for f in self._readable)
@@ -138,14 +143,19 @@ class Paths:
         plants_git = lowered.endswith("/.git") and access in ("output", "replace")
         if plants_git or _NESTED_GIT.search(lowered):
             return True
-        for listed in self._protected:
-            for path in {listed.lower(), resolve("/", listed).lower()}:
-                if within(lowered, path):
-                    return True
-                holds_it = access in ("replace", "change", "remove") and within(path, lowered)
-                if holds_it and (access == "replace" or os.path.lexists(listed)):
-                    return True
-        return False
+        if (guarded := self._guarded) is None:
+            guarded = self._guarded = [
+                (path + "/", os.path.lexists(listed))
+                for listed in self._protected
+                for path in {listed.lower(), resolve("/", listed).lower()}
+            ]
+        folder = lowered + "/"
+        takes_contents = access in ("replace", "change", "remove")
+        return any(
+            folder.startswith(path)
+            or (takes_contents and path.startswith(folder) and (exists or access == "replace"))
+            for path, exists in guarded
+        )
 
     def check_links_below(self, root: str, stopped: Callable[[], bool]) -> None:
         """Refuse a tree in which a program that follows links would leave the workspace."""

@@ -21,8 +21,8 @@ class Work:
         self.characters = 0
 
     def add(self, characters: int, words: int) -> None:
-        # A word costs about as much to judge as 10 characters do to store.
-        self.characters += characters + 10 * words
+        # A word costs about as much to judge as 30 characters do to store.
+        self.characters += characters + 30 * words
         if self.characters > MAX_WORK_CHARACTERS:
             raise too_large("The arguments expand to over 4 MB")
 

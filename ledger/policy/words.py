@@ -26,6 +26,7 @@ _IN_HEREDOC = re.compile(r"[^\\$`]+")
 _VARIABLE = re.compile(
     r"""\$(?:([A-Za-z_]\w*|[\d?@#])|\{([A-Za-z_]\w*|\d{1,4}|[?@#])(?::-([^{}$`'"\\~]*))?\})""", re.A
 )
+_SPLIT_NAME = re.compile(r"\$\w*\\\n[^\s\"]")
 _ANSI_STRING = re.compile(r"\$'((?:[^'\\]|\\.)*)'", re.S)
 _ANSI_ESCAPE = re.compile(r"\\([0-7]{1,3}|x[\da-fA-F]{1,2}|u[\da-fA-F]{1,4}|.)", re.S | re.A)
 _ANSI_LETTERS = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
@@ -134,6 +135,8 @@ def _read_quoted(source: str, at: int, parts: list[Part], *, heredoc: bool) -> i
 
 def _read_dollar(source: str, at: int, parts: list[Part], *, in_quotes: bool) -> int:
     following = source[at + 1 : at + 2]
+    if _SPLIT_NAME.match(source, at):
+        raise unsupported("A line break inside a variable's name", "Write ${NAME} on one line.")
     if variable := _VARIABLE.match(source, at):
         name = variable[1] or variable[2]
         if _BASH_ONLY.fullmatch(name):

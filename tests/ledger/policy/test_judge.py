@@ -168,7 +168,7 @@ def test_bad_and_oversized_text(make_policy):
             "xargs " * 10_000,
             "a=xxxxxxxx;" + "a=$a$a;" * 100,
             "for a in {1..999}; do " * 9 + ":" + "; done" * 9,
-            "for a in {1..1999}; do for b in $U; do :; done; ls {1..4000}; done",
+            "for a in {1..1999}; do echo {1..4000}; done",
             "if :; then :; " + "elif :; then :; " * 5000 + "fi",
         ],
     }
