@@ -1,0 +1,124 @@
+import asyncio
+import json
+import time
+
+import pytest
+
+from ledger.engine import Engine
+from ledger.reader import Reader
+from ledger.request import Request
+from ledger.sessions import Session
+from tests.cli.terminal import terminal
+from tests.ledger.samples import AGENT
+from tests.support import term_mcp
+
+# Longer than the view ignores keys for after a new request appears.
+SETTLE_S = 0.6
+
+
+@pytest.fixture
+def ask(make_settings):
+    """Leave a request in the queue, as an agent's server would. Returns its plan."""
+    session = Session.mint()
+
+    def submit(command, revise=None, timeout=900, **details):
+        async def main():
+            settings = make_settings(
+                APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=timeout, SANDBOX="off"
+            )
+            async with Engine(settings) as engine:
+                request = Request(command=command, **details)
+                return (
+                    await engine.submit(request, AGENT, session, start=False, revise=revise)
+                ).plan
+
+        return asyncio.run(main())
+
+    return submit
+
+
+@pytest.fixture
+def story(home):
+    return lambda plan: Reader.open(home).story(plan.id)
+
+
+def test_an_empty_queue_needs_no_ledger(home):
+    assert term_mcp("approvals", "--json").stdout == "[]\n"
+    assert term_mcp("approve", "abc").returncode == 2
+    assert not home.exists()
+
+
+def test_the_queue_spells_out_what_could_hide(ask):
+    ask("echo 'safe\r\x1b[2K\u202e' > f", intent="tidy\nRisk low", stdin="a\x08b")
+    listing = term_mcp("approvals").stdout
+    for text in ("safe\\r\\e[2K\\u202e", "tidy\\nRisk low", "a\\x08b", "high (write)", "20 s"):
+        assert text in listing
+    assert listing.replace("\n", "").isprintable()
+
+
+def test_a_revision_shows_what_changed_and_voids_the_old_id(ask, story):
+    first = ask("touch a")
+    second = ask("touch b", revise=first.id, cwd="src")
+    (request,) = json.loads(term_mcp("approvals", "--json").stdout)
+    assert request["changes"][:3] == ["command changed:", "- touch a", "+ touch b"]
+    old = term_mcp("approve", first.request.approval_id)
+    assert old.returncode == 1 and "revised" in old.stderr
+    by_plan = term_mcp("approve", first.id)
+    assert by_plan.returncode == 2 and "plan's id" in by_plan.stderr
+    assert story(second).plan.status == "pending"
+
+
+def test_listing_records_an_overdue_request_as_expired(ask, story):
+    plan = ask("touch a", timeout=0.001)
+    assert term_mcp("approvals", "--json").stdout == "[]\n"
+    assert story(plan).plan.status == "expired"
+
+
+def test_remember_and_revoke(ask):
+    approval_id = ask("touch a").request.approval_id
+    assert term_mcp("approve", approval_id, "--remember", "soon").returncode == 2
+    assert term_mcp("approve", approval_id, "--remember", "1h").returncode == 0
+    (grant,) = json.loads(term_mcp("grants", "--json").stdout)
+    assert grant["command"] == "touch a" and "touch a" in term_mcp("grants").stdout
+    assert ask("touch a").approval.grant_id == grant["grant_id"]
+    assert term_mcp("revoke", grant["grant_id"][:8]).returncode == 0
+    assert term_mcp("grants", "--json").stdout == "[]\n"
+    assert ask("touch a").status == "pending"
+    assert term_mcp("ledger", "verify").returncode == 0
+
+
+def test_watch_needs_a_terminal():
+    result = term_mcp("approvals", "--watch")
+    assert result.returncode == 2 and "terminal" in result.stderr
+
+
+def test_watch_answers_with_one_key(ask, story):
+    with terminal("approvals", "--watch") as screen:
+        screen.shows("Nothing waits")
+        first, second = ask("touch '[bold]a\x1b'", intent="Start the notes"), ask("touch b")
+        assert "Start the notes" in screen.shows("1 of 2")
+        screen.shows("[bold]a\\e")
+        time.sleep(SETTLE_S)
+        screen.press("y")
+        screen.shows("1 of 1")
+        time.sleep(SETTLE_S)
+        screen.press("m")
+        screen.shows("Reason")
+        screen.press("try yarn", "Enter")
+        screen.shows("Denied: touch b")
+        screen.press("q")
+        screen.shows("exit=0")
+    assert (story(first).plan.status, story(first).plan.approval.channel) == ("approved", "cli")
+    assert story(second).private(story(second).plan.end).reason == "try yarn"
+
+
+def test_watch_does_not_approve_text_below_the_screen_unawares(ask, story):
+    plan = ask("touch a" + "\n" * 60 + "rm README.md")
+    with terminal("approvals", "--watch") as screen:
+        screen.shows("more lines below")
+        time.sleep(SETTLE_S)
+        screen.press("y")
+        screen.shows("You have not seen all of it")
+        assert story(plan).plan.status == "pending"
+        screen.press("y")
+        screen.shows("Approved")
