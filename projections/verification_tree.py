@@ -64,7 +64,7 @@ class TreeCheck:
             elif self.newest and name != KEPT and claim.size > self.newest.size:
                 yield signed, f"{name} is newer than the database's, which was rolled back."
         for refusal in self._refused:
-            yield (size if refusal.startswith(KEPT) else signed), refusal
+            yield (0 if refusal.startswith(KEPT) else signed), refusal
         if not (self.newest and self._roots.get(self.newest.size) == self.newest.root):
             return
         if (index := self._first_bad_node) is not None:
