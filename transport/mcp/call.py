@@ -1,0 +1,81 @@
+"""A client, and one of its requests while it is being answered."""
+
+import asyncio
+from contextlib import suppress
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from ledger.commands import Caller, Cancel
+from ledger.engine import Engine
+from ledger.errors import Refusal
+from ledger.sessions import Session
+from ledger.vocabulary import ApprovalChannel
+from transport.mcp.wire import ONLY_WITH_BATCHES, Id, Params
+
+UNNAMED = "unnamed client"
+
+
+class Outlet(Protocol):
+    """Where the messages that belong to one incoming message go."""
+
+    def send(self, data: bytes) -> None:
+        """A notification or a request that comes before the reply."""
+
+    def finish(self, reply: bytes | None, error_code: int | None = None) -> None:
+        """Called exactly once. There is no reply to a notification or a cancelled request."""
+
+
+class OpenForm(Struct):
+    """An approval form that a legacy client has yet to answer. It may outlast its call."""
+
+    plan_id: str
+    by: Caller
+    settled: "asyncio.Future[None]"
+
+
+class Peer:
+    """A stdio connection, an HTTP session, or a single HTTP request that has no session."""
+
+    def __init__(self, transport: Literal["stdio", "http"], actor: str = "") -> None:
+        self.transport = transport
+        self.form_channel: ApprovalChannel = (
+            "elicitation" if transport == "stdio" else "http-elicitation"
+        )
+        # The ledger's session for calls that name none. Over HTTP each gets a new one.
+        self.session = Session.mint() if transport == "stdio" else None
+        # `initialize` sets these three. A modern request brings its own.
+        self.actor = actor or UNNAMED
+        self.version = ONLY_WITH_BATCHES
+        self.has_forms = False
+        self.calls: dict[Id, Call] = {}
+        # By approval id, which is also the id of our request.
+        self.forms: dict[str, OpenForm] = {}
+
+
+class Call(Struct):
+    engine: Engine
+    peer: Peer
+    outlet: Outlet
+    id: Id
+    params: Params
+    by: Caller
+    is_modern: bool
+    has_forms: bool
+    task: "asyncio.Task[None] | None" = None
+    # The client withdrew the request. A shutdown does not set this.
+    is_withdrawn: bool = False
+
+    def session(self, named: str | None = None) -> Session:
+        return Session(named) if named else self.peer.session or Session.mint()
+
+    def withdraw(self) -> None:
+        if self.task and not self.is_withdrawn:
+            self.is_withdrawn = True
+            self.task.cancel()
+
+    async def cancel_if_withdrawn(self, plan_id: str) -> None:
+        if self.is_withdrawn:
+            # The plan may have ended meanwhile.
+            with suppress(Refusal):
+                await self.engine.act(plan_id, Cancel(self.by, "The request was cancelled."))

@@ -1,0 +1,117 @@
+"""The parts of a command's output that fit in a reply.
+
+Offsets count the bytes that the command printed, those that the ledger did not keep included.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from ledger.output import Captured, Output, omission_marker
+from ledger.text import without_terminal_escapes
+
+_MARKER_BYTES = 64
+# A cut moves at most this far to fall between lines.
+_LINE_SEARCH_BYTES = 400
+_MAX_MATCH_CHARACTERS = 500
+_MAX_CHARACTER_BYTES = 4
+
+
+class Excerpt(Struct, frozen=True, gc=False):
+    text: str = ""
+    omitted_bytes: int = 0
+    omitted_from: int = 0
+
+
+class Page(Struct, frozen=True):
+    text: str
+    offset: int
+    next_offset: int
+
+
+def total_bytes(stream: Captured) -> int:
+    return len(stream.head) + stream.omitted_bytes + len(stream.tail)
+
+
+def excerpts(output: Output, most_bytes: int) -> tuple[Excerpt, Excerpt]:
+    """The head and tail of stdout and of stderr. What one does not need goes to the other."""
+    for_stderr = max(most_bytes // 2, most_bytes - total_bytes(output.stdout))
+    for_stdout = most_bytes - min(for_stderr, total_bytes(output.stderr))
+    return _ends(output.stdout, for_stdout), _ends(output.stderr, for_stderr)
+
+
+def page(stream: Captured, offset: int, limit: int) -> Page:
+    """From the first kept byte at or after `offset`. A page stops at the gap, if there is one."""
+    for base, data, start in _kept_from(stream, offset):
+        start = _character_start(data, start)
+        end = _character_start(data, start + max(limit, _MAX_CHARACTER_BYTES))
+        text = _text(data[start:end])
+        if base > offset:
+            text = omission_marker(base - offset).lstrip() + text
+        return Page(text, min(offset, base + start), base + end)
+    return Page("", offset, total_bytes(stream))
+
+
+def matches(stream: Captured, offset: int, limit: int, search: Callable[[str], Any]) -> Page:
+    """The lines that match, each after its offset."""
+    found: list[str] = []
+    for position, line in _lines(stream, offset):
+        if match := search(line):
+            shown = f"{position}: {_around(line, match.start())}\n"
+            limit -= len(shown.encode())
+            if limit < 0 and found:
+                return Page("".join(found), offset, position)
+            found.append(shown)
+    return Page("".join(found), offset, total_bytes(stream))
+
+
+def _ends(stream: Captured, most_bytes: int) -> Excerpt:
+    if not stream.omitted_bytes and len(stream.head) <= most_bytes:
+        return Excerpt(_text(stream.head))
+    half = (most_bytes - _MARKER_BYTES) // 2
+    first, last = stream.head, stream.tail if stream.omitted_bytes else stream.head
+    end = _character_start(first, half)
+    end = first.rfind(b"\n", max(0, end - _LINE_SEARCH_BYTES), end) + 1 or end
+    start = _character_start(last, max(0, len(last) - half))
+    start = last.find(b"\n", start, min(start + _LINE_SEARCH_BYTES, len(last) - 1)) + 1 or start
+    omitted_bytes = total_bytes(stream) - end - (len(last) - start)
+    text = _text(first[:end]) + omission_marker(omitted_bytes) + _text(last[start:])
+    return Excerpt(text, omitted_bytes, end)
+
+
+def _kept_from(stream: Captured, offset: int) -> Iterator[tuple[int, bytes, int]]:
+    """Each kept part that reaches past `offset`: its own offset, its bytes, where to start."""
+    for base, data in ((0, stream.head), (len(stream.head) + stream.omitted_bytes, stream.tail)):
+        if data and offset < base + len(data):
+            yield base, data, max(0, offset - base)
+
+
+def _lines(stream: Captured, offset: int) -> Iterator[tuple[int, str]]:
+    for base, data, start in _kept_from(stream, offset):
+        while start < len(data):
+            end = data.find(b"\n", start) + 1 or len(data)
+            yield base + start, _text(data[start:end]).rstrip("\r\n")
+            start = end
+
+
+def _around(line: str, position: int) -> str:
+    if len(line) <= _MAX_MATCH_CHARACTERS:
+        return line
+    start = max(0, position - _MAX_MATCH_CHARACTERS // 4)
+    end = start + _MAX_MATCH_CHARACTERS
+    return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
+
+
+def _character_start(data: bytes, position: int) -> int:
+    """`position`, moved back to where its UTF-8 character begins."""
+    if position >= len(data):
+        return len(data)
+    for start in range(position, max(-1, position - _MAX_CHARACTER_BYTES), -1):
+        if data[start] & 0xC0 != 0x80:
+            return start if data[start] >= 0xC0 else position
+    return position
+
+
+def _text(data: bytes) -> str:
+    return without_terminal_escapes(data.decode(errors="replace"))

@@ -1,0 +1,232 @@
+"""The tools. Each is a few calls of the engine, which holds every rule."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+from ledger.commands import Approve, Caller, Cancel
+from ledger.errors import BadInput, Problem, Refusal
+from ledger.lifecycle import ACTIVE
+from ledger.reader import Reader
+from ledger.sessions import Session
+from ledger.story import Story
+from projections.status import ShownStatus
+from transport.mcp import approval, arguments, excerpts, replies, wire
+from transport.mcp.arguments import Proposal, Reading, Run, Target, Wait
+from transport.mcp.call import Call
+from transport.mcp.catalog import MAX_SHOWN_BYTES
+from transport.mcp.progress import Progress
+from transport.mcp.resources import encoded_receipt
+from transport.mcp.wire import Json, RpcError
+
+T = TypeVar("T")
+
+_CANCEL_WAIT_S = 5
+_LATEST_AMONG_PLANS = 100
+_UNFINISHED: tuple[ShownStatus, ...] = (
+    "planned", "pending_approval", "approved", "running", "paused",
+)  # fmt: skip
+
+
+async def call_tool(call: Call) -> Json:
+    name = call.params.name or ""
+    if name not in _TOOLS:
+        known = ", ".join(_TOOLS)
+        raise RpcError(wire.INVALID_PARAMS, f"There is no tool {name[:80]!r}. Use {known}.")
+    tool, kind = _TOOLS[name]
+    try:
+        return await tool(call, arguments.parse(call.params.arguments, kind))
+    except approval.InputRequired as question:
+        return question.result
+    except Problem as problem:
+        return replies.problem_reply(str(problem))
+
+
+async def _run(call: Call, given: Run) -> Json:
+    engine, story = call.engine, None
+    if given.plan_id and (given.command or given.cwd or given.stdin or given.timeout_seconds):
+        raise BadInput(
+            "Give plan_id to carry on with a plan, or command to make a new one, not both. "
+            "Nothing ran. terminal_plan can revise a plan that has not started."
+        )
+    deadline = _deadline(given)
+    if plan_id := await approval.plan_of_retry(call):
+        story = await engine.story(plan_id)
+    elif given.plan_id:
+        story = await _named(call, given)
+    with Progress(call) as progress:
+        story = story or await engine.submit(
+            given.request(), call.by, call.session(given.session_id), listener=progress.listener
+        )
+        story = await _carry_on(call, story, deadline, progress)
+    return replies.run_reply(story, await engine.output(story))
+
+
+async def _plan(call: Call, given: Proposal) -> Json:
+    request, session = given.request(), call.session(given.session_id)
+    if given.plan_id:
+        session = Session(_session_id(await _named(call, given)))
+    story = await call.engine.submit(request, call.by, session, start=False, revise=given.plan_id)
+    approval.close_forms(call, story.plan.id)
+    return replies.json_reply(replies.plan_fields(story))
+
+
+async def _approve(call: Call, given: Wait) -> Json:
+    deadline, story = _deadline(given), await _named(call, given)
+    plan = story.plan
+    if plan.request and plan.status == "pending" and approval.is_open_to(call, story, "tool"):
+        command = Approve(Caller("tool", call.by.actor), plan.request.approval_id)
+        story = await call.engine.approve(plan.id, command)
+    with Progress(call) as progress:
+        story = await _carry_on(call, story, deadline, progress, start=False)
+    fields = replies.plan_fields(story)
+    return replies.json_reply(fields, is_error=replies.is_refused(story.plan))
+
+
+async def _execute(call: Call, given: Wait) -> Json:
+    deadline, story = _deadline(given), await _named(call, given)
+    # Progress would turn an HTTP reply into an event, and clients cap those below a full receipt.
+    with Progress(call, is_wanted=call.peer.transport == "stdio") as progress:
+        story = await _carry_on(call, story, deadline, progress)
+    output = await call.engine.output(story)
+    if story.plan.end is None:
+        return replies.run_reply(story, output)
+    receipt = await encoded_receipt(call.engine, story)
+    return replies.receipt_reply(receipt, story, output, is_error=replies.is_refused(story.plan))
+
+
+async def _cancel(call: Call, given: Target) -> Json:
+    engine, stopping = call.engine, []
+    if given.plan_id:
+        stories = [await _named(call, given)]
+    else:
+        stories = await _in_session(call, given, _UNFINISHED, list)
+    for story in stories:
+        approval.close_forms(call, story.plan.id)
+        with suppress(Refusal):
+            stopping.append(await engine.act(story.plan.id, Cancel(call.by)))
+    # The caller may ask for the receipt next, so let the processes end first.
+    await asyncio.gather(*(engine.follow(story, call.by, _CANCEL_WAIT_S) for story in stopping))
+    fields: Json = {"cancelled": bool(stopping), "plan_ids": [story.plan.id for story in stopping]}
+    if not stopping:
+        fields["reasons"] = ["Nothing was running or waiting."]
+    return replies.json_reply(fields)
+
+
+async def _receipt(call: Call, given: Target) -> Json:
+    engine = call.engine
+    story = await (_named(call, given) if given.plan_id else _in_session(call, given, (), _latest))
+    if story is None:
+        return replies.json_reply({"receipt": None, "reasons": ["No plan has ended yet."]})
+    if story.plan.end is None:
+        step = replies.next_step(story.plan)
+        raise Refusal("no_receipt", f"Plan {story.plan.id} has no receipt until it ends. {step}")
+    receipt = await encoded_receipt(engine, story)
+    await engine.record_receipt_read(story.plan.id, call.by, call.session(given.session_id))
+    return replies.receipt_reply(receipt, story, await engine.output(story), is_error=False)
+
+
+async def _output(call: Call, given: Reading) -> Json:
+    from projections.filters import searcher
+
+    engine, story = call.engine, await _named(call, given)
+    plan, name = story.plan, given.stream or "stdout"
+    output = await engine.output(story)
+    if output is None:
+        raise Refusal("no_output", f"The output of plan {plan.id} was deleted from the ledger.")
+    stream = output.stdout if name == "stdout" else output.stderr
+    total_bytes, offset = excerpts.total_bytes(stream), given.offset or 0
+    offset = min(offset, total_bytes) if offset >= 0 else max(0, total_bytes + offset)
+    limit = min(given.limit or MAX_SHOWN_BYTES, MAX_SHOWN_BYTES)
+    is_elsewhere = plan.status in ACTIVE and not engine.owns(plan.id)
+    if given.pattern:
+        search = searcher(given.pattern)
+        page = await asyncio.to_thread(excerpts.matches, stream, offset, limit, search)
+    else:
+        page = excerpts.page(stream, offset, limit)
+    return replies.page_reply(plan, name, stream, page, is_elsewhere=is_elsewhere)
+
+
+async def _carry_on(
+    call: Call, story: Story, deadline: float, progress: Progress, *, start: bool = True
+) -> Story:
+    """Take a plan through approval, and with `start` on to its end, until `deadline`."""
+    engine, now = call.engine, asyncio.get_running_loop().time
+    try:
+        if story.plan.status == "pending":
+            # Records an expiry, so that nobody is asked about a request that has lapsed.
+            story = await engine.follow(story, call.by, 0, start=False)
+        if story.plan.status == "pending":
+            progress.activity = f"Waiting for the user to {replies.how_to_approve(story.plan)}"
+            story = await approval.wait_for_answer(call, story, deadline - now(), insist=not start)
+            progress.activity = "Running"
+            if story.plan.status == "pending":
+                return story
+        approval.close_forms(call, story.plan.id)
+        return await engine.follow(
+            story, call.by, deadline - now(), start=start, listener=progress.listener
+        )
+    except asyncio.CancelledError:
+        approval.close_forms(call, story.plan.id)
+        await call.cancel_if_withdrawn(story.plan.id)
+        raise
+
+
+async def _named(call: Call, given: Target) -> Story:
+    if not given.plan_id:
+        raise BadInput("Give plan_id, as terminal_run or terminal_plan returned it.")
+    story = await call.engine.story(given.plan_id)
+    if given.session_id and given.session_id != _session_id(story):
+        raise BadInput(f"Plan {story.plan.id} belongs to another session. Leave session_id out.")
+    return story
+
+
+async def _in_session(
+    call: Call,
+    given: Target,
+    statuses: tuple[ShownStatus, ...],
+    choose: Callable[[Iterator[Story]], T],
+) -> T:
+    """`choose` gets the session's plans, newest first."""
+    from projections.filters import Filters
+    from projections.history import History
+
+    if not (given.session_id or call.peer.session):
+        raise BadInput("Give plan_id or session_id, as terminal_run or terminal_plan returned it.")
+    session = call.session(given.session_id)
+    await call.engine.check_session(session)
+
+    def look() -> T:
+        with closing(Reader.open(call.engine.settings.term_mcp_home)) as reader:
+            filters = Filters(session=session.id, statuses=statuses)
+            return choose(History(reader).plans(filters, newest_first=True))
+
+    return await asyncio.to_thread(look)
+
+
+def _latest(stories: Iterator[Story]) -> Story | None:
+    """The plan that ended last, among the newest that have ended."""
+    ended = islice((story for story in stories if story.plan.end), _LATEST_AMONG_PLANS)
+    return max(ended, key=lambda story: story.plan.end.index if story.plan.end else 0, default=None)
+
+
+def _session_id(story: Story) -> str:
+    assert story.plan.intent
+    return story.plan.intent.session_id
+
+
+def _deadline(given: Wait | Run) -> float:
+    return asyncio.get_running_loop().time() + arguments.wait_s(given)
+
+
+_TOOLS: dict[str, tuple[Callable[[Call, Any], Awaitable[Json]], type[Target]]] = {
+    "terminal_run": (_run, Run),
+    "terminal_output": (_output, Reading),
+    "terminal_plan": (_plan, Proposal),
+    "terminal_approve": (_approve, Wait),
+    "terminal_execute": (_execute, Wait),
+    "terminal_cancel": (_cancel, Target),
+    "terminal_receipt": (_receipt, Target),
+}
