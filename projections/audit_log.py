@@ -6,4 +6,12 @@ from ledger.settings import Settings
 
 def new_engine(settings: Settings) -> Engine:
     """The engine that every interface uses."""
-    return Engine(settings)
+    if settings.audit_log is None:
+        return Engine(settings)
+    from projections.audit_file import AuditFile
+
+    audit = AuditFile(settings.term_mcp_home, settings.workspace_root, settings.audit_log)
+    # The engine checks the workspace first, so that a bad one leaves no file behind.
+    engine = Engine(settings, on_settled=audit.catch_up)
+    audit.begin()
+    return engine

@@ -1,0 +1,140 @@
+"""Writing a bundle: events, proofs and receipts that anyone with the verifier key can check."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec import UNSET
+
+from ledger.codec import Event
+from ledger.errors import NotFound, Problem
+from ledger.events import IntentStated
+from ledger.lifecycle import Plan
+from ledger.merkle import TILE_SIZE
+from ledger.story import Story
+from projections import bundle_lines as lines
+from projections.filters import Filters
+from projections.index import Progress
+from projections.proven import (
+    SignedLedger,
+    has_receipt,
+    missing_body,
+    require_bodies,
+    signed_ledger,
+)
+from projections.receipts import full_receipt, signed
+from projections.selection import EVERYTHING, VERIFYING_PERCENT, Exported, phase, selected, verified
+from projections.strict_json import MAX_LINE_BYTES
+
+_PROGRESS_EVENTS = 8192
+_encode = msgspec.json.Encoder().encode
+
+
+def write_bundle(
+    home: Path,
+    out: BinaryIO,
+    filters: Filters = EVERYTHING,
+    *,
+    share_safe: bool = False,
+    progress: Progress | None = None,
+) -> Exported:
+    """Every signed event, or with filters the whole of each plan that matches.
+
+    Blocks: from an event loop, use a thread. If it raises, `out` lacks the last line, so what
+    was written does not verify.
+    """
+    with signed_ledger(home, sign_first=True) as ledger:
+        if ledger is None:
+            raise NotFound(f"Nothing is recorded in {home} yet. Run a command, then export.")
+        size = ledger.checkpoint.size
+        if filters == EVERYTHING:
+            verified(ledger, progress)
+            runs: Iterable[tuple[int, int]] = [(0, size)]
+            writing = phase(progress, VERIFYING_PERCENT, 100)
+        else:
+            runs, writing = _runs(ledger, filters, phase(progress, 0, 50)), phase(progress, 50, 100)
+        out.write(_encode(lines.Header(lines.BUNDLE_FORMAT, str(ledger.key), ledger.note)) + b"\n")
+        plans, events = _Plans(), 0
+        for start, end in runs:
+            for proven in ledger.span(start, end):
+                index, private = proven.event.public.index, proven.event.private
+                due = plans.add(proven.event)
+                line = lines.EventLine(
+                    index,
+                    proven.previous.hex(),
+                    proven.public.decode(),
+                    UNSET if share_safe or private is None else private.decode(),
+                    list(map(lines.to_base64, ledger.proof(index))) if index == end - 1 else UNSET,
+                )
+                out.write(_encode(line) + b"\n")
+                if due:
+                    out.write(_receipt_line(ledger, due, share_safe))
+                events += 1
+                if writing and not events % _PROGRESS_EVENTS:
+                    writing(index, size)
+        for story in plans.open.values():
+            require_bodies(story)
+        out.write(_encode(lines.EndLine(lines.Count(events))) + b"\n")
+        return Exported(plans.count, ledger.unsigned_events())
+
+
+class _Plans:
+    """Folds plans as their events pass, and holds each only until its receipt is due."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, Story] = {}
+        self.count = 0
+
+    def add(self, event: Event) -> Story | None:
+        public = event.public
+        story = self.open.pop(public.stream, None)
+        if story is None and isinstance(public, IntentStated):
+            story = Story(Plan(public.stream))
+            self.count += 1
+        if story is None:
+            return None
+        story = story.then((event,))
+        # A closed plan without its bodies has one more event to come: its erasure.
+        if has_receipt(story.plan) and missing_body(story) is None:
+            return story
+        self.open[public.stream] = story
+        return None
+
+
+def _runs(
+    ledger: SignedLedger, filters: Filters, progress: Progress | None
+) -> Iterator[tuple[int, int]]:
+    """The chosen events, as ranges of consecutive indexes. Choosing takes one bit an event."""
+    tiles: defaultdict[int, int] = defaultdict(int)
+    for story in selected(ledger, filters, progress):
+        publics = [event.public for event in story.events]
+        if ledger.pruning and ledger.is_pruned(story.plan):
+            publics.append(ledger.pruning)
+        for public in publics:
+            tiles[public.index // TILE_SIZE] |= 1 << public.index % TILE_SIZE
+    indexes = (
+        tile * TILE_SIZE + bit
+        for tile in sorted(tiles)
+        for bit in range(TILE_SIZE)
+        if tiles[tile] >> bit & 1
+    )
+    groups = groupby(enumerate(indexes), key=lambda pair: pair[1] - pair[0])
+    return ((start := next(run)[1], start + 1 + sum(1 for _ in run)) for _, run in groups)
+
+
+def _receipt_line(ledger: SignedLedger, story: Story, share_safe: bool) -> bytes:
+    if share_safe:
+        return _encode(lines.ReceiptLine(ledger.receipt(story, share_safe=True))) + b"\n"
+    output = ledger.output(story)
+    beside = map(lines.beside_receipt, (output.stdout, output.stderr) if output else ())
+    receipt = signed(full_receipt(story, output), ledger.receipt_key)
+    line = _encode(lines.ReceiptLine(receipt, *beside)) + b"\n"
+    if len(line) >= MAX_LINE_BYTES:
+        raise Problem(
+            f"The receipt of plan {story.plan.id} is over a bundle's limit of "
+            f"{MAX_LINE_BYTES >> 20} MiB a line. Use --share-safe, or filter that plan out."
+        )
+    return line

@@ -1,0 +1,328 @@
+"""Checking a bundle offline, against a key that the caller trusts. Nothing in it is trusted."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import UNSET, Struct
+from msgspec.structs import replace
+
+from ledger import events as e
+from ledger import merkle
+from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
+from ledger.codec import ZERO_HASH, Event, decode_private, decode_public, event_hash, private_digest
+from ledger.errors import LedgerDamaged
+from ledger.lifecycle import STEPS, Plan, evolve, violation
+from ledger.output import Captured, Output, matches_digest
+from ledger.story import Story
+from projections import bundle_lines as lines
+from projections import strict_json
+from projections.proven import has_receipt, missing_body
+from projections.receipts import PRUNED, Receipt, full_receipt
+from projections.strict_json import Malformed
+
+_PROGRESS_LINES = 8192
+# The types that begin a stream. A grant's may also come again, after a revocation.
+_OPENERS = (e.LedgerCreated, e.SettingsRecorded, e.SessionOpened, e.GrantCreated)
+
+
+class BundleReport(Struct, kw_only=True, omit_defaults=True):
+    """Unless `ok`, the counts are of lines read before the fault, and none of them is proven."""
+
+    ok: bool
+    events: int
+    plans: int
+    receipts: int
+    # Whether it holds every index below the checkpoint's size.
+    complete: bool
+    share_safe: bool
+    hmac_checked: bool
+    # Plans that have not ended within the bundle.
+    unfinished_plans: int
+    # Of types from a later release, so checked by their envelope alone.
+    unknown_events: int
+    origin: str | None = None
+    checkpoint_size: int | None = None
+    checkpoint_root: str | None = None
+    line: int | None = None
+    index: int | None = None
+    error: str | None = None
+
+
+class _Fault(Exception):
+    def __init__(self, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+def check_bundle(
+    file: BinaryIO, key: VerifierKey, on_progress: Callable[[], None] = lambda: None
+) -> BundleReport:
+    # An unnamed database spills to a temporary file, which keeps memory flat.
+    with closing(sqlite3.connect("")) as streams:
+        streams.execute("CREATE TABLE streams (name PRIMARY KEY, length) WITHOUT ROWID")
+        check, number = _Check(key, streams), 0
+        try:
+            for number, line in strict_json.numbered_lines(file):
+                check.add(line)
+                if not number % _PROGRESS_LINES:
+                    on_progress()
+            if not check.has_ended:
+                raise _Fault(
+                    "The bundle was cut short: it has no end line" if number else "It is empty"
+                )
+        except Malformed as fault:
+            return replace(check.report, line=number, error=f"Line {number} {fault}.")
+        except _Fault as fault:
+            return replace(check.report, line=number, index=fault.index, error=f"{fault}.")
+        return replace(check.report, ok=True)
+
+
+class _Check:
+    def __init__(self, key: VerifierKey, streams: sqlite3.Connection) -> None:
+        self.has_ended = False
+        self.report = BundleReport(
+            ok=False, events=0, plans=0, receipts=0, complete=False, share_safe=True,
+            hmac_checked=False, unfinished_plans=0, unknown_events=0,
+        )  # fmt: skip
+        self._key, self._streams = key, streams
+        self._checkpoint: Checkpoint | None = None
+        self._index, self._head, self._is_proven = -1, ZERO_HASH, True
+        # Plans that have had no receipt, and the one that the line before added to.
+        self._open: dict[str, Story] = {}
+        self._latest: Story | None = None
+        self._withheld: int | None = None
+        self._claimed_pruned, self._pruned_before = -1, 0
+
+    def add(self, line: bytes) -> None:
+        if self.has_ended:
+            raise Malformed("follows the end line")
+        if self._checkpoint is None:
+            self._header(line)
+            return
+        match _parse(line):
+            case lines.EventLine() as event:
+                self._event(event, self._checkpoint)
+            case lines.ReceiptLine() as receipt:
+                self._receipt(receipt)
+            case lines.EndLine(end):
+                self._end(end.events, self._checkpoint)
+
+    def _header(self, line: bytes) -> None:
+        try:
+            header: lines.Header = strict_json.decode(line, lines.Header)
+        except Malformed as fault:
+            raise Malformed(
+                f"{fault}. A bundle has one JSON object a line and begins with its header, as "
+                "`term-mcp export --format bundle` writes it"
+            ) from fault
+        if header.format != lines.BUNDLE_FORMAT:
+            raise _Fault(
+                f"Its format is {header.format[:80]!r}, and this release reads "
+                f"{lines.BUNDLE_FORMAT}. Upgrade term-mcp"
+            )
+        if header.key != str(self._key):
+            raise _Fault(
+                f"The bundle names another key than the trusted one, {self._key}. Get the key "
+                "from the ledger's owner (`term-mcp ledger key`) and pass it as --key"
+            )
+        try:
+            self._checkpoint = self._key.open(header.checkpoint)
+        except BadCheckpoint as fault:
+            raise _Fault(f"The checkpoint {fault}") from fault
+        self.report.origin = self._checkpoint.origin
+        self.report.checkpoint_size = self._checkpoint.size
+        self.report.checkpoint_root = lines.to_base64(self._checkpoint.root)
+
+    def _event(self, line: lines.EventLine, checkpoint: Checkpoint) -> None:
+        index, public = line.index, line.public.encode()
+        if not self._index < index < checkpoint.size:
+            raise _Fault(f"Event {index} is out of order, or beyond the checkpoint", index)
+        if index > self._index + 1:
+            self._require_proof()
+            self._head = _hash_from(line.prev, index)
+        elif line.prev != self._head.hex():
+            changed = max(0, self._index)
+            raise _Fault(f"The chain is broken between event {changed} and the next", changed)
+        self._index, self._head = index, event_hash(self._head, public)
+        self._is_proven = line.proof is not UNSET
+        if line.proof is not UNSET and not _proves(line.proof, self._head, index, checkpoint):
+            raise _Fault(f"Event {index} and its proof do not lead to the checkpoint", index)
+        try:
+            event = _decoded(index, public, None if line.private is UNSET else line.private)
+        except (LedgerDamaged, Malformed) as fault:
+            raise _Fault(f"Event {index}: {fault}", index) from fault
+        self.report.events += 1
+        if event.private is not None:
+            self.report.share_safe = False
+        if isinstance(event.public, e.Unknown):
+            self.report.unknown_events += 1
+        if fault_of_step := self._fold(event):
+            raise _Fault(f"Event {index} is not a legal step: {fault_of_step}", index)
+
+    def _fold(self, event: Event) -> str | None:
+        public = event.public
+        story = self._latest = self._open.get(public.stream)
+        if story is None and type(public) not in STEPS:
+            return self._outside_plans(event)
+        if story is None:
+            if public.seq:
+                return f"plan {public.stream[:80]} is not whole, or has had its receipt"
+            if not self._begin_stream(public.stream):
+                return f"the stream {public.stream[:80]} has begun before"
+            story = Story(Plan(public.stream))
+            self.report.plans += 1
+        if fault := violation(story.plan, public):
+            return fault
+        if isinstance(public, e.PlanErased) and public.indexes != tuple(
+            earlier.public.index for earlier in story.events
+        ):
+            return "it erases other events than its plan's"
+        story = Story(evolve(story.plan, public), (*story.events, event))
+        self._open[public.stream] = self._latest = story
+        return None
+
+    def _outside_plans(self, event: Event) -> str | None:
+        public = event.public
+        if event.private is None and self._withheld is None:
+            self._withheld = public.index
+        if isinstance(public, e.OutputsPruned):
+            self._pruned_before = max(self._pruned_before, public.before_index)
+        if (public.index == 0) != isinstance(public, e.LedgerCreated):
+            return "a ledger is created by its first event and no other"
+        if isinstance(public, e.LedgerCreated) and public.key != str(self._key):
+            return "it names another key"
+        # After a gap, a stream's earlier events may be among those left out.
+        if self.report.events != public.index + 1 or isinstance(public, e.Unknown):
+            self._streams.execute(
+                "REPLACE INTO streams VALUES (?, ?)", (public.stream, public.seq + 1)
+            )
+            return None
+        if public.seq == 0:
+            is_next = isinstance(public, _OPENERS) and self._begin_stream(public.stream)
+        else:
+            statement = "UPDATE streams SET length = length + 1 WHERE name = ? AND length = ?"
+            is_next = bool(self._streams.execute(statement, (public.stream, public.seq)).rowcount)
+        return None if is_next else f"its seq, {public.seq}, is not the next in its stream"
+
+    def _begin_stream(self, name: str) -> bool:
+        statement = "INSERT OR IGNORE INTO streams VALUES (?, 1)"
+        return bool(self._streams.execute(statement, (name,)).rowcount)
+
+    def _receipt(self, line: lines.ReceiptLine) -> None:
+        story, self._latest = self._latest, None
+        if story is None or not has_receipt(story.plan):
+            if story and story.plan.has_unknown:
+                raise Malformed("is a receipt that only a newer term-mcp can recompute. Upgrade")
+            raise Malformed("is a receipt that does not follow the last event of a closed plan")
+        plan_id = story.plan.id
+        try:
+            expected = full_receipt(story, self._output(story, line))
+        except (OverflowError, ValueError) as error:
+            raise _Fault(f"The receipt of plan {plan_id[:80]} is malformed ({error})") from error
+        if replace(line.receipt, signature="") != expected:
+            field = next(
+                name
+                for name in Receipt.__struct_fields__
+                if getattr(line.receipt, name) != getattr(expected, name)
+            )
+            fault = f"The receipt of plan {plan_id[:80]} differs from its events in `{field}`"
+            raise _Fault(fault, self._index)
+        self._note_withheld(self._open.pop(plan_id))
+        self.report.receipts += 1
+
+    def _output(self, story: Story, line: lines.ReceiptLine) -> Output | None:
+        """The output that the receipt claims, if the outcome's digests vouch for it."""
+        end, beside = story.plan.end, (line.stdout_base64, line.stderr_base64)
+        outcome = story.private(end) if isinstance(end, e.RunFinished) else None
+        if end is None or outcome is None or not (outcome.stdout or outcome.stderr):
+            if beside != (UNSET, UNSET):
+                raise ValueError("output stands beside it that no digest covers")
+            return Output()
+        texts, digests = (
+            (line.receipt.stdout, line.receipt.stderr),
+            (outcome.stdout, outcome.stderr),
+        )
+        stored = list(map(lines.stored_bytes, texts, beside, digests))
+        if all(map(matches_digest, stored, digests)):
+            return Output(*map(Captured.from_stored, stored, digests))
+        if texts != (PRUNED, PRUNED) or beside != (UNSET, UNSET):
+            raise _Fault(f"The output of plan {story.plan.id[:80]} was changed", end.index)
+        self._claimed_pruned = max(self._claimed_pruned, end.index)
+        return None
+
+    def _end(self, count: int, checkpoint: Checkpoint) -> None:
+        self._require_proof()
+        if count != self.report.events:
+            raise _Fault(f"The end line counts {count} events, but there are {self.report.events}")
+        for story in self._open.values():
+            if has_receipt(story.plan):
+                fault = f"Plan {story.plan.id} has ended, but its receipt is missing"
+                raise _Fault(fault, story.events[-1].public.index)
+            self._note_withheld(story)
+        if self._withheld is not None and not self.report.share_safe:
+            fault = f"The private body of event {self._withheld} is missing, with no erasure"
+            raise _Fault(fault, self._withheld)
+        if self._claimed_pruned >= self._pruned_before:
+            fault = f"The output of event {self._claimed_pruned} is missing, with no pruning"
+            raise _Fault(fault, self._claimed_pruned)
+        self.report.unfinished_plans = len(self._open)
+        self.report.complete = count == checkpoint.size
+        self.has_ended = True
+
+    def _note_withheld(self, story: Story) -> None:
+        if self._withheld is None:
+            self._withheld = missing_body(story)
+
+    def _require_proof(self) -> None:
+        if not self._is_proven:
+            raise _Fault(
+                f"Event {self._index} ends a run but has no proof: events after it were removed",
+                self._index,
+            )
+
+
+def _parse(line: bytes) -> Any:
+    if line.startswith(b'{"receipt":'):
+        return strict_json.decode(line, lines.ReceiptLine)
+    if line.startswith(b'{"index":'):
+        return strict_json.decode(line, lines.EventLine)
+    names = strict_json.decode(line, dict[str, msgspec.Raw])
+    kind = lines.ReceiptLine if "receipt" in names else lines.EventLine
+    return strict_json.decode(line, lines.EndLine if "end" in names else kind)
+
+
+def _decoded(index: int, public_data: bytes, private_text: str | None) -> Event:
+    public = decode_public(public_data)
+    if public.index != index:
+        raise Malformed(f"its public body has the index {public.index}")
+    if not 0 <= public.seq <= index:
+        raise Malformed("its seq is missing or out of range")
+    private = None if private_text is None else private_text.encode()
+    if private is not None and private_digest(private) != public.private:
+        raise Malformed("its private body does not match its digest")
+    try:
+        strict_json.require_unique_keys(public_data, public)
+        if private is not None:
+            strict_json.require_unique_keys(private, decode_private(public, private))
+    except Malformed as fault:
+        raise Malformed(f"a body {fault}") from fault
+    return Event(public, private)
+
+
+def _hash_from(text: str, index: int) -> bytes:
+    if len(text) != 64 or text.strip("0123456789abcdef"):
+        raise _Fault(f"Event {index}: `prev` is not 64 lower-case hex digits", index)
+    return bytes.fromhex(text)
+
+
+def _proves(proof: list[str], leaf: bytes, index: int, checkpoint: Checkpoint) -> bool:
+    try:
+        hashes = list(map(lines.from_base64, proof))
+    except ValueError:
+        return False
+    return all(len(sibling) == 32 for sibling in hashes) and merkle.is_included(
+        leaf, index, checkpoint.size, hashes, checkpoint.root
+    )

@@ -1,0 +1,56 @@
+"""The four formats of `export`. Each streams, and holds only what the checkpoint vouches for."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from ledger.story import Story
+from projections.bundle import write_bundle
+from projections.filters import Filters
+from projections.index import Progress
+from projections.proven import SignedLedger, has_receipt, signed_ledger
+from projections.selection import EVERYTHING, Exported, selected
+
+Format = Literal["receipts", "bundle", "csv", "html"]
+
+
+def write_export(
+    home: Path,
+    out: BinaryIO,
+    form: Format,
+    filters: Filters = EVERYTHING,
+    *,
+    share_safe: bool = False,
+    progress: Progress | None = None,
+) -> Exported:
+    """Blocks: from an event loop, use a thread."""
+    if form == "bundle":
+        return write_bundle(home, out, filters, share_safe=share_safe, progress=progress)
+    with signed_ledger(home, sign_first=True) as ledger:
+        stories: Iterable[Story] = selected(ledger, filters, progress) if ledger else ()
+        if share_safe:
+            stories = map(Story.public_only, stories)
+        if form == "csv":
+            from projections.spreadsheet import write_csv
+
+            plans = write_csv(out, stories, share_safe=share_safe)
+        elif form == "html":
+            from projections.report import write_report
+
+            plans = write_report(out, ledger, stories, filters, share_safe=share_safe)
+        else:
+            plans = _write_receipts(out, ledger, stories, share_safe) if ledger else 0
+        return Exported(plans, ledger.unsigned_events() if ledger else 0)
+
+
+def _write_receipts(
+    out: BinaryIO, ledger: SignedLedger, stories: Iterable[Story], share_safe: bool
+) -> int:
+    count = 0
+    for story in stories:
+        if has_receipt(story.plan):
+            out.write(msgspec.json.encode(ledger.receipt(story, share_safe=share_safe)) + b"\n")
+            count += 1
+    return count

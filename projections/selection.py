@@ -1,0 +1,53 @@
+"""Which plans an export holds. Each is shown to be what the checkpoint signed."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ledger.story import Story
+from projections.filters import Filters
+from projections.history import History
+from projections.index import Progress
+from projections.proven import SignedLedger
+
+if TYPE_CHECKING:
+    from projections.replay import Replay
+
+EVERYTHING = Filters()
+# Roughly the share of an export's time that verifying takes.
+VERIFYING_PERCENT = 25
+
+
+class Exported(Struct, frozen=True):
+    plans: int
+    # Left out: this copy of the ledger could not be signed, or they came after the signature.
+    unsigned_events: int
+
+
+def selected(ledger: SignedLedger, filters: Filters, progress: Progress | None) -> Iterable[Story]:
+    """In the order asked for. One plan is proven alone; for more, the whole ledger is verified."""
+    if filters.plan:
+        story = ledger.story(History(ledger.reader).find_plan(filters.plan).plan.id)
+        return [story] if story.events and replace(filters, plan=None).matches(story) else []
+    folding = phase(progress, VERIFYING_PERCENT, 100)
+    last = ledger.checkpoint.size - 1
+    return verified(ledger, progress).stories(filters, at=last, progress=folding)
+
+
+def verified(ledger: SignedLedger, progress: Progress | None) -> "Replay":
+    from projections.replay import Replay
+    from projections.verification_sqlite import LedgerSource
+
+    replay = Replay.of(LedgerSource(ledger.reader), phase(progress, 0, VERIFYING_PERCENT))
+    replay.report.require_ok()
+    return replay
+
+
+def phase(progress: Progress | None, from_percent: int, to_percent: int) -> Progress | None:
+    """Progress through one part of a job, reported as progress through the whole."""
+    if progress is None:
+        return None
+    share = to_percent - from_percent
+    return lambda done, total: progress(from_percent * total + share * done, 100 * total)
