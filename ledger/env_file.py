@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from dotenv.parser import parse_stream
 from ledger.errors import BadInput
 from ledger.files import read_user_text
 
-MAX_ENV_FILE_BYTES = 256 * 1024
+MAX_ENV_FILE_BYTES = 64 * 1024
 
 
 def read_settings_file(path: Path, known: Collection[str]) -> dict[str, str]:
@@ -25,9 +26,16 @@ def read_settings_file(path: Path, known: Collection[str]) -> dict[str, str]:
         if binding.key is None or binding.value is None:
             continue
         name = binding.key.upper()
-        if name not in known and (close := difflib.get_close_matches(name, known, 1, 0.9)):
+        if name not in known and (close := _meant(name, known)):
             raise BadInput(
                 f"{path}, line {line}: {name} is not a setting. Did you mean {close[0]}?"
             )
-        values[name] = binding.value
+        # As the environment would give it, so that a path means the same in any locale.
+        values[name] = os.fsdecode(binding.value.encode())
     return values
+
+
+def _meant(name: str, known: Collection[str]) -> list[str]:
+    spelled = name.replace("-", "_")
+    bare = spelled if spelled in known else spelled.removeprefix("TERM_MCP_")
+    return difflib.get_close_matches(bare, known, 1, 0.9)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,9 @@ from ledger.vocabulary import ApprovalChannel, Mode, SandboxChoice
 
 MIN_TOKEN_LENGTH = 32
 MAX_SECONDS = 366 * 86_400
+# In a settings file, these start from the file's folder. The current one is usually the workspace,
+# whose own policy.toml must not become the operator's.
+_BESIDE_THE_FILE = ("TERM_MCP_HOME", "POLICY_FILE", "AUDIT_LOG")
 SECRET_NAMES = ("AUTH_TOKEN", "OPERATOR_TOKEN", "DEEPSEEK_API_KEY")
 
 
@@ -76,8 +80,20 @@ def _as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _path(text: str) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(text)))
+def _resolved(path: str | Path) -> Path:
+    try:
+        return Path(os.path.realpath(path))
+    except FileNotFoundError:
+        raise BadInput("The current folder no longer exists. Change to one that does.") from None
+
+
+def _path(text: str, start: Path = Path()) -> Path:
+    """Neither a host's configuration nor a settings file passes through a shell."""
+    path = os.path.expanduser(os.path.expandvars(text))
+    unexpanded = re.search(r"^~[^/]*|\$\{[^/]*|(?<![^/])\$[A-Za-z_]\w*|^[\"']", path)
+    if unexpanded and not os.path.exists(start / path):
+        raise ValueError(f"Nothing here expands {unexpanded[0]}; write the path in full")
+    return _resolved(start / path)
 
 
 def _flag(text: str) -> bool:
@@ -195,15 +211,20 @@ def load_settings(
     _add_missing(values, environ, "in the environment")
     env_files: tuple[Path, ...] = ()
     if env_file is not None:
-        env_files = (_path(str(env_file)),)
-        _add_missing(values, _read(env_files[0]), f"in {env_files[0]}")
+        env_file = Path(os.path.expanduser(env_file))
+        env_files = (_resolved(env_file),)
+        _add_missing(values, _read(env_file), f"in {env_file}", env_file.parent)
     home = values.get("term_mcp_home") or _default_home()
-    values["term_mcp_home"] = home
-    if os.path.exists(home / ".env"):
-        env_files += (home / ".env",)
-        _add_missing(values, _read(home / ".env"), f"in {home / '.env'}")
+    if os.path.exists(own_file := home / ".env"):
+        env_files += (own_file,)
+        _add_missing(values, _read(own_file), f"in {own_file}", home)
+    if values.setdefault("term_mcp_home", home) != home:
+        raise BadInput(
+            f"{own_file} cannot move TERM_MCP_HOME, which is where it is looked for. Set that in "
+            "the environment, or in a file that --env-file names."
+        )
     if "workspace_root" not in values:
-        values["workspace_root"] = _path(".")
+        values["workspace_root"] = _resolved(".")
     values.setdefault("policy_file", home / "policy.toml")
     if "command_timeout" in values:
         values.setdefault("max_command_timeout", values["command_timeout"])
@@ -227,14 +248,16 @@ def check_workspace(settings: Settings) -> None:
         )
 
 
-def _add_missing(values: dict[str, Any], source: Mapping[str, object], where: str) -> None:
+def _add_missing(
+    values: dict[str, Any], source: Mapping[str, object], where: str, folder: Path = Path()
+) -> None:
     for name, parse in PARSERS.items():
         given = source.get(name)
         text = "" if given is None else str(given).strip()
         if not text or name.lower() in values:
             continue
         try:
-            values[name.lower()] = parse(text)
+            values[name.lower()] = _path(text, folder) if name in _BESIDE_THE_FILE else parse(text)
         except ValueError as error:
             shown = name if name in SECRET_NAMES else f"{name}={text[:80]!r}"
             raise BadInput(f"{shown} {where} is not valid. {error}.") from None
@@ -249,7 +272,7 @@ def _read(path: Path) -> dict[str, str]:
 def _default_home() -> Path:
     from platformdirs import user_state_dir
 
-    return _path(user_state_dir("term-mcp"))
+    return _resolved(user_state_dir("term-mcp"))
 
 
 def _check_together(settings: Settings) -> None:
