@@ -21,7 +21,7 @@ _STATUS_STYLES = {
     **dict.fromkeys(("failed", "timed_out", "blocked", "denied", "lost"), RED),
 }
 # What a brief story leaves to `show`.
-_FINE_PRINT = frozenset({"Session", "Limits", "Stages", "Ran", "Workspace"})
+_FINE_PRINT = frozenset({"Session", "Limits", "Stages", "Ran", "Workspace", "Approval"})
 _BRIEF_LINES = 8
 _LABEL_WIDTH = 10
 

@@ -200,12 +200,14 @@ def violation(plan: Plan, event: Public[Any]) -> str | None:
     """Why `event` cannot come next in this plan, or None if it can."""
     if event.seq != plan.length:
         return f"its seq is {event.seq} where {plan.length} comes next"
-    if plan.has_unknown or isinstance(event, e.Unknown):
+    if plan.has_unknown:
         return None
     step = STEPS.get(type(event))
-    if step is None or plan.status not in step[0]:
-        return f"{type_name(event)} cannot follow the status {plan.status}"
-    return step[1](plan, event) if step[1] else None
+    if step and plan.status in step[0]:
+        return step[1](plan, event) if step[1] else None
+    if isinstance(event, e.Unknown):
+        return None
+    return f"{type_name(event)} cannot follow the status {plan.status}"
 
 
 def decide(plan: Plan, command: c.Command, now_ms: int) -> list[Entry]:

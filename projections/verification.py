@@ -111,7 +111,7 @@ class _Verification:
 
     def report(self, progress: Progress | None) -> Report:
         self._check_ranges(progress)
-        index, error = min(self._faults(), key=lambda fault: fault[0], default=(None, None))
+        index, error = self._first_fault() or (None, None)
         sound, tree, ok = self._size if index is None else index, self._tree, index is None
         signed = min(tree.signed_size(), sound) if tree else 0
         return Report(
@@ -153,45 +153,49 @@ class _Verification:
         self._running.difference_update(found.taken_up)
         self._running.update(found.left_running)
 
-    def _faults(self) -> Iterator[Fault]:
-        """At one index, the earlier of these is the better explanation."""
+    def _first_fault(self) -> Fault | None:
+        """At one index, the fault that is found first is the better explanation."""
         source, size = self._source, self._size
-        if self._fault:
-            yield self._fault
+        faults = [self._fault] if self._fault else []
         if not (self._key and self._tree):
-            yield 0, "Event 0: it does not name the ledger's key."
-            return
+            return faults[0] if faults else (0, "Event 0: it does not name the ledger's key.")
         if not source.accepts_key(self._key):
-            yield 0, "Event 0: it names another key than this ledger's own."
-        if self._fault:
-            # The same damage may keep this from being read.
-            with suppress(LedgerDamaged):
-                yield from self._reopened(self._fault[0])
-            return
-        yield from self._reopened(size)
-        yield from self._tree.faults(size)
-        if source.original:
-            # Where the tail was cut, these are only its symptoms, so they come last.
-            yield from source.original.strays(size)
-            yield from self._misfiled_runs(source.original.running())
+            faults.append((0, "Event 0: it names another key than this ledger's own."))
+        sound = self._fault[0] if self._fault else size
+        try:
+            if not self._fault:
+                faults += self._tree.faults(size)
+            if source.original:
+                faults += source.original.strays(size)
+            # Counting tells whether a stream began twice, with no need to remember every name.
+            if self._streams_opened != source.count_streams(sound):
+                faults += self._reopened(sound)
+                faults = faults or [(0, "The database's index of streams is damaged.")]
+            # Last, because most other damage upsets this list too.
+            if source.original and not faults:
+                faults += self._misfiled_runs(source.original.running())
+        except LedgerDamaged:
+            if not faults:
+                raise
+        return min(faults, key=lambda fault: fault[0], default=None)
 
     def _reopened(self, end: int) -> Iterator[Fault]:
-        """Counting tells whether a stream began twice, with no need to remember every name."""
-        if self._streams_opened == self._source.count_streams(end):
-            return
         for index, _, _, data, _ in self._source.rows(0, end):
             public = decode_public(data)
             if public.seq == 0 and any(self._source.stream_rows(public.stream, index)):
                 yield index, f"Event {index}: it opens stream {public.stream} a second time."
                 return
-        yield 0, "The database's index of streams is damaged."
 
     def _misfiled_runs(self, listed: set[int]) -> Iterator[Fault]:
         for index in listed ^ self._running:
             if not 0 <= index < self._size:
                 yield self._size, f"Event {index} is listed as running, but does not exist."
             elif not self._has_unknown(index):
-                state = "listed as running, but is not" if index in listed else "running, unlisted"
+                state = (
+                    "listed as running, but is not"
+                    if index in listed
+                    else "running, but not listed"
+                )
                 yield index, f"Event {index}: it is {state}."
 
     def _has_unknown(self, index: int) -> bool:

@@ -7,6 +7,7 @@ earlier events of any stream that it continues, so its memory depends on its len
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from blake3 import blake3
@@ -25,7 +26,9 @@ from projections.verification_source import NO_END, Source
 
 # The start of the year 9999: a later time could not be shown.
 LAST_MS = 253_370_764_800_000
+_BATCH_ROWS = 64
 _NO_OUTPUT = (NO_END, b"", b"")
+_CITING = frozenset({e.ApprovalGranted, e.PlanErased, e.Unknown})
 # Outside plans: event type -> the types that it may follow in its stream. None is the start.
 _FOLLOWS: dict[type, tuple[type | None, ...]] = {
     e.LedgerCreated: (None,),
@@ -101,36 +104,39 @@ class _Range:
         self._open_plans: dict[str, Plan] = {}
         self._newest: dict[str, Public[Any]] = {}
         self._last_erasure: e.PlanErased | None = None
+        self._outputs: Iterator[tuple[int, bytes, bytes]] = iter(())
+        # The next stored output, which waits for its event.
+        self._output = _NO_OUTPUT
 
     def run(self, start: int, end: int, leaves: list[bytes]) -> None:
-        """Appends to `leaves` the hash of each event that passes. This is the hot loop."""
-        source, plans, count = self._source, self._open_plans, self._found.tally.count
-        outputs = source.original.outputs(start, end) if source.original else iter(())
-        output = next(outputs, _NO_OUTPUT)
+        """Appends to `leaves` the hash of each event that passes."""
+        source = self._source
+        if source.original:
+            self._outputs = source.original.outputs(start, end)
+            self._output = next(self._outputs, _NO_OUTPUT)
         head = b"".join(stored_hashes(source, start - 1, start)) if start else ZERO_HASH
-        expected = start
-        for index, stream, stored, data, private in source.rows(start, end):
-            if index != expected:
-                break
-            try:
-                head = blake3(head + data).digest()
-                digest = None if private is None else blake3(private).hexdigest()
-            except TypeError:
-                raise LedgerDamaged("one of its bodies is not text") from None
-            if head != stored:
-                raise LedgerDamaged("its hash does not follow from its body and the event before")
+        rows = iter(source.rows(start, end))
+        # Two short loops over a batch stay in the processor's caches, where one long one does not.
+        while batch := list(islice(rows, _BATCH_ROWS)):
+            digests, fault = _hash_rows(batch, start + len(leaves), head)
+            self._fold(batch, digests, leaves)
+            if fault:
+                raise LedgerDamaged(fault)
+            head = leaves[-1]
+        if start + len(leaves) != end:
+            raise LedgerDamaged("it is missing")
+
+    def _fold(self, rows: list[Row], digests: list[str | None], leaves: list[bytes]) -> None:
+        plans, count = self._open_plans, self._found.tally.count
+        for (index, stream, stored, data, private), digest in zip(rows, digests, strict=False):
             public = decode_public(data)
-            name = public.stream
+            name, kind = public.stream, type(public)
             if public.index != index or name.encode() != stream or not 0 <= public.at_ms < LAST_MS:
                 raise LedgerDamaged(_envelope_fault(public, index, stream))
             if digest != public.private:
                 self._check_absence(public, private)
-            kind = type(public)
-            if output[0] == index:
-                self._check_output(public, private, output[1:])
-                output = next(outputs, _NO_OUTPUT)
-            elif kind is e.RunFinished:
-                self._check_output(public, private, None)
+            if kind is e.RunFinished or index == self._output[0]:
+                self._check_output(public, private)
             plan = plans.get(name) or (self._take_up(public) if kind in STEPS else None)
             if plan is None:
                 self._check_outside_plan(public)
@@ -142,10 +148,7 @@ class _Range:
                 plan = plans[name] = evolve(plan, public)
                 if plan.status in CLOSED:
                     count(plans.pop(name))
-            leaves.append(head)
-            expected += 1
-        if expected != end:
-            raise LedgerDamaged("it is missing")
+            leaves.append(stored)
 
     def set_down_all(self) -> None:
         for plan in self._open_plans.values():
@@ -225,22 +228,23 @@ class _Range:
                 return
         raise LedgerDamaged("its private body is missing, and no erasure lists it")
 
-    def _check_output(
-        self, public: Public[Any], private: bytes | None, row: tuple[bytes, bytes] | None
-    ) -> None:
-        if not self._is_original or isinstance(public, e.Unknown):
+    def _check_output(self, public: Public[Any], private: bytes | None) -> None:
+        index, stdout, stderr = self._output
+        if is_stored := index == public.index:
+            self._output = next(self._outputs, _NO_OUTPUT)
+        if not self._is_original or type(public) is e.Unknown:
             return
         outcome = None
-        if private is not None and isinstance(public, e.RunFinished):
+        if private is not None and type(public) is e.RunFinished:
             outcome = decode_private(public, private)
         if not (outcome and (outcome.stdout or outcome.stderr)):
-            if row:
+            if is_stored:
                 raise LedgerDamaged("an output is stored for it that no outcome vouches for")
-        elif row is None:
+        elif not is_stored:
             if public.index >= self._pruned_before:
                 raise LedgerDamaged("its output is missing, and was neither erased nor pruned")
         elif not (
-            matches_digest(row[0], outcome.stdout) and matches_digest(row[1], outcome.stderr)
+            matches_digest(stdout, outcome.stdout) and matches_digest(stderr, outcome.stderr)
         ):
             raise LedgerDamaged("its output was changed")
 
@@ -250,7 +254,32 @@ class _Range:
         return max((p.before_index for p in publics if isinstance(p, e.OutputsPruned)), default=0)
 
 
-_CITING = frozenset({e.ApprovalGranted, e.PlanErased, e.Unknown})
+def _hash_rows(rows: list[Row], first: int, head: bytes) -> tuple[list[str | None], str | None]:
+    """The private digests of the rows that carry on the chain, and why the next one does not.
+
+    These are `codec.event_hash` and `codec.private_digest`, on one hasher: making a new one takes
+    as long as hashing a body.
+    """
+    hasher = blake3()
+    reset, update, digest = hasher.reset, hasher.update, hasher.digest
+    digests: list[str | None] = []
+    try:
+        for expected, (index, _, stored, public, private) in enumerate(rows, first):
+            if index != expected:
+                return digests, "it is missing"
+            reset()
+            update(head + public)
+            if (head := digest()) != stored:
+                return digests, "its hash does not follow from its body and the event before"
+            if private is None:
+                digests.append(None)
+            else:
+                reset()
+                update(private)
+                digests.append(digest().hex())
+    except TypeError:
+        return digests, "one of its bodies is not text"
+    return digests, None
 
 
 def _covers(grant: Public[Any] | None, plan: Plan, approval: e.ApprovalGranted) -> bool:

@@ -27,7 +27,7 @@ class Original(Protocol):
     def running(self) -> set[int]: ...
 
     def strays(self, size: int) -> Iterator[tuple[int, str]]:
-        """What is amiss outside the events from 0 to `size`: where trust ends, and why."""
+        """What is amiss that reading `size` rows cannot show: where trust ends, and why."""
 
 
 class Source(Protocol):

@@ -14,10 +14,7 @@ from ledger.reader import Reader, Row, storage_problem
 from ledger.signing import read_note_file, signer_for
 from projections.verification_source import NO_END
 
-# A stream's name stored as a blob would read the same, yet hide its row from every look-up.
-_ROWS = (
-    "SELECT idx, CASE typeof(stream) WHEN 'text' THEN stream END, hash, public, private FROM events"
-)
+_ROWS = "SELECT idx, stream, hash, public, private FROM events"
 # A damaged schema can put bytes that are not UTF-8 into SQLite's own message.
 _UNREADABLE = (sqlite3.Error, UnicodeDecodeError)
 
@@ -84,6 +81,9 @@ class LedgerSource:
     def strays(self, size: int) -> Iterator[tuple[int, str]]:
         if self._value("SELECT 1 FROM events WHERE idx < 0"):
             yield 0, "A row stands before event 0."
+        # A name stored as a blob reads the same, yet hides its row from every look-up.
+        if (index := self._value("SELECT min(+idx) FROM events WHERE stream >= x''")) is not None:
+            yield index, f"Event {index}: the name of its stream is not stored as text."
         query = "SELECT idx FROM outputs WHERE idx < 0 UNION SELECT idx FROM outputs WHERE idx >= ?"
         if (index := self._value(query, size)) is not None:
             yield size, f"An output is stored for event {index}, which does not exist."

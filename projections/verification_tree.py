@@ -7,7 +7,7 @@ from ledger import merkle
 from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
 from ledger.merkle import TILE_SIZE
 from projections.verification_range import Fault, stored_hashes
-from projections.verification_source import Source
+from projections.verification_source import NO_END, Source
 
 KEPT = "The kept checkpoint"
 
@@ -47,9 +47,9 @@ class TreeCheck:
             self._take_roots()
         return True
 
-    def signed_size(self) -> int:
+    def signed_size(self, below: int = NO_END) -> int:
         """How many of the stored hashes a checkpoint vouches for."""
-        held = (c.size for c in self._claims.values() if self._roots.get(c.size) == c.root)
+        held = (c.size for c in self._claims.values() if self._holds(c) and c.size < below)
         return max(held, default=0)
 
     def faults(self, size: int) -> Iterator[Fault]:
@@ -59,13 +59,13 @@ class TreeCheck:
             if claim.size > size:
                 gone = f"events from {size} on were removed or rolled back"
                 yield size, f"{name} covers {claim.size} events, so {gone}."
-            elif self._roots.get(claim.size) != claim.root:
+            elif not self._holds(claim):
                 yield self._rewritten(name, claim)
             elif self.newest and name != KEPT and claim.size > self.newest.size:
                 yield signed, f"{name} is newer than the database's, which was rolled back."
         for refusal in self._refused:
             yield (0 if refusal.startswith(KEPT) else signed), refusal
-        if not (self.newest and self._roots.get(self.newest.size) == self.newest.root):
+        if not (self.newest and self._holds(self.newest)):
             return
         if (index := self._first_bad_node) is not None:
             yield (
@@ -75,10 +75,12 @@ class TreeCheck:
         elif self._source.original and self._source.original.count_nodes() != self._nodes:
             yield signed, "The tree has a node that no checkpoint covers."
 
+    def _holds(self, claim: Checkpoint) -> bool:
+        return self._roots.get(claim.size) == claim.root
+
     def _rewritten(self, name: str, claim: Checkpoint) -> Fault:
         """A root tells that something below it changed, never what. Only a smaller one can."""
-        held = (c.size for c in self._claims.values() if self._roots.get(c.size) == c.root)
-        index = max((size for size in held if size < claim.size), default=0)
+        index = self.signed_size(below=claim.size)
         error = f"{name} signs a different history: events {index} to {claim.size - 1} were "
         error += "rewritten, in whole or in part."
         if (node := self._first_bad_node) is not None:
