@@ -5,10 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
+from starlette.types import ASGIApp
 
 from ledger.settings import Settings
 from ledger.vocabulary import SandboxLevel
 from projections.audit_log import new_engine
+from transport.console.api import Console
 from transport.http.access import with_tokens
 from transport.http.guard import Guard
 from transport.http.listener import bind, listen
@@ -27,13 +29,15 @@ async def serve_http(
         settings = replace(with_tokens(settings), port=bound.getsockname()[1])
         async with new_engine(settings) as engine:
             toolkit = await engine.toolkit()
+            console = Console(engine, toolkit)
 
             async def until_stopped() -> None:
                 on_ready(settings, toolkit.sandbox.level)
                 await stop.wait()
+                await console.stop()
                 await engine.stop()
 
-            guarded = {"mcp": McpEndpoint(engine)}
+            guarded: dict[str, ASGIApp] = {"mcp": McpEndpoint(engine), "api": console.app}
             await listen(
                 Guard(settings, guarded, PublicFiles(_CONSOLE_FILES)), bound, until_stopped
             )

@@ -1,0 +1,39 @@
+import os
+import shutil
+
+import pytest
+
+_WITHOUT_NETWORK = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+# Not for the session: Playwright holds this thread's event loop, which async tests need.
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_WITHOUT_NETWORK)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on an error in a script, a dialog, or anything that the CSP had to stop."""
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
+        yield page
+    assert faults == []

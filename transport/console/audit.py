@@ -1,0 +1,119 @@
+"""The console's routes for reading and proving the ledger."""
+
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.responses import StreamingResponse
+
+from ledger.clock import wall_clock_ms
+from ledger.errors import BadInput
+from ledger.home import read_key
+from ledger.text import visible
+from projections.bundle import write_bundle
+from projections.filters import Filters, parse_filters
+from projections.history import History
+from projections.index import HOUR_MS
+from projections.receipt_check import Checked, check_receipts
+from transport.console import views
+from transport.console.reading import in_thread
+from transport.console.visit import PRIVATE_HEADERS, Visit
+
+PAGE_PLANS = 50
+RECENT_PLANS = 12
+MAX_CHECKED_RECEIPTS = 200
+_ACTIVITY_MS = 31 * 24 * HOUR_MS
+_FILTERS = ("since", "until", "workspace", "session", "plan", "status", "grep", "path")
+_CHUNK_BYTES = 1 << 20
+
+
+class _Pasted(Struct, frozen=True, forbid_unknown_fields=True):
+    text: str
+
+
+async def timeline(visit: Visit) -> object:
+    """Newest first. `older` is the `before` of the next page."""
+    filters, size, before = _filters(visit), PAGE_PLANS, visit.query("before")
+    if visit.query("mine"):
+        filters, size = Filters(session=visit.session.id), RECENT_PLANS
+    if before and not (before.isdecimal() and len(before) < 19):
+        raise BadInput("`before` takes the `older` of the page before.")
+
+    def page(history: History) -> object:
+        beyond = int(before) if before else None
+        found = list(
+            islice(history.plans(filters, newest_first=True, beyond_index=beyond), size + 1)
+        )
+        older = found[size - 1].events[0].public.index if len(found) > size else None
+        return {"plans": list(map(views.row, found[:size])), "older": older}
+
+    return await visit.history(page)
+
+
+async def activity(visit: Visit) -> object:
+    now_ms, workspace = wall_clock_ms(), visit.workspace
+    hours = await visit.history(lambda history: history.activity(now_ms - _ACTIVITY_MS, workspace))
+    return {"now_ms": now_ms, "hours": hours}
+
+
+async def verification(visit: Visit) -> object:
+    verifier, size = visit.verifier, visit.toolkit.reader.size()
+    return {"running": verifier.is_running, "result": verifier.result, "size": size}
+
+
+async def verify(visit: Visit) -> None:
+    visit.verifier.start()
+
+
+async def bundle(visit: Visit) -> StreamingResponse:
+    """Written whole before any is sent, so that a fault is an error and not half a file."""
+    home, filters = visit.engine.settings.term_mcp_home, _filters(visit)
+    share_safe = bool(visit.query("share_safe"))
+    with ExitStack() as stack:
+        # Beside the ledger, since the shared temporary folder is often memory.
+        file = stack.enter_context(tempfile.TemporaryFile(dir=home))
+        write = partial(write_bundle, home, file, filters, share_safe=share_safe)
+        await in_thread(lambda progress: write(progress=progress))
+        closing = stack.pop_all()
+
+    def chunks() -> Iterator[bytes]:
+        with closing:
+            file.seek(0)
+            yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+    headers = {**PRIVATE_HEADERS, "content-length": str(file.tell())}
+    return StreamingResponse(chunks(), media_type="application/x-ndjson", headers=headers)
+
+
+async def check(visit: Visit) -> object:
+    pasted = io.BytesIO(visit.body(_Pasted).text.encode())
+    checks = check_receipts(pasted, read_key(visit.toolkit.reader.home.receipt_key))
+    found = await in_thread(lambda _: list(islice(checks, MAX_CHECKED_RECEIPTS + 1)))
+    if not 0 < len(found) <= MAX_CHECKED_RECEIPTS:
+        raise BadInput(
+            f"Paste from 1 to {MAX_CHECKED_RECEIPTS} receipts. For more, use "
+            "`term-mcp receipt validate`."
+        )
+    return list(map(_verdict, found))
+
+
+def _verdict(checked: Checked) -> dict[str, str]:
+    if checked.error or checked.receipt is None:
+        why = " It was changed, or another ledger signed it." if checked.receipt else ""
+        return {"error": visible(f"The receipt at line {checked.line} {checked.error}.{why}")}
+    return {"status": checked.receipt.status, "command": visible(checked.receipt.command)}
+
+
+def _filters(visit: Visit) -> Filters:
+    given = {name: visit.query(name) for name in _FILTERS}
+    if "\0" in (given["workspace"] or ""):
+        raise BadInput("A workspace's path cannot hold a NUL character. Type it again.")
+    filters = parse_filters(**given)
+    if visit.workspace and filters.workspace not in (None, visit.workspace):
+        raise BadInput("The agent token reads only this workspace. Leave that filter out.")
+    return replace(filters, workspace=visit.workspace or filters.workspace)

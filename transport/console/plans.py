@@ -1,0 +1,157 @@
+"""The console's routes for making, steering and answering plans."""
+
+from msgspec import Struct
+
+from ledger import grants
+from ledger.clock import wall_clock_ms
+from ledger.commands import Approve, Cancel, Deny, Pause, Resume
+from ledger.errors import Refusal
+from ledger.events import RunPaused
+from ledger.lifecycle import CLOSED, STARTABLE
+from ledger.request import Request
+from ledger.story import Story
+from ledger.text import original
+from projections.filters import Filters
+from projections.history import History
+from projections.receipts import receipt_for
+from projections.times import duration_ms
+from transport.console import views
+from transport.console.visit import Visit
+
+MAX_SHOWN_REQUESTS = 50
+_STEERING = {"running": ["pause", "cancel"], "paused": ["resume", "cancel"], "stopping": []}
+
+
+class _Submission(Struct, frozen=True, forbid_unknown_fields=True):
+    command: str
+    cwd: str | None = None
+    intent: str = ""
+    timeout_seconds: float | None = None
+    start: bool = False
+
+
+class _Answer(Struct, frozen=True, forbid_unknown_fields=True):
+    # Names the version that the page showed.
+    approval_id: str
+    remember: str | None = None
+    reason: str = ""
+
+
+async def submit(visit: Visit) -> object:
+    given = visit.body(_Submission)
+    request = Request(
+        command=given.command,
+        cwd=given.cwd,
+        intent=given.intent,
+        timeout_seconds=given.timeout_seconds,
+    )
+    story = await visit.engine.submit(request, visit.caller, visit.session, start=given.start)
+    if given.start:
+        # Where every slot was taken, this puts it in line.
+        await visit.engine.follow(story, visit.caller, 0)
+    return {"id": story.plan.id}
+
+
+async def show(visit: Visit) -> object:
+    story = await visit.story()
+    plan, whole = story.plan, bool(visit.query("whole"))
+    is_ours, output = visit.engine.owns(plan.id), await visit.engine.output(story)
+
+    def describe(history: History) -> dict[str, object]:
+        receipt = receipt_for(history.reader, story) if plan.status in CLOSED else None
+        printed = views.printed(plan, output, is_ours=is_ours, whole=whole)
+        return views.whole_plan(story, receipt) | printed
+
+    return await visit.history(describe) | {"actions": _actions(visit, story)}
+
+
+async def receipt(visit: Visit) -> object:
+    story, share_safe = await visit.story(), bool(visit.query("share_safe"))
+    if story.plan.status not in CLOSED:
+        raise Refusal("wrong_status", f"Plan {story.plan.id} has no receipt until it ends.")
+    return await visit.history(
+        lambda history: receipt_for(history.reader, story, share_safe=share_safe)
+    )
+
+
+async def execute(visit: Visit) -> None:
+    # Whoever asks, this server runs only what belongs to its own workspace.
+    await visit.engine.follow(await visit.engine.story(visit.id), visit.caller, 0)
+
+
+async def pause(visit: Visit) -> None:
+    await visit.engine.act((await visit.story()).plan.id, Pause(visit.caller))
+
+
+async def resume(visit: Visit) -> None:
+    story = await visit.story()
+    if not _may_resume(visit, story):
+        raise Refusal("not_allowed", "Someone else paused this plan. Ask them to resume it.")
+    await visit.engine.act(story.plan.id, Resume(visit.caller))
+
+
+async def cancel(visit: Visit) -> None:
+    await visit.engine.act((await visit.story()).plan.id, Cancel(visit.caller))
+
+
+async def approve(visit: Visit) -> None:
+    answer = visit.body(_Answer)
+    remember_ms = None if answer.remember is None else duration_ms(answer.remember)
+    command = Approve(visit.caller, answer.approval_id)
+    await visit.engine.approve((await visit.story()).plan.id, command, remember_ms)
+
+
+async def deny(visit: Visit) -> None:
+    answer = visit.body(_Answer)
+    command = Deny(visit.caller, answer.approval_id, answer.reason)
+    await visit.engine.act((await visit.story()).plan.id, command)
+
+
+async def revoke(visit: Visit) -> None:
+    name, by = visit.id, visit.caller
+    await visit.toolkit.store.transact(lambda transaction: grants.revoke(transaction, name, by))
+
+
+async def queue(visit: Visit) -> object:
+    is_visible, now_ms = Filters(workspace=visit.workspace).matches, wall_clock_ms()
+
+    def gather(history: History) -> object:
+        waiting = list(filter(is_visible, history.queue(now_ms)))
+        return {
+            "requests": list(map(views.approval_request, waiting[:MAX_SHOWN_REQUESTS])),
+            "more": len(waiting[MAX_SHOWN_REQUESTS:]),
+            "remembered": [
+                {
+                    "id": grant.created.stream,
+                    "plan_id": grant.created.plan_id,
+                    "command": views.command_line(grant.story),
+                    "expires_ms": grant.created.expires_at_ms,
+                }
+                for grant in history.grants(now_ms)
+                if is_visible(grant.story)
+            ],
+        }
+
+    return await visit.history(gather)
+
+
+def _actions(visit: Visit, story: Story) -> list[str]:
+    plan, draft = story.plan, story.private(story.plan.terms)
+    if plan.status in CLOSED or draft is None or plan.intent is None:
+        return []
+    # A plan that an agent made is the agent's to start.
+    is_from_here = plan.intent.channel == "console" and original(draft.workspace) == str(
+        visit.engine.settings.workspace_root
+    )
+    if plan.status in STARTABLE and is_from_here and not visit.engine.owns(plan.id):
+        return ["execute", "cancel"]
+    return _STEERING.get(plan.status, ["cancel"]) if _may_resume(visit, story) else ["cancel"]
+
+
+def _may_resume(visit: Visit, story: Story) -> bool:
+    """An agent cannot undo a person's pause."""
+    last = story.events[-1].public
+    if visit.role == "operator" or not isinstance(last, RunPaused):
+        return True
+    act = story.private(last)
+    return act is not None and act.actor == visit.caller.actor

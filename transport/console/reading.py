@@ -1,0 +1,59 @@
+"""Reads of the ledger that may take long. Each has a thread, and ends once nobody waits for it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from starlette.concurrency import run_in_threadpool
+
+from ledger.codec import Event
+from ledger.reader import Reader
+from projections.history import History
+from projections.index import Progress
+
+T = TypeVar("T")
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class _StoppableReader(Reader):
+    """A search can pass over every plan and yield none, so only its reads can stop it."""
+
+    def __init__(self, opened: Reader, progress: Progress) -> None:
+        super().__init__(opened.home, opened.db)
+        self._progress = progress
+
+    def events(self, start: int, end: int) -> Iterator[Event]:
+        self._progress(0, 0)
+        return super().events(start, end)
+
+    def stream(self, name: str, after_index: int = -1, limit: int = -1) -> list[Event]:
+        self._progress(0, 0)
+        return super().stream(name, after_index, limit)
+
+
+async def in_thread(work: Callable[[Progress], T]) -> T:
+    """Once this is cancelled, the work's next report of progress raises."""
+    abandoned = threading.Event()
+
+    def progress(done: int, total: int) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+
+    try:
+        # Unlike asyncio's own threads, these do not hold up the exit.
+        return await run_in_threadpool(work, progress)
+    finally:
+        abandoned.set()
+
+
+async def from_history(home: Path, ask: Callable[[History], T]) -> T:
+    def work(progress: Progress) -> T:
+        with closing(Reader.open(home)) as opened:
+            return ask(History(_StoppableReader(opened, progress)))
+
+    return await in_thread(work)

@@ -1,0 +1,128 @@
+import { advisorPanel } from "./advisor.js";
+import { get, token } from "./api.js";
+import { approvalsView } from "./approvals.js";
+import { fill, h } from "./dom.js";
+import { ledgerView } from "./ledger.js";
+import { follow, wakeFeeds } from "./live.js";
+import { runView } from "./run.js";
+import { signIn } from "./signin.js";
+import { button, dialog, facts, press, problem } from "./widgets.js";
+
+const KEYS = [
+  ["1 2 3", "Run, Approvals, Ledger"],
+  ["/", "The command box, or the ledger's search"],
+  ["Enter", "In the command box: build the plan. With Ctrl or ⌘: build and run it"],
+  ["j k", "The next or the previous approval or plan"],
+  ["a r d", "Approve, remember or deny the request that has the focus"],
+  ["e p x", "Execute, pause or resume, cancel the plan on screen"],
+  ["i", "The advisor"],
+  ["t", "Light or dark"],
+  ["Esc", "Leave a field, or close a plan"],
+];
+
+function setTheme(theme) {
+  if (theme) document.documentElement.dataset.theme = theme;
+}
+
+function switchTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const next = (document.documentElement.dataset.theme ?? system) === "dark" ? "light" : "dark";
+  localStorage.setItem("theme", next);
+  setTheme(next);
+}
+
+function signOut() {
+  token.forget();
+  location.reload();
+}
+
+function describe(server) {
+  const item = (label, value, tone = "plain") => h("div", h("dt", label), h(`dd.${tone}`, value));
+  return [
+    item("Mode", server.mode, server.mode === "trusted" ? "wait" : "plain"),
+    item("Network", server.network ? "on" : "off", server.network ? "wait" : "plain"),
+    item("Sandbox", server.sandbox, { full: "good", partial: "wait", none: "bad" }[server.sandbox]),
+    item("Token", server.role),
+    item("Workspace", h("bdi", { title: server.workspace }, server.workspace), "path"),
+  ];
+}
+
+function onKey(event, top, views, current) {
+  const isTyping = event.target.matches("input, textarea, select");
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("dialog")) return;
+  if (isTyping) return event.key === "Escape" && event.target.blur();
+  // A held key may move through a list, but never answers twice.
+  if (event.repeat && !"jk".includes(event.key)) return;
+  const name = Object.keys(views)[event.key - 1];
+  if (name) location.hash = name;
+  else if (current.onKey(event.key) || press(top, event.key)) event.preventDefault();
+  else if (event.key === "/" && (location.hash = "run")) event.preventDefault();
+}
+
+async function start(server) {
+  document.body.dataset.role = server.role;
+  const useCommand = (command) => views.run.use(command);
+  const advisor = server.advisor && advisorPanel(server, useCommand);
+  const views = {
+    run: runView(server, advisor),
+    approvals: approvalsView(server),
+    ledger: ledgerView(server, advisor),
+  };
+  const waiting = h("span.count", { hidden: true });
+  const tabs = {
+    run: h("a", { href: "#run" }, "Run"),
+    approvals: h("a", { href: "#approvals" }, "Approvals", waiting),
+    ledger: h("a", { href: "#ledger" }, "Ledger"),
+  };
+  const keys = () => dialog("Keys", facts(KEYS.map(([key, does]) => [h("kbd", key), does])));
+  const tools = h(
+    "div.tools",
+    advisor && button("Advisor", advisor.toggle, { kind: "quiet", key: "i" }),
+    button("Theme", switchTheme, { kind: "quiet", key: "t" }),
+    button("Keys", keys, { kind: "quiet.wide-only", key: "?" }),
+    button("Sign out", signOut, { kind: "quiet" }),
+  );
+  const brand = h("span.brand", h("img", { src: "static/icon.svg", alt: "" }), "term-mcp");
+  const terms = h("dl.terms", { "aria-label": "Settings in force" }, describe(server));
+  const trouble = h("div");
+  const top = h("header.top", h("div.bar", brand, h("nav", Object.values(tabs)), tools), terms);
+  top.append(trouble);
+  const main = h("main", Object.values(views).map((view) => view.node));
+  fill(document.body, top, h("div.columns", main, advisor?.node));
+
+  let current;
+  function route() {
+    const [given, id] = location.hash.slice(1).split("/");
+    const name = Object.hasOwn(views, given) ? given : "run";
+    for (const other of Object.keys(views)) {
+      views[other].node.hidden = other !== name;
+      tabs[other].ariaCurrent = other === name ? "page" : null;
+    }
+    current = views[name];
+    current.enter?.(id && encodeURIComponent(id));
+    wakeFeeds();
+  }
+  addEventListener("hashchange", route);
+  addEventListener("keydown", (event) => void onKey(event, top, views, current));
+  route();
+
+  await follow({
+    // The server may have come back with other settings.
+    onConnect: async () => JSON.stringify(await get("server")) === JSON.stringify(server) || location.reload(),
+    onBeat(beat) {
+      fill(trouble, beat.problem && problem(beat.problem));
+      document.title = beat.waiting ? `(${beat.waiting}) term-mcp` : "term-mcp";
+      waiting.hidden = !beat.waiting;
+      waiting.textContent = beat.waiting;
+    },
+    onLoss() {
+      const text = "The connection to the server was lost, so this may be out of date. Reconnecting…";
+      fill(trouble, h("p.notice.wait", { role: "status" }, text));
+      document.title = "(offline) term-mcp";
+    },
+  });
+  location.reload();
+}
+
+setTheme(localStorage.getItem("theme"));
+start(await signIn());

@@ -1,0 +1,157 @@
+// One plan, from intent to receipt. The Run and Ledger views each have one of these.
+
+import { download, post } from "./api.js";
+import { answerBar, reviewFacts } from "./approvals.js";
+import { fill, h, show } from "./dom.js";
+import { Feed } from "./live.js";
+import { badge, button, count, facts, loading, problem, time, toast } from "./widgets.js";
+
+const LIVE_OUTPUT_MS = 300;
+const ATTACHED_CHARACTERS = 4000;
+const ACTIONS = {
+  execute: ["Execute", { kind: "primary", key: "e" }],
+  pause: ["Pause", { key: "p" }],
+  resume: ["Resume", { key: "p" }],
+  cancel: ["Cancel", { kind: "danger", key: "x" }],
+};
+const CHANGES = { Created: "good", Modified: "wait", Deleted: "bad", Folders: "calm", Caution: "wait" };
+const BLANK_STEPS = [
+  ["Intent", "Who asks, and why"],
+  ["Plan", "Exactly what would run"],
+  ["Policy", "Run, ask or block"],
+  ["Approval", "A person's yes or no"],
+  ["Process", "In the sandbox"],
+  ["Receipt", "Signed, in the ledger"],
+].map(([name, detail]) => ({ name, state: "later", summary: "", detail }));
+
+export function planPanel(server, advisor) {
+  const names = ["trouble", "head", "steps", "reasons", "review", "changes", "receipt", "events"];
+  const parts = Object.fromEntries(names.map((name) => [name, h(`div.plan-${name}`)]));
+  const output = outputPane(() => feed.load(`plans/${id}?whole=1`));
+  const { trouble, head, steps, reasons, review, changes, receipt, events } = parts;
+  const node = h("article.plan.card", { tabIndex: -1, "aria-label": "Plan" });
+  node.append(trouble, head, steps, reasons, review, output.node, changes, receipt, events);
+  const feed = new Feed(node, render, (error) => fill(trouble, problem(error.message)));
+  let id;
+  let wishes = {};
+  let latest;
+
+  async function act(action) {
+    await post(`plans/${id}/${action}`);
+    node.focus({ preventScroll: true });
+    feed.load();
+  }
+
+  function render(plan) {
+    latest = plan;
+    fill(trouble);
+    show(head, [plan.id, plan.status, plan.command, plan.actions], () => header(plan, act));
+    show(steps, plan.steps, stepList);
+    show(reasons, !plan.review && plan.reasons, (lines) => lines.map((line) => h("p", line)));
+    show(review, plan.review, (request) => [
+      reviewFacts(request),
+      answerBar(server, request, () => feed.load()),
+    ]);
+    output.render(plan);
+    show(changes, plan.files_changed && plan.events.length, () => changeList(plan));
+    show(receipt, plan.signature, () => receiptBar(plan, advisor && (() => advisor.attach(asText(latest)))));
+    show(events, plan.events, (list) => eventList(list, events.querySelector("details")?.open));
+    if (wishes.takeFocus) (head.querySelector("button.primary") ?? node).focus();
+    wishes.takeFocus = false;
+    if (wishes.runWhenApproved && plan.actions.includes("execute")) {
+      wishes.runWhenApproved = false;
+      act("execute").catch((error) => toast(error.message, "bad"));
+    }
+    return plan.status === "running" ? LIVE_OUTPUT_MS : undefined;
+  }
+
+  function open(planId, options = {}) {
+    if (planId === id) return;
+    [id, wishes] = [planId, options];
+    // Nothing of the plan before may be answered in this one's name.
+    for (const part of [reasons, review, changes, receipt, events]) show(part, null);
+    show(head, "loading", () => loading("Loading the plan…"));
+    show(steps, BLANK_STEPS, stepList);
+    output.clear();
+    feed.load(`plans/${id}`);
+  }
+
+  show(head, "blank", () => h("p.hint", "Choose a demo or type a command. You see its plan before it runs."));
+  show(steps, BLANK_STEPS, stepList);
+  return { node, open };
+}
+
+function header(plan, act) {
+  const buttons = plan.actions.map((name) => button(ACTIONS[name][0], () => act(name), ACTIONS[name][1]));
+  return [
+    h("div.row", badge(plan.status), h("code.id", { title: plan.id }, plan.id.slice(0, 8)), h("div.row.end", buttons)),
+    h("pre.command-text", plan.command),
+  ];
+}
+
+function stepList(steps) {
+  const item = ({ name, state, summary, detail }) =>
+    h(`li.step.${state}`, h("h3", name), h("strong", summary), h("small", { title: detail }, detail));
+  return h("ol.steps", steps.map(item));
+}
+
+function outputPane(onShowAll) {
+  const streams = ["stdout", "stderr"].map((name) => {
+    const text = h(`pre.output.${name}`, { tabIndex: 0, "aria-label": name });
+    return { name, text, node: h("section", { hidden: true }, h("h3", name), text) };
+  });
+  const note = h("div");
+
+  function render({ output, output_note: remark }) {
+    for (const { name, text, node } of streams) {
+      const [before, now] = [text.textContent, output?.[name] ?? ""];
+      const isAtEnd = text.scrollTop + text.clientHeight >= text.scrollHeight - 4;
+      node.hidden = !now;
+      if (now === before) continue;
+      if (now.startsWith(before)) text.append(now.slice(before.length));
+      else text.textContent = now;
+      if (isAtEnd && output?.live) text.scrollTop = text.scrollHeight;
+    }
+    const canGrow = output?.clipped && !output.live;
+    show(note, (remark || canGrow) && [remark, canGrow], () =>
+      canGrow ? button("Show all of the output", onShowAll) : h("p.hint", remark),
+    );
+  }
+
+  const node = h("div.plan-output", streams.map((stream) => stream.node), note);
+  return { node, render, clear: () => render({}) };
+}
+
+function changeList(plan) {
+  const { details } = plan.events.findLast((event) => event.stage === "receipt");
+  const item = ([label, paths]) =>
+    label in CHANGES && h("li", h(`span.${CHANGES[label]}`, label), h("pre", paths));
+  return [h("h3", `${count(plan.files_changed, "file")} changed`), h("ul.files", details.map(item))];
+}
+
+function receiptBar({ id, signature }, attach) {
+  const save = (suffix, path) => () => download(path, `${suffix}-${id.slice(0, 8)}.json${suffix === "bundle" ? "l" : ""}`);
+  return [
+    h("h3", "Signed receipt"),
+    h("code.signature", { title: "HMAC-SHA256" }, signature),
+    h(
+      "div.row",
+      button("Receipt", save("receipt", `plans/${id}/receipt`), { kind: "save" }),
+      button("Share-safe receipt", save("share-safe-receipt", `plans/${id}/receipt?share_safe=1`), { kind: "save" }),
+      button("Bundle", save("bundle", `bundle?plan=${id}`), { kind: "save.operator-only" }),
+      attach && button("Attach to the advisor", attach, { kind: "quiet" }),
+    ),
+  ];
+}
+
+function eventList(events, open = false) {
+  const item = (event) =>
+    h("li", h("code.id", `#${event.index}`), time(event.at_ms), h("div", h("p", event.text), facts(event.details)));
+  return h("details", { open }, h("summary", count(events.length, "event")), h("ol.events", events.map(item)));
+}
+
+function asText({ command, status, reasons, output }) {
+  const streams = ["stdout", "stderr"].filter((name) => output?.[name]);
+  const tails = streams.map((name) => `${name}:\n${output[name].slice(-ATTACHED_CHARACTERS)}`);
+  return [`$ ${command}`, `status: ${status}`, ...reasons, ...tails].join("\n").toWellFormed();
+}

@@ -1,0 +1,92 @@
+import { h } from "./dom.js";
+
+const TONES = {
+  good: ["succeeded"],
+  live: ["running", "approved", "planned"],
+  wait: ["pending_approval", "paused"],
+  bad: ["failed", "timed_out", "lost"],
+  stop: ["blocked", "denied"],
+  calm: ["cancelled", "expired"],
+};
+export const STATUSES = Object.values(TONES).flat();
+export const toneOf = (status) => Object.keys(TONES).find((tone) => TONES[tone].includes(status));
+export const words = (name) => name.replaceAll("_", " ");
+export const badge = (status) => h(`span.badge.${toneOf(status)}`, words(status));
+export const count = (n, noun) => `${n.toLocaleString()} ${noun}${n === 1 ? "" : "s"}`;
+export const loading = (text) => h("p.loading", { role: "status" }, text);
+export const problem = (text) => h("p.notice.bad", { role: "alert" }, text);
+export const empty = (title, text) => h("div.empty", h("strong", title), h("p", text));
+export const field = (label, input) => h("label.field", h("span", label), input);
+export const facts = (pairs) => h("dl.facts", pairs.map(([a, b]) => [h("dt", a), h("dd", b)]));
+
+export function textInput(properties, tag = "input") {
+  return h(tag, { spellcheck: false, autocomplete: "off", autocapitalize: "off", ...properties });
+}
+
+export function select(label, options, onchange) {
+  const nodes = options.map(([value, text]) => h("option", { value }, text));
+  return h("select", { "aria-label": label, onchange }, nodes);
+}
+
+export function duration(ms) {
+  if (ms < 1000) return `${ms} ms`;
+  if (ms < 60_000) return `${(ms / 1000).toFixed(1)} s`;
+  return `${Math.floor(ms / 60_000)} min ${Math.floor(ms / 1000) % 60} s`;
+}
+
+const CLOCK = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat([], { month: "short", day: "numeric" });
+export const day = (ms) => DAY.format(ms);
+
+export function time(ms) {
+  const date = new Date(ms);
+  const isToday = date.toDateString() === new Date().toDateString();
+  const text = isToday ? CLOCK.format(ms) : `${day(ms)} ${CLOCK.format(ms)}`;
+  return h("time", { dateTime: date.toISOString(), title: date.toString() }, text);
+}
+
+export function toast(text, tone = "calm") {
+  document.querySelector(".toast")?.remove();
+  const role = tone === "bad" ? "alert" : "status";
+  const node = h(`div.toast.${tone}`, { role, onclick: () => node.remove() }, text);
+  document.body.append(node);
+  setTimeout(() => node.remove(), tone === "bad" ? 15_000 : 4000);
+}
+
+/** Runs one action at a time, and shows its failure. */
+export function button(label, action, { kind, key, ...properties } = {}) {
+  const node = h(kind ? `button.${kind}` : "button", { type: "button", ...properties }, label);
+  if (key) {
+    node.dataset.key = key;
+    node.append(h("kbd", { "aria-hidden": "true" }, key));
+  }
+  node.onclick = async () => {
+    if (node.ariaBusy) return;
+    node.ariaBusy = "true";
+    try {
+      await action();
+    } catch (error) {
+      toast(error.message, "bad");
+    } finally {
+      node.ariaBusy = null;
+    }
+  };
+  return node;
+}
+
+/** Presses the button inside `scope` that shows this key. */
+export function press(scope, key) {
+  const node = [...(scope?.querySelectorAll("button[data-key]") ?? [])].find(
+    (candidate) => candidate.dataset.key === key,
+  );
+  node?.click();
+  return Boolean(node);
+}
+
+export function dialog(title, ...content) {
+  const close = button("Close", () => node.close(), { kind: "quiet" });
+  const node = h("dialog", { "aria-label": title }, h("header.row", h("h2", title), close), content);
+  node.onclose = () => node.remove();
+  document.body.append(node);
+  node.showModal();
+}

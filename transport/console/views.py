@@ -1,0 +1,189 @@
+"""Plans as the page shows them. All text is spelled out here, so none can hide or reorder."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ledger import events as e
+from ledger.lifecycle import ACTIVE, CLOSED, Plan
+from ledger.output import Captured, Output
+from ledger.story import Story
+from ledger.text import visible, without_terminal_escapes
+from projections import narrative
+from projections.receipts import Receipt
+from projections.review import review, review_lines
+from projections.status import reasons, shown_status
+
+ERASED = "(erased)"
+# Of each stream, until the user asks for all of it.
+_HEAD_CHARACTERS, _TAIL_CHARACTERS = 8000, 40_000
+_ROW_CHARACTERS = 300
+
+# A tone of the page, or one of the two ways of not having happened.
+State = Literal["good", "live", "wait", "bad", "stop", "calm", "later", "skipped"]
+Standing = tuple[State, str, str]
+_VERDICTS: dict[str, tuple[State, str]] = {
+    "run": ("good", "Allowed"),
+    "ask": ("good", "Ask a person"),
+    "block": ("stop", "Blocked"),
+}
+_ENDED: dict[str, State] = {"succeeded": "good", "cancelled": "calm"}
+
+
+class Step(Struct, frozen=True):
+    name: str
+    state: State
+    summary: str
+    detail: str
+
+
+def plain(text: str) -> str:
+    """Keeps newlines and tabs."""
+    return "\n".join([visible(line, keep="\t") for line in text.split("\n")])
+
+
+def command_line(story: Story) -> str:
+    draft = story.private(story.plan.terms)
+    return visible(draft.command[:_ROW_CHARACTERS]) if draft else ERASED
+
+
+def row(story: Story) -> dict[str, object]:
+    plan = story.plan
+    draft, intent = story.private(plan.terms), story.private(plan.intent)
+    ran = plan.end if isinstance(plan.end, e.RunFinished) else None
+    return {
+        "id": plan.id,
+        "at_ms": story.events[0].public.at_ms,
+        "status": shown_status(plan),
+        "command": command_line(story),
+        "workspace": visible(draft.workspace) if draft else ERASED,
+        "actor": visible(intent.actor) if intent else ERASED,
+        "channel": plan.intent and plan.intent.channel,
+        "exit_code": ran and ran.exit_code,
+        "duration_ms": ran and ran.duration_ms,
+        "files_changed": ran and ran.files_changed,
+    }
+
+
+def approval_request(story: Story) -> dict[str, object]:
+    shown, request = review(story), story.plan.request
+    assert request
+    return {
+        "id": shown.approval_id,
+        "plan_id": shown.plan_id,
+        "risk": shown.risk,
+        "channels": shown.channels,
+        "can_remember": not shown.redacted,
+        "asked_ms": request.at_ms,
+        "expires_ms": request.expires_at_ms,
+        "lines": review_lines(shown),
+    }
+
+
+def whole_plan(story: Story, receipt: Receipt | None) -> dict[str, object]:
+    plan = story.plan
+    draft = story.private(plan.terms)
+    return {
+        "id": plan.id,
+        "status": shown_status(plan),
+        "command": plain(draft.command) if draft else ERASED,
+        "steps": _steps(story, receipt),
+        "reasons": list(map(visible, reasons(story))),
+        "review": approval_request(story) if plan.status == "pending" else None,
+        "files_changed": plan.end.files_changed if isinstance(plan.end, e.RunFinished) else None,
+        "signature": receipt and receipt.signature,
+        "events": narrative.steps(story),
+    }
+
+
+def printed(plan: Plan, output: Output | None, *, is_ours: bool, whole: bool) -> dict[str, object]:
+    """`is_ours` says that this server runs the plan."""
+    is_live = plan.status in ACTIVE
+    if output is None:
+        return {"output_note": f"The output was {'erased' if plan.erasure else 'pruned'}."}
+    if is_live and not is_ours:
+        return {"output_note": "Another process runs this plan. Its output appears when it ends."}
+    if not (output.stdout.stored() or output.stderr.stored()):
+        return {"output_note": "It printed nothing." if isinstance(plan.end, e.RunFinished) else ""}
+    stdout, stdout_clipped = _stream(output.stdout, whole)
+    stderr, stderr_clipped = _stream(output.stderr, whole)
+    clipped = stdout_clipped or stderr_clipped
+    return {"output": {"stdout": stdout, "stderr": stderr, "clipped": clipped, "live": is_live}}
+
+
+def _stream(captured: Captured, whole: bool) -> tuple[str, bool]:
+    text = without_terminal_escapes(captured.text()).replace("\r\n", "\n")
+    hidden = len(text) - _HEAD_CHARACTERS - _TAIL_CHARACTERS
+    if whole or hidden <= 0:
+        return plain(text), False
+    gap = f"\n[... {hidden:,} characters not shown ...]\n"
+    return plain(text[:_HEAD_CHARACTERS] + gap + text[-_TAIL_CHARACTERS:]), True
+
+
+def _steps(story: Story, receipt: Receipt | None) -> list[Step]:
+    plan = story.plan
+    assert plan.intent and plan.terms and plan.decision
+    intent, draft = story.private(plan.intent), story.private(plan.terms)
+    ruling, decision = story.private(plan.decision), plan.decision
+    limit = f"up to {narrative.duration(draft.timeout_ms)}, in {_folder(story)}" if draft else ""
+    risk = "" if decision.risk == "blocked" else f"{decision.risk} risk, "
+    rule = f"rule {ruling.rule}" if ruling and ruling.rule else f"class {decision.kind}"
+    standings: dict[str, Standing] = {
+        "Intent": (
+            "good",
+            f"From {plan.intent.channel}",
+            intent.why or intent.actor if intent else "",
+        ),
+        "Plan": ("good", f"Version {plan.version}", limit),
+        "Policy": (*_VERDICTS[decision.verdict], risk + rule),
+        "Approval": _approval(story),
+        "Process": _process(plan),
+        "Receipt": _receipt(plan, receipt),
+    }
+    return [
+        Step(name, state, summary, visible(detail[:_ROW_CHARACTERS]))
+        for name, (state, summary, detail) in standings.items()
+    ]
+
+
+def _folder(story: Story) -> str:
+    draft = story.private(story.plan.terms)
+    assert draft
+    is_root = draft.cwd == draft.workspace
+    return "the workspace" if is_root else draft.cwd.removeprefix(f"{draft.workspace}/")
+
+
+def _approval(story: Story) -> Standing:
+    plan = story.plan
+    if plan.request is None:
+        return "skipped", "Not asked" if plan.status == "blocked" else "Not needed", ""
+    if plan.status == "pending":
+        return "wait", "Waiting", f"through {', '.join(plan.request.channels)}"
+    if plan.status == "expired":
+        return "calm", "Expired", "never used" if plan.approval else "never answered"
+    answer = plan.end if isinstance(plan.end, e.ApprovalDenied) else plan.approval
+    if answer is None:
+        return "calm", "Withdrawn", ""
+    act = story.private(answer)
+    giver = f"by {act.actor}" if act else f"through {answer.channel}"
+    if plan.status == "denied":
+        return "stop", "Denied", giver
+    return "good", "Remembered" if answer.channel == "grant" else "Approved", giver
+
+
+def _process(plan: Plan) -> Standing:
+    if plan.start is None:
+        return ("skipped", "Never started", "") if plan.status in CLOSED else ("later", "", "")
+    sandbox, end = f"sandbox {plan.start.sandbox}", plan.end
+    if not isinstance(end, e.RunFinished):
+        state: State = "bad" if end else "wait" if plan.status == "paused" else "live"
+        return state, plan.status.capitalize(), sandbox
+    summary = "Did not exit" if end.exit_code is None else f"Exit code {end.exit_code}"
+    detail = f"{narrative.duration(end.duration_ms)}, {sandbox}"
+    return _ENDED.get(end.status, "bad"), f"Signal {end.signal}" if end.signal else summary, detail
+
+
+def _receipt(plan: Plan, receipt: Receipt | None) -> Standing:
+    if receipt is None or plan.end is None:
+        return "later", "", ""
+    return "good", "Signed", f"{receipt.status}, event {plan.end.index:,}"
