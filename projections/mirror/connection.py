@@ -1,0 +1,141 @@
+"""Reaching the mirror, and putting its failures into words. No message holds the URL."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ledger.errors import BadInput, Problem
+
+try:
+    import psycopg
+except ImportError as error:
+    raise BadInput(
+        "The mirror needs psycopg, from the extra `postgres`. Install it with\n"
+        f"  {shlex.quote(sys.executable)} -m pip install 'psycopg[binary]>=3.2,<4'\n"
+        "or, under pipx, with\n"
+        "  pipx inject term-mcp 'psycopg[binary]>=3.2,<4'"
+    ) from error
+
+SCHEMA_VERSION = 1
+_OLDEST_SERVER = 140_000
+_SCHEMA_LOCK = int.from_bytes(b"term-mcp", "big")
+# With a stray @, / or ?, libpq takes part of the password for a host or port, and then quotes it.
+_URL = re.compile(r"postgres(?:ql)?://(?:[^@/?]*@)?[^@]*")
+_PORTS = re.compile("[0-9,]*")
+# Without these, a peer that vanished would be waited for during hours.
+_CLIENT_DEFAULTS = {
+    "application_name": "term-mcp",
+    "keepalives_idle": "30",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "60000",
+}
+_SESSION = """
+SET search_path = pg_catalog, pg_temp; SET jit = off; SET DateStyle = ISO;
+SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3
+"""
+_TRANSIENT = (
+    psycopg.OperationalError,
+    psycopg.errors.ReadOnlySqlTransaction,
+    psycopg.errors.IdleInTransactionSessionTimeout,
+)
+
+Mirror = psycopg.Connection[tuple[Any, ...]]
+
+
+class MirrorUnavailable(Problem):
+    """It may answer later."""
+
+    code = "mirror_unavailable"
+
+
+def parse_url(url: str) -> dict[str, Any]:
+    try:
+        parts = psycopg.conninfo.conninfo_to_dict(url) if _URL.fullmatch(url) else None
+    except (psycopg.Error, UnicodeError):
+        parts = None
+    # Raised out here, so that libpq's message, which quotes the URL, is not chained to it.
+    if parts is None or not _PORTS.fullmatch(str(parts.get("port", ""))):
+        raise BadInput(
+            "The mirror's URL is malformed. Write postgresql://USER@HOST:PORT/DATABASE, and give "
+            "the password in ~/.pgpass or PGPASSWORD. Inside a name or password in the URL, "
+            "write @ / ? & % as %40 %2F %3F %26 %25."
+        )
+    return parts
+
+
+@contextmanager
+def connect(url: str, *, needs_role: str) -> Iterator[Mirror]:
+    """Inside, every error of the database becomes a Problem."""
+    timeout = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", "10")}
+    options = {**_CLIENT_DEFAULTS, **timeout, **parse_url(url), "client_encoding": "UTF8"}
+    try:
+        with closing(psycopg.connect(autocommit=True, **options)) as mirror:
+            mirror.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+            mirror.execute(_SESSION)
+            yield mirror
+    except psycopg.Error as error:
+        # The rest of a server's message may quote a row, and so a private body.
+        cause = " ".join((error.diag.message_primary or str(error)).split()).rstrip(".")
+        if isinstance(error, _TRANSIENT):
+            raise MirrorUnavailable(
+                f"Cannot use the mirror: {cause}. Check the URL, the password and the server."
+            ) from None
+        if isinstance(error, psycopg.errors.InsufficientPrivilege):
+            raise BadInput(
+                f"The mirror refused this role: {cause}. This command needs {needs_role}."
+            ) from None
+        raise Problem(f"The mirror refused: {cause}. Tell its administrator.") from None
+
+
+def create_schema(mirror: Mirror) -> bool:
+    """False if it was there already."""
+    if _has_schema(mirror):
+        return False
+    encoding = mirror.info.parameter_status("server_encoding")
+    if mirror.info.server_version < _OLDEST_SERVER or encoding != "UTF8":
+        raise BadInput(
+            "The mirror needs PostgreSQL 14 or later, and a database made with ENCODING 'UTF8'."
+        )
+    try:
+        with mirror.transaction():
+            mirror.execute("SELECT pg_advisory_xact_lock(%s)", (_SCHEMA_LOCK,))
+            if _has_schema(mirror):
+                return False
+            mirror.execute(Path(__file__).with_name("schema.sql").read_bytes())
+    except psycopg.errors.InsufficientPrivilege:
+        raise BadInput(
+            "This database holds no mirror, and this role may not create one. Check the URL, or "
+            "have the administrator run `term-mcp ledger push URL --schema-only`."
+        ) from None
+    return True
+
+
+@contextmanager
+def snapshot(url: str) -> Iterator[Mirror]:
+    """One read-only state of the mirror, whatever is pushed meanwhile."""
+    with connect(url, needs_role="a member of term_mcp_auditor") as mirror:
+        if not _has_schema(mirror):
+            raise BadInput(
+                "This database holds no mirror. Check the URL; `term-mcp ledger push` creates one."
+            )
+        # Every query has an index, and the statistics that would choose it lag behind pushes.
+        mirror.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET enable_seqscan = off")
+        yield mirror
+
+
+def one_row(mirror: Mirror, statement: str, *values: object) -> tuple[Any, ...]:
+    return mirror.execute(statement, values).fetchall()[0]
+
+
+def _has_schema(mirror: Mirror) -> bool:
+    if not one_row(mirror, "SELECT count(*) FROM pg_namespace WHERE nspname = 'term_mcp'")[0]:
+        return False
+    if (version := one_row(mirror, "SELECT term_mcp.version()")[0]) != SCHEMA_VERSION:
+        raise BadInput(f"The mirror has schema version {version}. Upgrade term-mcp to use it.")
+    return True
