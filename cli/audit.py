@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -97,7 +98,7 @@ def checkpoint(as_json: JsonFlag = False) -> None:
     from ledger.writer import Writer
 
     home = context.settings().term_mcp_home
-    with closing(Reader.open(home)) as reader:
+    with _reading(home) as reader:
         verifier = _verifier_key(reader)
         if os.access(home, os.W_OK) and reader.home.signing_key.exists():
             with Writer(home) as writer:
@@ -118,7 +119,7 @@ def key(as_json: JsonFlag = False) -> None:
 
     Example: term-mcp ledger key
     """
-    with closing(Reader.open(context.settings().term_mcp_home)) as reader:
+    with _reading(context.settings().term_mcp_home) as reader:
         verifier = _verifier_key(reader)
     if as_json:
         print_json({"origin": verifier.origin, "key": str(verifier)})
@@ -151,15 +152,22 @@ def kept_checkpoint(given: str | None) -> str | None:
     return note
 
 
+@contextmanager
+def _reading(home: Path) -> Iterator[Reader]:
+    with closing(Reader.open(home)) as reader:
+        try:
+            if not (reader.size() or reader.home.checkpoint.exists()):
+                raise NotFound(_no_ledger(home))
+            yield reader
+        except sqlite3.Error as error:
+            raise storage_problem(reader.home, error) from error
+
+
 def _verifier_key(reader: Reader) -> VerifierKey:
+    if os.access(reader.home.signing_key, os.R_OK):
+        return signing.load_signer(reader).key
     try:
-        if not reader.size():
-            raise NotFound(_no_ledger(reader.home.path))
-        if os.access(reader.home.signing_key, os.R_OK):
-            return signing.load_signer(reader).key
         return VerifierKey.parse(reader.genesis().key)
-    except sqlite3.Error as error:
-        raise storage_problem(reader.home, error) from error
     except ValueError as error:
         raise LedgerDamaged(f"The ledger's first event names no key. {ARCHIVE_ADVICE}") from error
 

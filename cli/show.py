@@ -1,5 +1,6 @@
 """`show`: one plan's whole story."""
 
+import sqlite3
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ from cli.timeline import BOLD, Timeline
 from ledger.clock import wall_clock_ms
 from ledger.lifecycle import ACTIVE, STARTABLE
 from ledger.output import Output
+from ledger.reader import storage_problem
 from ledger.story import Story
 from ledger.text import visible
 from projections.narrative import counted, steps
@@ -27,8 +29,11 @@ def show(
     Example: term-mcp show 3f2a9c1e
     """
     with context.history() as history:
-        story = history.find_plan(plan_id)
-        output = history.reader.output(story)
+        try:
+            story = history.find_plan(plan_id)
+            output = history.reader.output(story)
+        except sqlite3.Error as error:
+            raise storage_problem(history.reader.home, error) from error
     if as_json:
         streams = {
             "stdout": output and output.stdout.text(),

@@ -5,8 +5,9 @@ Each line of a story hangs from a rail that only we draw, so no recorded text ca
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import TextIO
 
 from cli.output import uses_colour
 from cli.review import one_line
@@ -26,15 +27,18 @@ _BRIEF_LINES = 8
 _LABEL_WIDTH = 10
 
 
-def paint(text: str, style: str, enabled: bool) -> str:
-    return f"\x1b[{style}m{text}\x1b[0m" if enabled else text
+def painter(stream: TextIO) -> Callable[[str, str], str]:
+    """A function of text and style."""
+    if uses_colour(stream):
+        return lambda text, style: f"\x1b[{style}m{text}\x1b[0m"
+    return lambda text, style: text
 
 
 class Timeline:
     def __init__(self, *, last_index: int, brief: bool) -> None:
         self._brief = brief
         self._index_width = len(f"#{last_index}")
-        self.paint = partial(paint, enabled=uses_colour(sys.stdout))
+        self.paint = painter(sys.stdout)
         self._rail = self.paint("│", DIM)
         self._day = ""
 
@@ -65,12 +69,12 @@ class Timeline:
                     yield from self._detail_lines(label, value, name)
 
     def _new_day(self, at_ms: int) -> str | None:
-        day = time.strftime("%A %Y-%m-%d (UTC%z)", time.localtime(at_ms // 1000))
+        day, _ = _day_and_clock(at_ms // 1000)
         is_new, self._day = day != self._day, day
         return day if is_new else None
 
     def _step_line(self, step: Step) -> str:
-        clock = time.strftime("%H:%M:%S", time.localtime(step.at_ms // 1000))
+        _, clock = _day_and_clock(step.at_ms // 1000)
         place = self.paint(f"│ {clock}  {f'#{step.index}':>{self._index_width}}", DIM)
         return f"{place}  {self.paint(f'{step.stage:<9}', CYAN)} {step.text}"
 
@@ -84,3 +88,9 @@ class Timeline:
         if hidden > 1:
             rest = f"… and {counted(hidden, 'more line')}: term-mcp show {plan}"
             yield margin + self.paint(rest, DIM)
+
+
+@lru_cache(maxsize=16)
+def _day_and_clock(at_s: int) -> tuple[str, str]:
+    local = time.localtime(at_s)
+    return time.strftime("%A %Y-%m-%d (UTC%z)", local), time.strftime("%H:%M:%S", local)

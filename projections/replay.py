@@ -12,13 +12,12 @@ from ledger.codec import Event, decode_public
 from ledger.errors import BadInput, LedgerDamaged
 from ledger.events import IntentStated
 from ledger.lifecycle import CLOSED, Plan, evolve
-from ledger.reader import Reader
 from ledger.story import Story
 from projections.filters import Filters
 from projections.tally import Tally
 from projections.verification import Progress, Report, unreadable, verify
 from projections.verification_source import Source
-from projections.verification_sqlite import LedgerSource, open_source
+from projections.verification_sqlite import open_source
 
 # How many plans may wait behind an open one before the rest of that one is looked up.
 _WINDOW_PLANS = 64
@@ -35,13 +34,6 @@ class Replay:
     @classmethod
     def of(cls, source: Source, progress: Progress | None = None) -> "Replay":
         return cls(source, verify(source, progress=progress))
-
-    @property
-    def reader(self) -> Reader:
-        """For outputs, receipts and proofs, in the snapshot that was verified. Not for a mirror."""
-        self.report.require_ok()
-        assert isinstance(self._source, LedgerSource)
-        return self._source.reader
 
     def stories(
         self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
@@ -84,6 +76,7 @@ class Replay:
         return [Event(decode_public(row[3]), row[4]) for row in reversed(rows)]
 
     def _fold(self, end: int, progress: Progress | None) -> Iterator[Story]:
+        """Folds each plan in passing. A window of them waits, so that they leave in order."""
         window: dict[str, tuple[Plan, list[Event]]] = {}
         for index, _, _, data, private in self._source.rows(0, end) if self._source and end else ():
             public = decode_public(data)
@@ -97,12 +90,15 @@ class Replay:
             else:
                 continue
             events.append(Event(public, private))
-            window[name] = plan, _ = evolve(plan, public), events
-            while window and (plan.status in CLOSED or len(window) > _WINDOW_PLANS):
-                oldest = next(iter(window.values()))
-                if oldest[0].status not in CLOSED and len(window) <= _WINDOW_PLANS:
+            plan = evolve(plan, public)
+            window[name] = plan, events
+            if plan.status not in CLOSED and len(window) <= _WINDOW_PLANS:
+                continue
+            while window:
+                oldest, _ = next(iter(window.values()))
+                if oldest.status not in CLOSED and len(window) <= _WINDOW_PLANS:
                     break
-                yield self._whole(*window.pop(oldest[0].id), end)
+                yield self._whole(*window.pop(oldest.id), end)
         for plan, events in window.values():
             yield self._whole(plan, events, end)
 

@@ -194,3 +194,14 @@ def test_recorded_text_stays_text(home):
         assert text.count("\n●") == 1
     assert f"… and 14 more lines: term-mcp show {story.plan.id[:8]}" in replayed
     assert records()[0]["command"].startswith("echo café")
+
+
+def test_a_corrupt_database_gets_a_message_from_every_command(home, plans):
+    with open(home / "ledger.db", "r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 8192)
+    commands = [("ledger", name) for name in ("verify", "replay", "checkpoint", "key")]
+    for command in (*commands, ("show", plans["denied"])):
+        result = term_mcp(*command)
+        assert result.returncode == 1
+        assert "malformed" in result.stdout + result.stderr and "Traceback" not in result.stderr

@@ -102,8 +102,6 @@ def test_a_damaged_ledger_gives_stories_only_to_who_asks_for_the_sound_part(home
     with open_replay(home) as replay:
         with pytest.raises(LedgerDamaged, match=f"Event {index}: its output was changed"):
             replay.stories(Filters(plan=plans["blocked"]))
-        with pytest.raises(LedgerDamaged):
-            _ = replay.reader
         assert list(replay.sound_stories(ALL)) == expected
         assert replay.tally(ALL).plans == len(expected)
 
