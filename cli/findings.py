@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, TextIO
 
 import typer
 
-from cli.output import print_json
+from cli.output import print_json, uses_colour
 from cli.progress import progress_bar
-from cli.timeline import GREEN, RED, Timeline, painter
+from cli.timeline import GREEN, RED, Timeline, paint
 from ledger.text import visible
 from projections.filters import Filters
 from projections.narrative import counted
@@ -77,7 +77,7 @@ def print_replay(
         sys.stdout.flush()
         if not (report.ok or quiet or as_json):
             mark = f"━━━ Trust ends here, before event {report.index} ━━━"
-            print(painter(stream)(mark, RED), end="\n\n")
+            print(paint(mark, RED, uses_colour(stream)), end="\n\n")
         _print_facts([*_replay_facts(tally, hindsight, at), *_report_facts(report)], stream)
     if not report.ok:
         raise typer.Exit(1)
@@ -151,5 +151,5 @@ def _sound_part(report: Report) -> str:
 def _print_facts(facts: Iterable[Fact], stream: TextIO) -> None:
     styles = {"Verified": GREEN, "FAILED": RED}
     for label, line in facts:
-        text = f"{label:<10}{visible(line)}"
-        print(painter(stream)(text, styles[label]) if label in styles else text, file=stream)
+        text, style = f"{label:<10}{visible(line)}", styles.get(label)
+        print(paint(text, style, uses_colour(stream)) if style else text, file=stream)

@@ -5,9 +5,8 @@ Each line of a story hangs from a rail that only we draw, so no recorded text ca
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from typing import TextIO
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 
 from cli.output import uses_colour
 from cli.review import one_line
@@ -27,18 +26,15 @@ _BRIEF_LINES = 8
 _LABEL_WIDTH = 10
 
 
-def painter(stream: TextIO) -> Callable[[str, str], str]:
-    """A function of text and style."""
-    if uses_colour(stream):
-        return lambda text, style: f"\x1b[{style}m{text}\x1b[0m"
-    return lambda text, style: text
+def paint(text: str, style: str, enabled: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if enabled else text
 
 
 class Timeline:
     def __init__(self, *, last_index: int, brief: bool) -> None:
         self._brief = brief
         self._index_width = len(f"#{last_index}")
-        self.paint = painter(sys.stdout)
+        self.paint = partial(paint, enabled=uses_colour(sys.stdout))
         self._rail = self.paint("│", DIM)
         self._day = ""
 
