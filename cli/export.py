@@ -1,10 +1,11 @@
 """`export` and `verify`."""
 
+import json
 import os
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO, cast
 
 import typer
 
@@ -28,6 +29,17 @@ if TYPE_CHECKING:
     from projections.bundle_check import BundleReport
 
 _MAX_KEY_FILE_BYTES = 4096
+
+
+class _EscapedJson:
+    """JSON may hold C1 and bidi controls as they are. A terminal gets the same JSON, escaped."""
+
+    def __init__(self, terminal: BinaryIO) -> None:
+        self._terminal = terminal
+
+    def write(self, line: bytes) -> None:
+        shown = (c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in line.decode())
+        self._terminal.write("".join(shown).encode())
 
 
 @with_filters
@@ -55,7 +67,9 @@ def export(
         export_file(output, home) as out,
         progress_bar("Exporting", enabled=not out.isatty()) as bar,
     ):
-        done = write_export(home, out, form, filters, share_safe=share_safe, progress=bar)
+        is_json_on_screen = out.isatty() and form in ("receipts", "bundle")
+        target = cast(BinaryIO, _EscapedJson(out)) if is_json_on_screen else out
+        done = write_export(home, target, form, filters, share_safe=share_safe, progress=bar)
     if done.unsigned_events:
         say(f"Left out: {counted(done.unsigned_events, 'event')} not yet signed.")
     if not done.plans:

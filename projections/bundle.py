@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,7 @@ from ledger.story import Story
 from projections import bundle_lines as lines
 from projections.filters import Filters
 from projections.index import Progress
+from projections.open_plans import OpenPlans
 from projections.proven import (
     SignedLedger,
     has_receipt,
@@ -46,7 +48,7 @@ def write_bundle(
     Blocks: from an event loop, use a thread. If it raises, `out` lacks the last line, so what
     was written does not verify.
     """
-    with signed_ledger(home, sign_first=True) as ledger:
+    with signed_ledger(home, sign_first=True) as ledger, closing(OpenPlans()) as unfinished:
         if ledger is None:
             raise NotFound(f"Nothing is recorded in {home} yet. Run a command, then export.")
         size = ledger.checkpoint.size
@@ -57,7 +59,7 @@ def write_bundle(
         else:
             runs, writing = _runs(ledger, filters, phase(progress, 0, 50)), phase(progress, 50, 100)
         out.write(_encode(lines.Header(lines.BUNDLE_FORMAT, str(ledger.key), ledger.note)) + b"\n")
-        plans, events = _Plans(), 0
+        plans, events = _Plans(unfinished), 0
         for start, end in runs:
             for proven in ledger.span(start, end):
                 index, private = proven.event.public.index, proven.event.private
@@ -75,7 +77,7 @@ def write_bundle(
                 events += 1
                 if writing and not events % _PROGRESS_EVENTS:
                     writing(index, size)
-        for story in plans.open.values():
+        for story in unfinished:
             require_bodies(story)
         out.write(_encode(lines.EndLine(lines.Count(events))) + b"\n")
         return Exported(plans.count, ledger.unsigned_events())
@@ -84,13 +86,13 @@ def write_bundle(
 class _Plans:
     """Folds plans as their events pass, and holds each only until its receipt is due."""
 
-    def __init__(self) -> None:
-        self.open: dict[str, Story] = {}
+    def __init__(self, unfinished: OpenPlans) -> None:
+        self._open = unfinished
         self.count = 0
 
     def add(self, event: Event) -> Story | None:
         public = event.public
-        story = self.open.pop(public.stream, None)
+        story = self._open.take(public)
         if story is None and isinstance(public, IntentStated):
             story = Story(Plan(public.stream))
             self.count += 1
@@ -100,7 +102,7 @@ class _Plans:
         # A closed plan without its bodies has one more event to come: its erasure.
         if has_receipt(story.plan) and missing_body(story) is None:
             return story
-        self.open[public.stream] = story
+        self._open.put(story)
         return None
 
 

@@ -13,12 +13,13 @@ from ledger import events as e
 from ledger import merkle
 from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
 from ledger.codec import ZERO_HASH, Event, decode_private, decode_public, event_hash, private_digest
-from ledger.errors import LedgerDamaged
+from ledger.errors import LedgerDamaged, Problem
 from ledger.lifecycle import STEPS, Plan, evolve, violation
 from ledger.output import Captured, Output, matches_digest
 from ledger.story import Story
 from projections import bundle_lines as lines
 from projections import strict_json
+from projections.open_plans import OpenPlans
 from projections.proven import has_receipt, missing_body
 from projections.receipts import PRUNED, Receipt, full_receipt
 from projections.strict_json import Malformed
@@ -60,10 +61,8 @@ class _Fault(Exception):
 def check_bundle(
     file: BinaryIO, key: VerifierKey, on_progress: Callable[[], None] = lambda: None
 ) -> BundleReport:
-    # An unnamed database spills to a temporary file, which keeps memory flat.
-    with closing(sqlite3.connect("")) as streams:
-        streams.execute("CREATE TABLE streams (name PRIMARY KEY, length) WITHOUT ROWID")
-        check, number = _Check(key, streams), 0
+    with closing(OpenPlans()) as unfinished:
+        check, number = _Check(key, unfinished), 0
         try:
             for number, line in strict_json.numbered_lines(file):
                 check.add(line)
@@ -73,25 +72,31 @@ def check_bundle(
                 raise _Fault(
                     "The bundle was cut short: it has no end line" if number else "It is empty"
                 )
+        except sqlite3.OperationalError as error:
+            raise Problem(
+                f"Cannot write a temporary file ({error}). Free some space in TMPDIR."
+            ) from error
         except Malformed as fault:
             return replace(check.report, line=number, error=f"Line {number} {fault}.")
         except _Fault as fault:
             return replace(check.report, line=number, index=fault.index, error=f"{fault}.")
-        return replace(check.report, ok=True)
+        report = check.report
+        return replace(report, ok=True, complete=report.events == report.checkpoint_size)
 
 
 class _Check:
-    def __init__(self, key: VerifierKey, streams: sqlite3.Connection) -> None:
+    def __init__(self, key: VerifierKey, unfinished: OpenPlans) -> None:
         self.has_ended = False
         self.report = BundleReport(
             ok=False, events=0, plans=0, receipts=0, complete=False, share_safe=True,
             hmac_checked=False, unfinished_plans=0, unknown_events=0,
         )  # fmt: skip
-        self._key, self._streams = key, streams
+        self._key, self._streams = key, unfinished.scratch
+        self._streams.execute("CREATE TABLE streams (name PRIMARY KEY, length) WITHOUT ROWID")
         self._checkpoint: Checkpoint | None = None
         self._index, self._head, self._is_proven = -1, ZERO_HASH, True
         # Plans that have had no receipt, and the one that the line before added to.
-        self._open: dict[str, Story] = {}
+        self._open = unfinished
         self._latest: Story | None = None
         self._withheld: int | None = None
         self._claimed_pruned, self._pruned_before = -1, 0
@@ -108,7 +113,7 @@ class _Check:
             case lines.ReceiptLine() as receipt:
                 self._receipt(receipt)
             case lines.EndLine(end):
-                self._end(end.events, self._checkpoint)
+                self._end(end.events)
 
     def _header(self, line: bytes) -> None:
         try:
@@ -164,7 +169,7 @@ class _Check:
 
     def _fold(self, event: Event) -> str | None:
         public = event.public
-        story = self._latest = self._open.get(public.stream)
+        story = self._latest = self._open.take(public)
         if story is None and type(public) not in STEPS:
             return self._outside_plans(event)
         if story is None:
@@ -180,8 +185,8 @@ class _Check:
             earlier.public.index for earlier in story.events
         ):
             return "it erases other events than its plan's"
-        story = Story(evolve(story.plan, public), (*story.events, event))
-        self._open[public.stream] = self._latest = story
+        self._latest = Story(evolve(story.plan, public), (*story.events, event))
+        self._open.put(self._latest)
         return None
 
     def _outside_plans(self, event: Event) -> str | None:
@@ -230,7 +235,8 @@ class _Check:
             )
             fault = f"The receipt of plan {plan_id[:80]} differs from its events in `{field}`"
             raise _Fault(fault, self._index)
-        self._note_withheld(self._open.pop(plan_id))
+        self._open.take(story.events[-1].public)
+        self._note_withheld(story)
         self.report.receipts += 1
 
     def _output(self, story: Story, line: lines.ReceiptLine) -> Output | None:
@@ -253,23 +259,22 @@ class _Check:
         self._claimed_pruned = max(self._claimed_pruned, end.index)
         return None
 
-    def _end(self, count: int, checkpoint: Checkpoint) -> None:
+    def _end(self, count: int) -> None:
         self._require_proof()
         if count != self.report.events:
             raise _Fault(f"The end line counts {count} events, but there are {self.report.events}")
-        for story in self._open.values():
+        for story in self._open:
             if has_receipt(story.plan):
                 fault = f"Plan {story.plan.id} has ended, but its receipt is missing"
                 raise _Fault(fault, story.events[-1].public.index)
             self._note_withheld(story)
+            self.report.unfinished_plans += 1
         if self._withheld is not None and not self.report.share_safe:
             fault = f"The private body of event {self._withheld} is missing, with no erasure"
             raise _Fault(fault, self._withheld)
         if self._claimed_pruned >= self._pruned_before:
             fault = f"The output of event {self._claimed_pruned} is missing, with no pruning"
             raise _Fault(fault, self._claimed_pruned)
-        self.report.unfinished_plans = len(self._open)
-        self.report.complete = count == checkpoint.size
         self.has_ended = True
 
     def _note_withheld(self, story: Story) -> None:

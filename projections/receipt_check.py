@@ -75,9 +75,9 @@ def _is_time(text: str) -> bool:
 def _documents(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     first, data = 0, bytearray()
     for number, line in strict_json.numbered_lines(file):
-        # Within a receipt, an object opens only after a key. A list is kept whole, to be named.
-        opens_another = line.startswith(b"{") and not (data.endswith(b":") or data.startswith(b"["))
-        if data and opens_another:
+        # Some printers give a key's brace a line of its own. A list is kept whole, to be named.
+        continues = (line == b"{" and data.endswith(b":")) or data.startswith(b"[")
+        if data and line.startswith(b"{") and not continues:
             yield first, bytes(data)
             data.clear()
         first = first if data else number

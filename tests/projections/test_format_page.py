@@ -1,0 +1,125 @@
+"""docs/format.md against the code, and a verifier that follows it against real bundles."""
+
+import ast
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+import pytest
+
+from ledger import events, vocabulary
+from ledger.codec import TYPES
+from ledger.lifecycle import STEPS
+from ledger.reader import SCHEMA
+from projections.receipts import Receipt, ReceiptPolicy
+from projections.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
+from tests.projections import stranger
+from tests.projections.export_samples import exported, key_of, make_ledger, parsed
+from tests.support import ROOT
+
+
+def table(*titles, page="format.md"):
+    """The rows of the first table that begins with these columns, by their first cell."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    start = text.index(f"| {' | '.join(titles)} |")
+    rows = [line[1:-1].split("|") for line in text[start:].split("\n\n")[0].splitlines()[2:]]
+    return {row[0].strip(" `"): [cell.strip() for cell in row[1:]] for row in rows}
+
+
+def names(cell):
+    return re.findall("`([^`]+)`", cell)
+
+
+def fields(kind, inherited):
+    own = [field for field in msgspec.structs.fields(kind) if field.name not in inherited]
+    return [field.name + ("" if field.required else "?") for field in own]
+
+
+def body_of(kind):
+    return get_args(kind.__orig_bases__[0])[0]
+
+
+def structs_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct):
+        yield annotation
+        inner = [field.type for field in msgspec.structs.fields(annotation)]
+    else:
+        inner = get_args(annotation)
+    for part in inner:
+        yield from structs_in(part)
+
+
+def test_every_event_type_and_public_field_is_listed():
+    envelope = events.Public.__struct_fields__
+    listed = {tag: (names(row[0]), row[1]) for tag, row in table("Type", "Public fields").items()}
+    assert listed == {
+        tag: (fields(kind, envelope), body_of(kind).__name__) for tag, kind in TYPES.items()
+    }
+    assert set(table("Field", "Is")) == {"type", *envelope}
+
+
+def test_every_private_field_is_listed():
+    bodies = {body for kind in TYPES.values() for body in structs_in(body_of(kind))}
+    listed = {name: names(row[0]) for name, row in table("Body", "Fields").items()}
+    assert listed == {body.__name__: fields(body, {"salt"}) for body in bodies}
+
+
+def test_the_closed_sets_of_words_are_listed():
+    listed = table("Field", "Values")
+    for field, words in {
+        "mode": vocabulary.Mode,
+        "verdict": vocabulary.Verdict,
+        "kind": vocabulary.Kind,
+        "risk": vocabulary.Risk,
+        "sandbox": vocabulary.SandboxLevel,
+        "backend": vocabulary.SandboxBackend,
+        "channel": vocabulary.Channel,
+        "status": events.RunStatus,
+    }.items():
+        assert names(listed[field][0]) == list(get_args(words))
+
+
+def test_the_lifecycle_is_the_codes_and_the_strangers():
+    listed = {tag: set(names(row[0])) for tag, row in table("Event", "Follows").items()}
+    assert listed == {kind.__struct_config__.tag: step[0] for kind, step in STEPS.items()}
+    assert listed == {tag: set(step[0].split()) for tag, step in stranger.STEPS.items()}
+
+
+def test_every_table_and_column_is_listed():
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(";".join(SCHEMA))
+        tables = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        actual = {n: [row[1] for row in db.execute(f"PRAGMA table_info({n})")] for (n,) in tables}
+    assert {name: names(row[0]) for name, row in table("Table", "Columns").items()} == actual
+
+
+def test_every_field_of_a_receipt_and_column_of_the_csv_is_listed():
+    listed = {name for cell in table("Field", "Value") for name in names(f"`{cell}`")}
+    policy = {f"policy.{name}" for name in ReceiptPolicy.__struct_fields__}
+    assert listed == set(Receipt.__struct_fields__) - {"policy", "signature"} | policy
+    columns = [tuple(names(row[0])) for row in table("Columns", page="exports.md").values()]
+    assert columns == [PUBLIC_COLUMNS, PRIVATE_COLUMNS]
+
+
+def test_the_stranger_imports_nothing_of_ours():
+    nodes = list(ast.walk(ast.parse(Path(stranger.__file__).read_bytes())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    assert modules and not [name for name in modules if (ROOT / name.split(".")[0]).is_dir()]
+
+
+@pytest.mark.parametrize("share_safe", [False, True])
+def test_the_stranger_accepts_every_event_type_and_recomputes_every_receipt(home, share_safe):
+    plans, key = vars(make_ledger(home)), str(key_of(home))
+    whole = exported(home, "bundle", share_safe)
+    assert all(tag.encode() in whole for tag in TYPES)
+    is_complete, receipts = stranger.verify(whole, key)
+    by_id = {receipt["id"]: [receipt] for receipt in receipts}
+    assert is_complete and len(receipts) == len(plans) - 1
+    assert by_id == {r["id"]: [r] for r in parsed(exported(home, "receipts", share_safe))}
+    for plan_id in plans.values():
+        selection = exported(home, "bundle", share_safe, plan=plan_id)
+        assert stranger.verify(selection, key) == (False, by_id.get(plan_id, []))
