@@ -116,12 +116,12 @@ class Bench:
             raise WrongAnswer(f"{arguments} exited with {process.returncode}")
         return seconds, peak_mib, printed
 
-    def worker(self, name, *arguments):
+    def worker(self, name, *arguments, home=None):
         """Measure inside an installed environment. The worker prints one JSON value."""
         programs = environments.ours() if name == "term-mcp" else environments.peer(name)
         script = _WORKERS / f"with_{name.replace('-', '_')}.py"
         argv = [programs / "python", "-I", script, *map(str, arguments)]
-        return json.loads(subprocess.check_output(argv, **self._options(None)))
+        return json.loads(subprocess.check_output(argv, **self._options(home)))
 
     def _options(self, home, workspace=None, settings=()):
         home = str(home or self.folder("home"))

@@ -18,11 +18,13 @@ from tests.bench.environments import CACHE
 from tests.bench.fill import fill
 
 
-def mirror(bench):
-    from tests.bench.mirror import measure
+def team_mirror(bench):
+    from tests.bench import mirror
 
-    for name, value in measure(bench.folder("mirror")).items():
-        yield report.alone(name, value, "")
+    mirror.LEDGERS = bench.count(mirror.LEDGERS)
+    for name, value in mirror.measure(bench.folder("mirror")).items():
+        target = 50_000 if name == "events pushed a second" else None
+        yield report.alone(name, value, "", at_least=target)
 
 
 SECTIONS = {
@@ -44,7 +46,7 @@ SECTIONS = {
     "approval": features.approval,
     "idle": features.idle,
     "changes": features.changes,
-    "mirror": mirror,
+    "mirror": team_mirror,
 }
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from tests.bench.bench import newest_story
 from tests.bench.calls import call_medians, launch_ms
 from tests.bench.driver import expect
-from tests.bench.report import added, alone, interleaved, timed, versus
+from tests.bench.report import alone, interleaved, timed, versus
 
 WRITERS = 32
 MAX_MIB = 150
@@ -55,7 +55,7 @@ def _heavy(bench, arguments, last_lines_hold):
         file.seek(max(0, size - 65_536))
         expect(last_lines_hold, file.read().decode(errors="replace"))
     note = f"{bench.events:,} events, {size / 2**20:,.1f} MiB printed"
-    yield alone(" ".join(arguments), seconds, "s", note=note)
+    yield alone(" ".join(arguments)[:46], seconds, "s", note=note)
     yield alone("  peak memory", peak_mib, "MiB", at_most=MAX_MIB)
 
 
@@ -84,17 +84,10 @@ def export(bench):
     ):
         yield from _heavy(bench, ("export", "--format", name), holds)
     yield from _heavy(bench, ("export", "--format", "bundle", "--share-safe"), '"end"')
-
-    def bundle_ms(home, *filters, output):
-        arguments = ("export", "--format", "bundle", *filters)
-        return timed(partial(bench.cli, home, *arguments, output=output))
-
-    samplers = {
-        "one plan": partial(bundle_ms, bench.large_home, "--plan", plan_id, output='"proof"'),
-        "no plan": partial(bundle_ms, bench.large_home, "--since", "2999-01-01", output='"end"'),
-    }
-    medians = interleaved(samplers, bench.count(31))
-    yield added("one plan with its proof, beyond start-up", medians, "ms", at_most=10)
+    one_plan = ("export", "--format", "bundle", "--plan", plan_id)
+    yield from _heavy(bench, one_plan, '"proof"')
+    median = bench.worker("term-mcp", "proof", bench.count(51), home=bench.large_home)
+    yield alone("one plan with its proof, beyond start-up", median, "ms", at_most=10)
 
 
 def scale(bench):

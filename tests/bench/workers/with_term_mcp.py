@@ -1,6 +1,7 @@
 """Measurements inside the installed wheel's environment: `NAME NUMBER...` prints JSON."""
 
 import asyncio
+import io
 import json
 import statistics
 import sys
@@ -18,9 +19,12 @@ from ledger.redaction import Redactor
 from ledger.settings import load_settings
 from ledger.store import Store
 from ledger.story import Story
+from projections.bundle import write_bundle
+from projections.filters import Filters
 
 # Last on the path, so that only `tests` comes from the checkout.
 sys.path.append(str(Path(__file__).parents[3]))
+from tests.bench.bench import newest_story
 from tests.ledger import samples
 
 _COMMANDS = (
@@ -79,6 +83,19 @@ async def redaction(repeats):
     return len(data) / 1e6 / _median_s(redact, repeats)
 
 
+async def proof(repeats):
+    """Median milliseconds to open the ledger, find one plan, and write it with its proof."""
+    home = load_settings().term_mcp_home
+    filters = Filters(plan=newest_story(home).plan.id)
+
+    def export():
+        bundle = io.BytesIO()
+        assert write_bundle(home, bundle, filters).plans == 1
+        assert b'"proof"' in bundle.getvalue()
+
+    return _median_s(export, repeats) * 1000
+
+
 def _median_s(work, repeats):
     times = []
     for _ in range(repeats):
@@ -89,5 +106,5 @@ def _median_s(work, repeats):
 
 
 if __name__ == "__main__":
-    measure = {"append": append, "policy": policy, "redaction": redaction}[sys.argv[1]]
+    measure = {one.__name__: one for one in (append, policy, redaction, proof)}[sys.argv[1]]
     print(json.dumps(uvloop.run(measure(*map(int, sys.argv[2:])))))
