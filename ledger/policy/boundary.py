@@ -104,14 +104,18 @@ class _Patterns:
 
 def git_folders(start: Path) -> tuple[Path, ...]:
     """The git folder that serves `start`, then the shared one if `start` is in a worktree."""
-    for folder in (start, *start.parents):
-        own = folder / ".git"
-        if os.path.isfile(own):
-            own = _follow(own, "gitdir: ")
-        if os.path.exists(own / "HEAD"):
-            shared = own / "commondir"
-            return (own, _follow(shared, "")) if os.path.isfile(shared) else (own,)
-    return ()
+    found = (git_folders_at(folder / ".git") for folder in (start, *start.parents))
+    return next(filter(None, found), ())
+
+
+def git_folders_at(own: Path) -> tuple[Path, ...]:
+    """The same for one `.git` entry, or for a bare repository."""
+    if os.path.isfile(own):
+        own = _follow(own, "gitdir: ")
+    if not os.path.exists(own / "HEAD"):
+        return ()
+    shared = own / "commondir"
+    return (own, _follow(shared, "")) if os.path.isfile(shared) else (own,)
 
 
 def _follow(pointer: Path, prefix: str) -> Path:

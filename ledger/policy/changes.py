@@ -3,7 +3,7 @@
 import os
 
 from ledger.policy.options import Parsed
-from ledger.policy.paths import Access, entries, resolve, wipe
+from ledger.policy.paths import OUTPUT_STREAMS, Access, entries, resolve, wipe
 from ledger.policy.rule import Argv, Reading, Rule
 
 _RECURSIVE = ("-r", "-R", "-a", "--recursive", "--archive")
@@ -74,11 +74,12 @@ def _sources_and_targets(parsed: Parsed, cwd: str) -> list[tuple[str, str]]:
 
 
 def _copy(reading: Reading, parsed: Parsed, cwd: str) -> None:
-    for source, target in _sources_and_targets(parsed, cwd):
-        access: Access = "replace" if parsed.has(*_RECURSIVE) else "output"
+    copies = _sources_and_targets(parsed, cwd)
+    access: Access = "replace" if parsed.has(*_RECURSIVE) else "output"
+    for source, target in copies:
         reading.paths += [(source, "read"), (target, access)]
-        # Links already below the target would be written through.
-        reading.follows = [*reading.follows, target]
+    # Links already below a target would be written through.
+    reading.follows = [target for _, target in copies]
 
 
 def _move(reading: Reading, parsed: Parsed, cwd: str) -> None:
@@ -87,12 +88,18 @@ def _move(reading: Reading, parsed: Parsed, cwd: str) -> None:
 
 
 def _link(reading: Reading, parsed: Parsed, cwd: str) -> None:
+    is_symbolic = parsed.has("-s", "--symbolic")
     for source, target in _sources_and_targets(parsed, cwd):
-        if parsed.has("-s", "--symbolic"):
+        if is_symbolic:
             reading.paths.append((os.path.join(os.path.dirname(target), source), "read"))
         else:
             reading.paths += [(source, "read"), (source, "output")]
         reading.paths.append((target, "replace"))
+
+
+def _tee(reading: Reading, parsed: Parsed, cwd: str) -> None:
+    if set(parsed.operands) <= set(OUTPUT_STREAMS):
+        reading.kind = "read"
 
 
 CHANGES = (
@@ -111,8 +118,9 @@ CHANGES = (
         kind="write",
         options="-a -i --append",
         operands="output",
-        match=("tee -a b", "tee /dev/stderr"),
-        no_match=("tee .git/config", "tee /dev/stdin"),
+        refine=_tee,
+        match=("tee -a b", "tee /dev/stderr b"),
+        no_match=("tee .git/config", "tee /dev/stdin", "tee /dev/stderr"),
     ),
     Rule(
         id="write.remove",

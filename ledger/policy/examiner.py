@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ledger.policy import builtins
-from ledger.policy.boundary import Boundary, git_folders
+from ledger.policy.boundary import Boundary, git_folders_at
 from ledger.policy.changes import CHANGES, check_not_wiping, launched, needs_network
 from ledger.policy.decision import Stage
 from ledger.policy.find import Find, read_find
@@ -20,6 +20,7 @@ from ledger.policy.reads import READS
 from ledger.policy.rule import Argv, GitCall, Reading, guesses, project_code
 from ledger.policy.shell import Globber, Shell
 from ledger.policy.tree import Redirection, Refused, Simple, quoted, too_large, unsupported
+from ledger.policy.work import COMMAND_STEPS, LOOKUP_STEPS, PATH_STEPS, Work
 from ledger.policy.wrappers import (
     SHELLS,
     WRAPPERS,
@@ -45,6 +46,8 @@ class Finding(Struct):
     # Why it is more than a read.
     why: str = ""
     refusal: Refused | None = None
+    # Where the plan expects it to run.
+    cwd: str = ""
 
 
 class Lookup(Struct, frozen=True):
@@ -74,6 +77,7 @@ class Call(Struct):
     is_read: bool = False
     follows: Sequence[str] = ()
     git: GitCall | None = None
+    virtualenv: str = ""
 
     @property
     def is_builtin(self) -> bool:
@@ -100,8 +104,8 @@ class Examiner:
             assigned = shell.copy() if argv else shell
             for name, word in simple.assignments:
                 builtins.assign(assigned, name, assigned.text(word))
-                if argv:
-                    assigned.exported |= {name}
+            if argv:
+                assigned.exported |= {name for name, _ in simple.assignments}
         call = self.call(argv, assigned, expanded=expanded) if argv else Call((), [], {})
         if simple.redirections:
             call.redirects = self.redirects(simple.redirections, shell, glob, call.findings)
@@ -109,7 +113,9 @@ class Examiner:
 
     def call(self, argv: Argv, shell: Shell, *, expanded: bool) -> Call:
         """`expanded` says that some arguments came from a glob, find or xargs."""
-        call = Call(argv, [], shell.passed_on() if shell.variables else {})
+        call = Call(
+            argv, [], shell.passed_on() if shell.variables else {}, virtualenv=shell.virtualenv
+        )
         while (name := self._system_name(call.argv[0])) in WRAPPERS:
             if name == "command" and call.argv[1:2] in (("-v",), ("-V",)):
                 break
@@ -118,14 +124,14 @@ class Examiner:
         reading = self._read(call, name, shell)
         call.is_read = reading.kind in ("read", "long")
         if not call.is_builtin and (call.ours is None or isinstance(call.ours, Find)):
-            reading = self._find_program(call, name, reading, shell.cwd)
-        finding = self._finding(call.argv, reading, shell.cwd, call.program, expanded)
+            reading = self._find_program(call, name, reading, shell)
+        finding = self._finding(call.argv, reading, shell, call.program, expanded)
         call.findings.insert(0, finding)
         call.follows = reading.follows
         call.git = reading.git if call.is_read else None
         if finding.refusal is None:
             try:
-                self._check_reach(call, name, shell.cwd, expanded)
+                self._check_reach(call, name, shell, expanded)
             except Refused as refusal:
                 call.findings[0] = refused(call.argv, refusal)
         if call.variables and call.program:
@@ -154,14 +160,23 @@ class Examiner:
             if target != "/dev/null":
                 reading = Reading("write", "write.redirect", [(target, "output")])
                 if action == "read":
+                    if os.path.isdir(os.path.join(shell.cwd, target)):
+                        # As /dev/stdin, a program could walk it unseen.
+                        raise unsupported("Input from a folder", "Give `<` a file.")
                     reading = Reading("read", "shell.input", [(target, "read")])
                 argv = ("2" * (fd == 2) + _OPERATORS[action], target)
-                findings.append(self._finding(argv, reading, shell.cwd, "", False))
+                findings.append(self._finding(argv, reading, shell, "", False))
         return redirects
 
-    def search(self, name: str, cwd: str, search_path: str = "") -> str:
+    def search_path(self, call: Call) -> str:
+        """The PATH that project code would have in this call's place."""
+        activated = f"{call.virtualenv}/bin:" if call.virtualenv else ""
+        return call.variables.get("PATH") or activated + self.environment.project["PATH"]
+
+    def search(self, name: str, call: Call, shell: Shell) -> str:
         """Where project code would find a program."""
-        folders = (search_path or self.environment.project["PATH"]).split(":")
+        cwd, folders = shell.cwd, self.search_path(call).split(":")
+        shell.work.spend(LOOKUP_STEPS * len(folders))
         paths = (os.path.join(cwd, folder, name) for folder in ([""] if "/" in name else folders))
         return next(filter(_is_executable, paths), "")
 
@@ -206,6 +221,8 @@ class Examiner:
     def _read(self, call: Call, name: str, shell: Shell) -> Reading:
         argv = call.argv
         if rule := RULES.get(name):
+            if rule.kind == "read" and argv[1:] in (("--version",), ("--help",)):
+                return Reading("read", rule.id)
             return rule.read(argv, shell.cwd)
         if name == "git":
             return read_git(argv, shell.cwd)
@@ -213,7 +230,7 @@ class Examiner:
             reading, call.ours = read_find(argv)
             return reading
         if call.is_builtin:
-            folders = [builtins.cd_target(shell, argv)] if name == "cd" else []
+            folders = builtins.paths_read(shell, argv)
             return Reading("read", "shell.builtin", [(folder, "read") for folder in folders])
         if instead := builtins.REFUSED_BUILTINS.get(name):
             raise unsupported(f"The shell builtin `{name}`", instead)
@@ -232,19 +249,18 @@ class Examiner:
             return Reading("network", "network.packages", guesses(argv, "guess"))
         return project_code(argv)
 
-    def _find_program(self, call: Call, name: str, reading: Reading, cwd: str) -> Reading:
-        word = call.argv[0]
-        search_path = call.variables.get("PATH", "")
+    def _find_program(self, call: Call, name: str, reading: Reading, shell: Shell) -> Reading:
+        word, cwd = call.argv[0], shell.cwd
         if name in ("git", "find") or (name in RULES and reading.kind != "network"):
             call.program = self.system_program(name)
-            if not search_path or self.search(word, cwd, search_path) == call.program:
+            if not call.variables.get("PATH") or self.search(word, call, shell) == call.program:
                 return reading
-        call.program = self.search(word, cwd, search_path)
+        call.program = self.search(word, call, shell)
         if "/" in word:
             call.program = os.path.join(cwd, word)
         call.is_read, call.ours = False, None
-        names = (word, resolve("/", call.program), launched(os.path.basename(word), call.argv))
-        for path in names:
+        real = resolve("/", call.program, shell.work)
+        for path in (word, real, launched(os.path.basename(word), call.argv)):
             plain = os.path.basename(path).lower()
             rule = RULES.get("mkfs" if plain.startswith("mkfs.") else plain)
             if rule and rule.kind == "never":
@@ -257,15 +273,15 @@ class Examiner:
         return reading
 
     def _finding(
-        self, argv: Argv, reading: Reading, cwd: str, program: str, expanded: bool
+        self, argv: Argv, reading: Reading, shell: Shell, program: str, expanded: bool
     ) -> Finding:
         paths: list[str] = []
         unread: list[int] = []
         refusal: Refused | None = None
         can_be_opened = True
-        self.paths.look_again()
         for text, access in reading.paths:
-            if (real := self.paths.locate(cwd, text, access)) is None:
+            shell.work.spend(PATH_STEPS + (len(shell.cwd) + len(text)) // 8)
+            if (real := self.paths.locate(shell.cwd, text, access, shell.work)) is None:
                 continue
             try:
                 self.paths.check(text, real, access, named=not expanded)
@@ -289,22 +305,28 @@ class Examiner:
         )
         return Finding(stage, reading.why, refusal)
 
-    def _check_reach(self, call: Call, name: str, cwd: str, expanded: bool) -> None:
+    def _check_reach(self, call: Call, name: str, shell: Shell, expanded: bool) -> None:
         """What no single path shows."""
-        workspace = self.paths.workspace
+        workspace, cwd = self.paths.workspace, shell.cwd
         if name == "rm":
             check_not_wiping(workspace, cwd, call.argv, expanded=expanded)
         elif isinstance(find := call.ours, Find):
             removes = any(os.path.basename(action.argv[0]) == "rm" for action in find.actions)
             if removes and any(resolve(cwd, start) == workspace for start in find.sweeps):
                 raise wipe()
-        elif call.git and (folder := resolve(cwd, call.git.folder)) != workspace:
-            for found in map(str, git_folders(Path(folder))):
-                real = resolve("/", found)
-                if not (
-                    self.paths.may_read(real) or any(within(real, f) for f in self._git_folders)
-                ):
-                    raise self.paths.outside(f"{folder}/.git")
+        elif call.git:
+            self._check_repositories(resolve(cwd, call.git.folder), shell.work)
+
+    def _check_repositories(self, folder: str, work: Work) -> None:
+        """No repository that git might find on its way up from `folder` may lead outside."""
+        while folder not in (self.paths.workspace, "/"):
+            work.spend(2 * COMMAND_STEPS + len(folder))
+            for found in (*git_folders_at(Path(folder, ".git")), *git_folders_at(Path(folder))):
+                for real in (resolve("/", f"{found}/{part}", work) for part in ("", "objects")):
+                    is_ours = any(within(real, own) for own in self._git_folders)
+                    if not (is_ours or self.paths.may_read(real)):
+                        raise self.paths.outside(f"{folder}/.git")
+            folder = os.path.dirname(folder)
 
     def _variables(self, variables: dict[str, str], only_printed: bool) -> Finding:
         argv = tuple(f"{name}={value}" for name, value in variables.items())
@@ -326,6 +348,7 @@ def child_shell(shell: Shell, call: Call) -> Shell:
         shell.environment,
         dict(call.variables),
         frozenset(call.variables),
+        virtualenv=shell.virtualenv,
         work=shell.work,
     )
     if isinstance(call.ours, InlineScript):

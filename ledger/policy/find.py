@@ -34,6 +34,9 @@ class Action(Struct, frozen=True):
     in_folder: bool = False
 
 
+_DELETE = Action("batch", ("rm", "-d", "--", "{}"))
+
+
 class Find(Struct, frozen=True):
     # A find that prints, ended by NULs, the names that reach the actions.
     listing: Argv
@@ -83,7 +86,7 @@ def read_find(argv: Argv) -> tuple[Reading, Find | None]:
         actions.insert(0, Action("print", ("\n",)))
     if not _PRINTS.isdisjoint(primaries) or primaries[-1:] in (["!"], ["-not"]):
         raise _actions_must_close()
-    depth = ("-depth",) if "-delete" in argv else ()
+    depth = ("-depth",) if _DELETE in actions else ()
     listing = (*argv[:first_start], *starts, *depth, *tests, "-print0")
     narrows = any(word in _NARROWING or word in _WITH_FILE or word == "-empty" for word in tests)
     return reading, Find(listing, tuple(actions), () if narrows else starts)
@@ -91,7 +94,7 @@ def read_find(argv: Argv) -> tuple[Reading, Find | None]:
 
 def _action(word: str, rest: Iterator[str], after_action: bool) -> Action | None:
     if word == "-delete":
-        return Action("batch", ("rm", "-d", "--", "{}"))
+        return _DELETE
     if word in ("-print", "-print0") and after_action:
         return Action("print", ("\n" if word == "-print" else "\0",))
     if word in ("-ok", "-okdir"):

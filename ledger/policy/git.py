@@ -15,6 +15,7 @@ from ledger.policy.rule import (
     project_code,
     unknown_option,
 )
+from ledger.policy.tree import Refused
 
 _DIFF = """-p -u -s -U? -M? -C? -B? -D -R -a -b -w -W -z -r -t -S= -G= -I= --patch --no-patch --raw
 --unified? --stat? --stat-width= --stat-count= --numstat --shortstat --dirstat? --summary
@@ -24,7 +25,10 @@ _DIFF = """-p -u -s -U? -M? -C? -B? -D -R -a -b -w -W -z -r -t -S= -G= -I= --pat
 --patience --histogram --diff-algorithm= --pickaxe-all --pickaxe-regex --relative? --text --quiet
 --ignore-space-at-eol --ignore-cr-at-eol --ignore-space-change --ignore-all-space --exit-code
 --ignore-blank-lines --inter-hunk-context= --function-context --no-ext-diff --no-textconv
---no-prefix --src-prefix= --dst-prefix="""
+--no-prefix --src-prefix= --dst-prefix= --default-prefix --stat-name-width= --stat-graph-width=
+--ws-error-highlight= --color-moved-ws= --no-color-moved --ignore-matching-lines= --line-prefix=
+--indent-heuristic --no-indent-heuristic --irreversible-delete --break-rewrites? --no-relative
+--ignore-submodules"""
 _HISTORY = """-# -n= -i -E -F -P -g -m -c -L= --max-count= --skip= --since= --after= --until=
 --before= --author= --committer= --grep= --all-match --invert-grep --regexp-ignore-case
 --extended-regexp --fixed-strings --perl-regexp --merges --no-merges --first-parent --not --all
@@ -33,7 +37,10 @@ _HISTORY = """-# -n= -i -E -F -P -g -m -c -L= --max-count= --skip= --since= --af
 --simplify-merges --ancestry-path --date-order --author-date-order --topo-order --reverse
 --no-walk? --pretty? --format? --oneline --abbrev-commit --no-abbrev-commit --date= --relative-date
 --parents --children --graph --decorate? --no-decorate --source --follow --no-notes --count --cc
---max-parents? --min-parents? --root --no-commit-id --objects --no-show-signature"""
+--max-parents? --min-parents? --root --no-commit-id --objects --no-show-signature --merge
+--reflog --full-diff --use-mailmap --mailmap --no-mailmap --decorate-refs= --decorate-refs-exclude=
+--notes? --glob= --encoding= --no-diff-merges --expand-tabs? --timestamp --show-pulls
+--include-untracked --only-untracked"""
 _REFS = """--contains? --no-contains? --merged? --no-merged? --points-at= --sort= --format=
 --color? --no-color --column? --no-column -i --ignore-case"""
 _LISTS = ("-l", "--list", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at")
@@ -49,12 +56,18 @@ _WRITES = names(
 )
 _NETWORK = frozenset(("clone", "fetch", "ls-remote", "pull", "push"))
 _NETWORK_ACTIONS = {"remote": ("update", "show", "prune"), "submodule": ("update", "add")}
+_PATHSPEC_MAGIC = re.compile(r"^(/+|\((?![^)]*exclude)[^)]*\))")
 _CONFIG_READS = ("-l", "--list", "--get", "--get-all", "--get-regexp")
 
 
 def _lists_refs(reading: Reading, parsed: Parsed, cwd: str) -> None:
     if parsed.operands and not parsed.has(*_LISTS):
         reading.kind, reading.why = "write", "a name makes a new ref. To look only, add --list"
+
+
+def _line_ranges(reading: Reading, parsed: Parsed, cwd: str) -> None:
+    """`-L 1,5:file` shows that file."""
+    reading.paths += [(value.rpartition(":")[2], "read") for value in parsed.values("-L")]
 
 
 def _one_operand(reading: Reading, parsed: Parsed, cwd: str) -> None:
@@ -66,7 +79,13 @@ def _reads_config(reading: Reading, parsed: Parsed, cwd: str) -> None:
     words = parsed.operands
     gets = words[:1] in (["get"], ["list"]) or (len(words) == 1 and "." in words[0])
     if not (gets or parsed.has(*_CONFIG_READS)):
-        raise protected("git's configuration")
+        raise _changes_config()
+
+
+def _changes_config() -> Refused:
+    refusal = protected("git's configuration")
+    instead = "For one command, use `git -c user.name=NAME commit`, or give a remote's URL in full."
+    return Refused(refusal.code, f"{refusal.reason} {instead}")
 
 
 # `programs` holds subcommands here.
@@ -75,7 +94,7 @@ GIT_READS = (
         id="git.status",
         programs="status",
         options="""-s -b -z -u? --short --branch --long --porcelain? --untracked-files? --ignored?
-        --show-stash --no-renames --renames --ahead-behind --no-ahead-behind""",
+        --show-stash --no-renames --renames --ahead-behind --no-ahead-behind --ignore-submodules""",
         operands="list",
         match=("git status -sb", "git -C src --no-pager status --porcelain=v2 -uall"),
         no_match=("git -C .. status", "git -c core.fsmonitor=x status", "git status --help"),
@@ -91,6 +110,7 @@ GIT_READS = (
         id="git.log",
         programs="log show whatchanged rev-list diff-tree reflog reflog.show stash.list stash.show",
         options=f"{_DIFF} {_HISTORY}",
+        refine=_line_ranges,
         match=("git log --oneline -5", "git show HEAD:a", "git log -S /x -p", "git stash list"),
         no_match=("git log --outp=b", "git show HEAD:.env", "git reflog expire", "git stash"),
     ),
@@ -117,7 +137,9 @@ GIT_READS = (
         -W -m= --cached --untracked --line-number --ignore-case --word-regexp --invert-match
         --count --name-only --files-with-matches --files-without-match --extended-regexp --heading
         --fixed-strings --perl-regexp --and --or --not --all-match --break --color? --no-color
-        --full-name --max-depth= --only-matching --show-function --function-context --column""",
+        --full-name --max-depth= --only-matching --show-function --function-context --column
+        -r --recursive --quiet --context= --after-context= --before-context= --max-count= --null
+        --text --no-index --exclude-standard --basic-regexp""",
         pattern_options="-e -f",
         match=("git grep -n /api -- src",),
         no_match=("git grep -Osh x", "git grep --textconv x"),
@@ -142,12 +164,13 @@ GIT_READS = (
     Rule(
         id="git.names",
         programs="rev-parse merge-base describe name-rev show-ref for-each-ref count-objects "
-        "cherry version worktree.list remote remote.get-url",
+        "cherry version worktree.list remote remote.get-url show-branch submodule submodule.status",
         options=f"""{_REFS} -a -d -q -v -H --abbrev? --abbrev-ref? --short? --verify --quiet --all
         --symbolic --symbolic-full-name --show-toplevel --show-prefix --show-cdup --git-dir --tags
         --git-common-dir --absolute-git-dir --is-inside-work-tree --is-bare-repository --heads
         --is-shallow-repository --is-ancestor --fork-point --always --long --exact-match --match=
-        --first-parent --name-only --head --hash? --count= --porcelain --verbose --push""",
+        --first-parent --name-only --head --hash? --count= --porcelain --verbose --push
+        --path-format= --is-inside-git-dir --show-superproject-working-tree""",
         operands=None,
         match=("git rev-parse --show-toplevel", "git describe --tags", "git remote -v"),
         no_match=("git remote -v add a b", "git remote update", "git worktree add b"),
@@ -182,7 +205,8 @@ GIT_READS = (
     Rule(
         id="git.config",
         programs="config",
-        options=f"{' '.join(_CONFIG_READS)} --local --global --show-origin --show-scope --bool -z",
+        options=f"{' '.join(_CONFIG_READS)} --local --global --show-origin --show-scope --bool -z "
+        "-f< --file< --name-only",
         stops_at_operand=True,
         operands=None,
         refine=_reads_config,
@@ -192,7 +216,7 @@ GIT_READS = (
 )
 _BY_SUBCOMMAND = {name: rule for rule in GIT_READS for name in rule.programs.split()}
 # For these, the first operand is an action, and only the listed ones are reads.
-_WITH_ACTIONS = ("reflog", "stash", "worktree", "remote")
+_WITH_ACTIONS = ("reflog", "stash", "worktree", "remote", "submodule")
 _REFLOG_WRITES = ("expire", "delete", "drop", "write")
 
 
@@ -228,16 +252,16 @@ def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Reading
         # Were we wrong about which options take a value, one of these could hide as a value.
         hidden = next((a for a in rest if re.match("--(ou|ext-|textc)", a)), "")
         if reading.kind != "project" and not hidden:
-            # In `HEAD:.env` and `:/.env`, a path follows the colon.
+            # In `HEAD:.env`, `:/.env` and `:(top).env`, a path follows the colon.
             named = [text.rpartition(":")[2] for text, _ in reading.paths if ":" in text]
-            reading.paths += [(text.lstrip("/"), "read") for text in named]
+            reading.paths += [(_PATHSPEC_MAGIC.sub("", text), "read") for text in named]
             return reading
         if subcommand not in ("branch", "tag", "symbolic-ref", "config"):
             return unknown_option(argv, hidden) if hidden else reading
     if subcommand in _NETWORK or action in _NETWORK_ACTIONS.get(subcommand, ()):
         return Reading("network", "git.network", guesses(argv, "guess"))
     if subcommand in ("config", "remote"):
-        raise protected("git's configuration")
+        raise _changes_config()
     runs = subcommand == "rebase" and any(re.match(r"--ex|-\w*x", word) for word in arguments)
     if subcommand not in _WRITES or runs or "--unsafe-paths" in arguments:
         return project_code(argv)

@@ -32,6 +32,7 @@ _SETTINGS = (
 _NO_DRIVERS = ("--no-ext-diff", "--no-textconv")
 # To see into a submodule, git would run there, under a configuration that we have not seen.
 _NO_SUBMODULES = "--ignore-submodules=dirty"
+_STASH_OPTIONS = ("-u", "--include-untracked", "--only-untracked")
 _OPTIONS = {
     "status": (_NO_SUBMODULES,),
     "blame": ("--no-textconv",),
@@ -73,8 +74,9 @@ def harmless(
     elif call.subcommand in ("stash", "reflog"):
         has_action = rest[:1] in (("list",), ("show",), ("exists",))
         named, rest = (*named, rest[0] if has_action else "show"), rest[has_action:]
-        if named == ("stash", "show") and not any(word.startswith("-") for word in rest):
-            # Any option at all changes its default to a patch.
+        for_diff = [word for word in rest if word.startswith("-") and word not in _STASH_OPTIONS]
+        if named == ("stash", "show") and not for_diff:
+            # Any option of diff's, ours included, changes its default to a patch.
             options.append("--stat")
     overrides = (word for setting in dict.fromkeys(settings) for word in ("-c", setting))
     return (*argv[:index], "--no-pager", *overrides, *named, *options, *rest), tuple(variables)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from ledger.policy.paths import MAX_PATH_CHARACTERS, Paths, entries, resolve
 from ledger.policy.shell import is_pattern
 from ledger.policy.tree import quoted, too_large
+from ledger.policy.work import Work
 
 MAX_ENTRIES = 500_000
 _CLASSES = {
@@ -22,10 +23,10 @@ _CLASSES = {
 }
 
 
-def check_start(paths: Paths, cwd: str, pattern: str) -> tuple[()]:
+def check_start(paths: Paths, work: Work, cwd: str, pattern: str) -> tuple[()]:
     """A plan keeps its globs as written; only the folder that each starts from is judged."""
     fixed = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
-    _folder(paths, cwd, fixed[: fixed.rfind("/") + 1])
+    _folder(paths, cwd, fixed[: fixed.rfind("/") + 1], work)
     return ()
 
 
@@ -62,8 +63,8 @@ def _exists(cwd: str, path: str) -> bool:
     return os.path.lexists(os.path.join(cwd, path))
 
 
-def _folder(paths: Paths, cwd: str, folder: str) -> str:
-    real = resolve(cwd, folder)
+def _folder(paths: Paths, cwd: str, folder: str, work: Work | None = None) -> str:
+    real = resolve(cwd, folder, work)
     if not paths.may_read(real):
         raise paths.outside(folder)
     return real

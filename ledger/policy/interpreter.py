@@ -9,12 +9,13 @@ from functools import partial
 from msgspec import Struct, structs
 
 from ledger.policy import builtins, globs
+from ledger.policy.clearance import is_cleared
 from ledger.policy.decision import Decision, StageEnd
 from ledger.policy.examiner import Call, Finding, Lookup, child_shell, refused
 from ledger.policy.find import Action, Find
 from ledger.policy.judge import Judgement
 from ledger.policy.paths import resolve
-from ledger.policy.planner import MAX_INLINED
+from ledger.policy.planner import check_depth
 from ledger.policy.rule import Argv
 from ledger.policy.shell import Globber, Shell, as_shell_status
 from ledger.policy.starter import TIMED_OUT, Starter, Stopped, Wrapping, wrappings
@@ -28,9 +29,7 @@ from ledger.policy.tree import (
     Refused,
     Script,
     Simple,
-    too_large,
 )
-from ledger.policy.verdict import VERDICTS
 from ledger.policy.wrappers import InlineScript
 from ledger.policy.xargs import UnmatchedQuote, Xargs, batches
 from ledger.process.spawn import Runner
@@ -55,10 +54,19 @@ class _Context(Struct, frozen=True):
     inlined: int = 0
     # Where a failure is being tested for, `set -e` does not apply.
     tested: bool = False
+    in_loop: bool = False
 
 
 class _Exit(Exception):
     """Leaves the nearest subshell with its `status`."""
+
+
+class _Continue(Exception):
+    pass
+
+
+class _Break(Exception):
+    pass
 
 
 class _Stricter(Exception):
@@ -87,7 +95,7 @@ async def interpret(judgement: Judgement, runner: Runner) -> Execution:
     late = judgement.policy.decide(findings, decision.cwd, 0, decision.words)
     reason = "The run stopped here: once its arguments were known, a stage went beyond the plan."
     if late.verdict != "block":
-        reason += " Plan it again with those arguments written out."
+        reason += " Plan it again with its folder and arguments written out."
     late = structs.replace(
         late,
         verdict="block",
@@ -107,7 +115,7 @@ class _Interpreter:
 
     async def subshell(self, script: Script, shell: Shell, context: _Context = _OUTERMOST) -> int:
         try:
-            return await self._script(script, shell, context)
+            return await self._script(script, shell, structs.replace(context, in_loop=False))
         except _Exit:
             return shell.status
 
@@ -132,7 +140,7 @@ class _Interpreter:
         commands = pipeline.commands
         if len(commands) == 1:
             return await self._command(commands[0], shell, context)
-        shell.work.characters = 0
+        self._start_afresh(shell)
         shells = [shell.copy() for _ in commands]
         calls = [
             await self._examine(command, own, context) if isinstance(command, Simple) else None
@@ -154,7 +162,7 @@ class _Interpreter:
                     programs, shell.cwd, streams, context.around
                 )
             else:
-                inner = structs.replace(context, streams=streams)
+                inner = structs.replace(context, streams=streams, in_loop=False)
                 try:
                     status = await self._command(
                         commands[start], shells[start], inner, calls[start]
@@ -173,13 +181,13 @@ class _Interpreter:
         if any(w.deadline and w.deadline <= time.monotonic() for w in context.around):
             shell.status = TIMED_OUT
             raise _Exit
-        shell.work.characters = 0
+        self._start_afresh(shell)
         if isinstance(command, Simple):
             call = call or await self._examine(command, shell, context)
             return await self._call(call, shell, context, self._cleared(command, context))
         found: list[Finding] = []
         redirects = self._examiner.redirects(command.redirections, shell, self._glob(shell), found)
-        self._check(found, self._cleared(command, context))
+        self._check(found, shell.cwd, self._cleared(command, context))
         if not await self._starter.open(redirects, shell.cwd, context.streams):
             return 1
         context = structs.replace(context, streams=context.streams.redirected(redirects))
@@ -188,14 +196,26 @@ class _Interpreter:
                 return await self.subshell(command.body, shell.copy(), context)
             return await self._script(command.body, shell, context)
         if isinstance(command, Loop):
-            status = 0
-            for value in await asyncio.to_thread(shell.fields, command.words, self._glob(shell)):
-                await self._breathe()
-                builtins.assign(shell, command.name, value)
-                status = await self._script(command.body, shell, context)
-            return status
+            return await self._loop(command, shell, structs.replace(context, in_loop=True))
         failed = await self._script(command.condition, shell, structs.replace(context, tested=True))
         return await self._script(command.otherwise if failed else command.body, shell, context)
+
+    async def _loop(self, loop: Loop, shell: Shell, context: _Context) -> int:
+        status = 0
+        for value in await asyncio.to_thread(shell.fields, loop.words, self._glob(shell)):
+            await self._breathe()
+            builtins.assign(shell, loop.name, value)
+            try:
+                status = await self._script(loop.body, shell, context)
+            except _Continue:
+                status = shell.status = 0
+            except _Break:
+                return 0
+        return status
+
+    def _start_afresh(self, shell: Shell) -> None:
+        shell.work.renew()
+        self._examiner.paths.look_again()
 
     async def _examine(self, simple: Simple, shell: Shell, context: _Context) -> Call:
         self._starter.check_running()
@@ -206,23 +226,15 @@ class _Interpreter:
         else:
             # A glob can take long on a large tree.
             call = await asyncio.to_thread(examine, simple, shell, self._glob(shell), expanded=True)
-        self._check(call.findings, self._cleared(simple, context))
+        self._check(call.findings, shell.cwd, self._cleared(simple, context))
         return call
 
     def _cleared(self, command: Command, context: _Context) -> Sequence[Finding]:
         return context.cleared if context.inlined else self._judgement.cleared.get(id(command), ())
 
-    def _check(self, findings: list[Finding], cleared: Sequence[Finding]) -> None:
-        """Each stage must be a plain read, or no stricter than a cleared one of its class."""
-        decide = self._judgement.policy.terms.decide
+    def _check(self, findings: list[Finding], cwd: str, cleared: Sequence[Finding]) -> None:
         for finding in findings:
-            kind = finding.stage.kind
-            verdict = decide(kind, finding.stage.argv)[0]
-            if (kind, verdict) != ("read", "run") and not any(
-                other.stage.kind == kind
-                and VERDICTS.index(decide(kind, other.stage.argv)[0]) >= VERDICTS.index(verdict)
-                for other in cleared
-            ):
+            if not is_cleared(finding, cwd, cleared, self._judgement.policy.terms):
                 raise _Stricter([finding])
 
     def _glob(self, shell: Shell) -> Globber:
@@ -248,21 +260,23 @@ class _Interpreter:
         streams = context.streams.redirected(call.redirects)
         if not call.argv:
             return 0
-        if context.inlined > MAX_INLINED:
-            raise too_large(f"It nests over {MAX_INLINED} of xargs, find and `sh -c`")
+        check_depth(context.inlined)
         around = context.around + wrappings(call.prefixes)
         inner = _Context(streams, around, cleared, context.inlined + 1)
         ours = call.ours
         if isinstance(ours, InlineScript):
-            return await self.subshell(parse(ours.source)[0], child_shell(shell, call), inner)
+            script = parse(ours.source, shell.work)[0]
+            return await self.subshell(script, child_shell(shell, call), inner)
         if isinstance(ours, Xargs):
-            status = await self._xargs(ours, child_shell(shell, call), inner)
+            status = await self._xargs(ours, call, child_shell(shell, call), inner)
         elif isinstance(ours, Find) and call.program:
             return await self._find(ours, call, child_shell(shell, call), inner)
         elif isinstance(ours, Lookup):
-            status = await self._look_up(ours, shell, streams)
+            status = await self._look_up(ours, call, shell, streams)
         elif call.is_builtin:
             status = await self._builtin(call.argv, shell, streams)
+            if context.in_loop and call.argv[0] in ("break", "continue"):
+                raise _Break if call.argv[0] == "break" else _Continue
         else:
             await starter.write(streams.err, f"{call.argv[0]}: command not found\n", cwd)
             status = NOT_FOUND
@@ -270,7 +284,7 @@ class _Interpreter:
         return status
 
     async def _builtin(self, argv: Argv, shell: Shell, streams: Streams) -> int:
-        if argv[0] == "cd" and (failure := builtins.cd_failure(shell, argv)):
+        if failure := builtins.failure(shell, argv):
             await self._starter.write(streams.err, failure, shell.cwd)
             return 1
         builtins.apply(shell, argv)
@@ -281,10 +295,10 @@ class _Interpreter:
             raise _Exit
         return 0
 
-    async def _look_up(self, lookup: Lookup, shell: Shell, streams: Streams) -> int:
+    async def _look_up(self, lookup: Lookup, call: Call, shell: Shell, streams: Streams) -> int:
         found = []
         for name in lookup.names:
-            path = self._examiner.search(name, shell.cwd, shell.variables.get("PATH", ""))
+            path = self._examiner.search(name, call, shell)
             found.append(bool(path))
             if path:
                 line = f"{name} is {path}\n" if lookup.in_words else f"{path}\n"
@@ -299,7 +313,7 @@ class _Interpreter:
         script = [Pipeline([Simple([], list(argv), [])])]
         return await self.subshell(script, shell.copy(), context)
 
-    async def _xargs(self, xargs: Xargs, shell: Shell, context: _Context) -> int:
+    async def _xargs(self, xargs: Xargs, call: Call, shell: Shell, context: _Context) -> int:
         text = os.fsdecode(await self._starter.read_input(shell.cwd, context.streams))
         context = structs.replace(context, streams=context.streams.without_input())
         say = partial(self._starter.write, context.streams.err, cwd=shell.cwd)
@@ -311,7 +325,7 @@ class _Interpreter:
                 status = await self._start(argv, shell, context)
                 if status < 0 or status == 255:
                     return 125 if status < 0 else 124
-                if status == NOT_FOUND and not self._examiner.search(argv[0], shell.cwd):
+                if status == NOT_FOUND and not self._examiner.search(argv[0], call, shell):
                     return status
                 result = 123 if status else result
         except UnmatchedQuote:

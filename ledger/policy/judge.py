@@ -18,11 +18,13 @@ from ledger.policy.shell import Shell
 from ledger.policy.syntax import parse
 from ledger.policy.tree import Refused, Script, quoted, too_large
 from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, Terms
+from ledger.policy.work import DECISION_STEPS, Work
 from ledger.process.environment import Environment
 from ledger.settings import Settings
 from ledger.vocabulary import Kind, SandboxLevel, Verdict
 
 MAX_REASONS = 8
+_READ_REASON = "Every stage only reads."
 _WRITING_KINDS = ("project", "write", "network")
 _DOES: dict[Kind, str] = {
     "read": "only reads",
@@ -53,9 +55,6 @@ class Ruling(Struct, frozen=True):
     code: str
     rule: str
     reason: str
-
-
-_READ_REASON = "Every stage only reads."
 
 
 class Judgement(Struct, frozen=True):
@@ -107,13 +106,18 @@ class Policy:
                 timeout_ms = self._timeout_ms(timeout_seconds)
             if cwd:
                 folder = self._folder(cwd)
-            script, words = parse(command)
+            # Where the operator allows longer commands, the work allowed grows with them.
+            work = Work(max(DECISION_STEPS, len(command)))
+            script, words = parse(command, work)
+            self.examiner.paths.look_again()
             environment = self.examiner.environment.read
-            planner = self._plan(script, folder, environment, literal_globs)
+            planner = self._plan(script, Shell(folder, environment, work=work), literal_globs)
             if _writes(planner.findings):
                 environment = self.examiner.environment.project
                 if expands:
-                    second = self._plan(script, folder, environment, literal_globs)
+                    second = self._plan(
+                        script, Shell(folder, environment, work=work), literal_globs
+                    )
                     planner = second if _writes(second.findings) else planner
         except Refused as refusal:
             decision = self.decide([refused((), refusal)], folder, timeout_ms, words)
@@ -126,7 +130,7 @@ class Policy:
     def decide(
         self, findings: Sequence[Finding], cwd: str, timeout_ms: int, words: tuple[str, ...]
     ) -> Decision:
-        rulings = [self.rule_on(finding) for finding in findings]
+        rulings = [self._rule_on(finding) for finding in findings]
         default_seconds = self._settings.command_timeout
         if timeout_ms > math.ceil(default_seconds * 1000):
             verdict = TABLE["long"][self.terms.mode]
@@ -157,7 +161,7 @@ class Policy:
             network=self.terms.allow_network and ("network" in kinds or may_download),
         )
 
-    def rule_on(self, finding: Finding) -> Ruling:
+    def _rule_on(self, finding: Finding) -> Ruling:
         stage = finding.stage
         if refusal := finding.refusal:
             return Ruling("block", "never", refusal.code, stage.rule, refusal.reason)
@@ -165,11 +169,9 @@ class Policy:
         reason = _READ_REASON if code == "read_only" else _reason(finding, verdict, code, rule)
         return Ruling(verdict, stage.kind, code, rule.id if rule else stage.rule, reason)
 
-    def _plan(
-        self, script: Script, cwd: str, environment: Mapping[str, str], literal_globs: bool
-    ) -> Planner:
-        planner = Planner(self.examiner, literal_globs)
-        planner.script(script, Shell(cwd, environment))
+    def _plan(self, script: Script, shell: Shell, literal_globs: bool) -> Planner:
+        planner = Planner(self.examiner, shell.work, literal_globs)
+        planner.script(script, shell)
         if not script:
             raise Refused("empty_command", "There is no command to run. Give one, such as `ls`.")
         if not planner.findings:

@@ -13,8 +13,9 @@ from msgspec import Struct
 
 from ledger.policy.paths import Access
 
+MAX_BUNDLED_OPTIONS = 24
 # BSD programs take everything after their first operand as an operand.
-_MAY_STOP_EARLY = sys.platform != "linux"
+IS_BSD = sys.platform != "linux"
 
 
 class Parsed(Struct):
@@ -63,14 +64,15 @@ def parse(
             for name, value in _options_in(argument, known):
                 takes = known.get(name)
                 # Some programs read `-ab` as two options even if `-a` takes a value.
-                if takes is None or (value and not joins_values and len(name) == 2):
+                is_unclear = value and not (joins_values or len(name) > 2 or value.isdigit())
+                if takes is None or is_unclear or (value is not None and not takes):
                     parsed.unknown = parsed.unknown or name
                     continue
                 if value is None and takes not in ("", "?"):
                     value = next(rest, "")
                     if takes == "==":
                         value = next(rest, "")
-                    if _MAY_STOP_EARLY and parsed.operands and "/" in value:
+                    if IS_BSD and parsed.operands and "/" in value:
                         parsed.paths.append((value, "guess"))
                 parsed.options.append((name, value or ""))
                 if value and takes in ("<", ">"):
@@ -109,6 +111,8 @@ def _options_in(argument: str, known: dict[str, str]) -> list[tuple[str, str | N
         return [(name, value if equals else None)]
     found: list[tuple[str, str | None]] = []
     for index, letter in enumerate(argument[1:], 2):
+        if index > MAX_BUNDLED_OPTIONS:
+            return [(argument, None)]
         name = "-#" if letter.isdigit() and "-#" in known else f"-{letter}"
         if known.get(name):
             return [*found, (name, argument[index:] or None)]

@@ -8,6 +8,7 @@ from typing import Literal
 
 from ledger.policy.boundary import Boundary
 from ledger.policy.tree import Refused, quoted
+from ledger.policy.work import LOOKUP_STEPS, Work
 
 # read: its contents. list: its name and metadata. output: written through any link.
 # change: its mode, or all below it. replace: a new entry takes its place. remove: it goes.
@@ -20,18 +21,19 @@ _GUESSES = ("guess", "send", "mention")
 MAX_LINKS = 64
 MAX_PATH_CHARACTERS = 4096
 _NOWHERE = "/dev/unresolvable"
-_OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
+OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _INPUT_STREAMS = ("/dev/null", "/dev/stdin")
-_NESTED_GIT = re.compile(
-    r"/\.git(/(modules|worktrees)/.+)?/(hooks(/.*)?|config(\.worktree)?|commondir)\Z", re.S
-)
+_GIT_FILE = r"/(hooks(/|\Z)|(config|config\.worktree|commondir)\Z)"
+_OWN_GIT_FILE = re.compile(r"/\.git" + _GIT_FILE)
+_ANY_GIT_FILE = re.compile(_GIT_FILE)
+_INNER_GIT_FOLDER = re.compile(r"/\.git/(modules|worktrees)/.", re.S)
 
 
 def within(path: str, folder: str) -> bool:
     return path.startswith(folder) and (folder == "/" or path[len(folder) :][:1] in ("", "/"))
 
 
-def resolve(cwd: str, path: str) -> str:
+def resolve(cwd: str, path: str, work: Work | None = None) -> str:
     """Like `realpath` from a resolved `cwd`, but it stops in /proc and /dev, where a link means
     something else to the command than to us."""
     if len(path) > MAX_PATH_CHARACTERS:
@@ -47,6 +49,8 @@ def resolve(cwd: str, path: str) -> str:
             parent, current = current, f"{current}/{name}"
             if not parent and name in ("proc", "dev") and names[-1:] != ["shm"]:
                 return _NOWHERE if ".." in names else "/".join([current, *reversed(names)])
+            if work:
+                work.spend(LOOKUP_STEPS + (len(current) + len(names)) // 16)
             try:
                 target = os.readlink(current)
             except OSError as error:
@@ -74,7 +78,7 @@ class Paths:
         self._guarded: list[tuple[str, bool]] | None = None
 
     def look_again(self) -> None:
-        """Protected files come, go and become links, so each stage finds them afresh."""
+        """Protected files come, go and become links, so each plan and start looks afresh."""
         self._guarded = None
 
     def may_read(self, real: str) -> bool:
@@ -83,17 +87,23 @@ class Paths:
     def is_scratch(self, real: str) -> bool:
         return any(within(real, folder) for folder in self._scratch)
 
-    def locate(self, cwd: str, text: str, access: Access) -> str | None:
+    def locate(self, cwd: str, text: str, access: Access, work: Work) -> str | None:
         """The resolved path that `text` touches; None for a stream, or a guess that is no path."""
         if text.startswith("/dev/"):
             if text in _INPUT_STREAMS and access in ("read", "list", *_GUESSES):
                 return None
-            if text in _OUTPUT_STREAMS and access in ("output", *_GUESSES):
+            if text in OUTPUT_STREAMS and access in ("output", *_GUESSES):
                 return None
         folder, slash, name = text.rpartition("/")
         if access == "remove" and name not in ("", ".", ".."):
-            return os.path.join(resolve(cwd, folder + slash), name)
-        real = resolve(cwd, text)
+            return os.path.join(resolve(cwd, folder + slash, work), name)
+        real = resolve(cwd, text, work)
+        if (
+            access == "list"
+            and "python" in real
+            and _is_interpreter_link(os.path.join(cwd, text), real)
+        ):
+            return os.path.join(resolve(cwd, folder + slash, work), name)
         if access not in _GUESSES:
             return real
         if not within(real, self.workspace) and folder in self._program_folders:
@@ -132,8 +142,8 @@ class Paths:
         return Refused(
             "outside_workspace",
             f"{quoted(text)} leads outside the workspace ({self.workspace}). Use a path inside "
-            "it, or $TMPDIR for scratch files; quote it if it is a pattern. The operator can "
-            "list more `readable` paths in policy.toml.",
+            "it, or $TMPDIR for one command line's scratch files; quote it if it is a pattern. "
+            "The operator can list more `readable` paths in policy.toml.",
         )
 
     def _is_protected(self, real: str, access: Access) -> bool:
@@ -141,13 +151,16 @@ class Paths:
         lowered = real.lower()
         # A file named .git would point git at any repository on the machine.
         plants_git = lowered.endswith("/.git") and access in ("output", "replace")
-        if plants_git or _NESTED_GIT.search(lowered):
+        if plants_git or _OWN_GIT_FILE.search(lowered):
+            return True
+        inner = _INNER_GIT_FOLDER.search(lowered)
+        if inner and _ANY_GIT_FILE.search(lowered, inner.end()):
             return True
         if (guarded := self._guarded) is None:
             guarded = self._guarded = [
                 (path + "/", os.path.lexists(listed))
                 for listed in self._protected
-                for path in {listed.lower(), resolve("/", listed).lower()}
+                for path in {listed.lower(), self._resolve_listed(listed).lower()}
             ]
         folder = lowered + "/"
         takes_contents = access in ("replace", "change", "remove")
@@ -156,6 +169,10 @@ class Paths:
             or (takes_contents and path.startswith(folder) and (exists or access == "replace"))
             for path, exists in guarded
         )
+
+    def _resolve_listed(self, path: str) -> str:
+        # The workspace is resolved already, which saves most of the look-ups.
+        return resolve(self.workspace, path.removeprefix(self.workspace + "/"))
 
     def check_links_below(self, root: str, stopped: Callable[[], bool]) -> None:
         """Refuse a tree in which a program that follows links would leave the workspace."""

@@ -1,6 +1,7 @@
 """Walks a script without running it, to find every stage that it could start.
 
-It assumes that each `cd` succeeds and leaves globs as written. The interpreter checks the rest.
+It assumes that each `cd` succeeds, leaves globs as written, and puts `{}` for what only the run can
+know. The interpreter holds the run to that picture.
 """
 
 from functools import partial
@@ -13,6 +14,7 @@ from ledger.policy.rule import Argv
 from ledger.policy.shell import Shell
 from ledger.policy.syntax import parse
 from ledger.policy.tree import (
+    UNKNOWN,
     Command,
     Group,
     Loop,
@@ -22,39 +24,39 @@ from ledger.policy.tree import (
     too_large,
     unsupported,
 )
+from ledger.policy.work import COMMAND_STEPS, Work
 from ledger.policy.wrappers import InlineScript
 from ledger.policy.xargs import Xargs
 
-MAX_COMMANDS = 2000
 MAX_INLINED = 4
+# Their scripts are read a character at a time.
+_SCRIPTED = ("read.sed", "read.awk")
 
 
 class Planner:
-    def __init__(self, examiner: Examiner, literal_globs: bool) -> None:
+    def __init__(self, examiner: Examiner, work: Work, literal_globs: bool) -> None:
         self.findings: list[Finding] = []
         # For each command of the outermost script, by identity: what was found in it.
         self.by_command: dict[int, list[Finding]] = {}
         self._examiner = examiner
-        self._glob = None if literal_globs else partial(check_start, examiner.paths)
-        self._commands = 0
+        self._glob = None if literal_globs else partial(check_start, examiner.paths, work)
         self._inlined = 0
 
     def script(self, script: Script, shell: Shell, fed: bool = False) -> None:
         """`fed` says that its input is a pipe or a file, which only one pipeline can have."""
         if fed and sum(not _is_builtin(pipeline.commands[0]) for pipeline in script) > 1:
             raise _shared_input()
+        shell.variables["?"] = UNKNOWN
         for pipeline in script:
             forks = len(pipeline.commands) > 1 or pipeline.after == "||"
             for index, command in enumerate(pipeline.commands):
                 self._command(command, shell.copy() if forks else shell, fed or index > 0)
 
     def _command(self, command: Command, shell: Shell, fed: bool) -> None:
-        self._commands += 1
-        if self._commands > MAX_COMMANDS:
-            raise too_large(f"With its loops unrolled, it has over {MAX_COMMANDS:,} commands")
+        shell.work.spend(COMMAND_STEPS + (len(shell.variables) + len(shell.exported)) // 4)
         start = len(self.findings)
         if command.redirections:
-            shell.work.add(0, len(command.redirections))
+            shell.work.spend(COMMAND_STEPS // 2 * len(command.redirections))
             fed = fed or any(redirection.fd == 0 for redirection in command.redirections)
         if isinstance(command, Simple):
             try:
@@ -65,7 +67,7 @@ class Planner:
                 argv = tuple(word for word in command.words if isinstance(word, str))
                 call = Call((), [refused(argv, refusal)], {})
             if command.assignments:
-                shell.work.add(0, len(command.assignments))
+                shell.work.spend_on_text(0, len(command.assignments))
             self._call(call, shell, fed)
         else:
             found: list[Finding] = []
@@ -92,20 +94,22 @@ class Planner:
         self._add(call.findings, shell)
         ours = call.ours
         if ours is None:
-            if call.argv and call.is_builtin:
+            if call.argv and call.is_builtin and call.argv != ("exit", UNKNOWN):
                 builtins.apply(shell, call.argv)
             return
         self._inlined += 1
-        if self._inlined > MAX_INLINED:
-            raise too_large(f"It nests over {MAX_INLINED} of xargs, find and `sh -c`")
+        check_depth(self._inlined)
         if isinstance(ours, InlineScript):
-            self.script(parse(ours.source)[0], child_shell(shell, call), fed)
+            self.script(parse(ours.source, shell.work)[0], child_shell(shell, call), fed)
         elif isinstance(ours, Xargs):
-            self._started(ours.command, child_shell(shell, call))
+            self._started(ours.planned_command, child_shell(shell, call))
         elif isinstance(ours, Find):
             for action in ours.actions:
+                start = len(self.findings)
                 if action.how != "print":
                     self._started(action.argv, child_shell(shell, call))
+                for finding in self.findings[start:] if action.in_folder else ():
+                    finding.cwd = UNKNOWN
         self._inlined -= 1
 
     def _started(self, argv: Argv, shell: Shell) -> None:
@@ -114,7 +118,16 @@ class Planner:
     def _add(self, findings: list[Finding], shell: Shell) -> None:
         self.findings += findings
         for finding in findings:
-            shell.work.add(sum(map(len, finding.stage.argv)), len(finding.stage.argv))
+            finding.cwd, argv = shell.cwd, finding.stage.argv
+            characters = sum(map(len, argv))
+            shell.work.spend_on_text(characters, len(argv))
+            if finding.stage.rule in _SCRIPTED:
+                shell.work.spend(characters)
+
+
+def check_depth(inlined: int) -> None:
+    if inlined > MAX_INLINED:
+        raise too_large(f"It nests over {MAX_INLINED} of xargs, find and `sh -c`")
 
 
 def _is_builtin(command: Command) -> bool:

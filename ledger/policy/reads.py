@@ -1,11 +1,10 @@
 """The programs that can be reads. git and find have modules of their own."""
 
 import itertools
-import os
 import re
 
 from ledger.policy.awk import refine_awk
-from ledger.policy.options import Parsed
+from ledger.policy.options import IS_BSD, Parsed
 from ledger.policy.rule import Reading, Rule, guesses
 from ledger.policy.sed import refine_sed
 
@@ -31,7 +30,7 @@ def _without_delimiter(reading: Reading, parsed: Parsed, cwd: str) -> None:
 def _second_is_output(reading: Reading, parsed: Parsed, cwd: str) -> None:
     # A BSD program takes even an option after its input as the output's name.
     outputs = parsed.operands[1:]
-    if parsed.operands and os.uname().sysname != "Linux":
+    if parsed.operands and IS_BSD:
         outputs = list(parsed.arguments[parsed.arguments.index(parsed.operands[0]) + 1 :])
     if outputs := [name for name in outputs if name != "-"]:
         reading.kind, reading.why = "write", "its second operand is a file to write"
@@ -40,7 +39,7 @@ def _second_is_output(reading: Reading, parsed: Parsed, cwd: str) -> None:
 
 def _xxd(reading: Reading, parsed: Parsed, cwd: str) -> None:
     _second_is_output(reading, parsed, cwd)
-    if any(word.startswith("-") and len(word) > 2 for word in parsed.arguments):
+    if any(re.match(r"-.\d*\D", word) for word in parsed.arguments):
         reading.kind, reading.why = "project", "xxd does not bundle options; write each alone"
         reading.paths = guesses(("xxd", *parsed.arguments), "guess")
 
@@ -69,9 +68,15 @@ def _strings(reading: Reading, parsed: Parsed, cwd: str) -> None:
         reading.kind, reading.why = "project", "`@file` gives it arguments that we do not see"
 
 
+def _checksum(reading: Reading, parsed: Parsed, cwd: str) -> None:
+    if any(argument.startswith("+") for argument in parsed.arguments):
+        reading.kind, reading.why = "project", "shasum takes `+c` as an option; write ./+name"
+
+
 def _rg(reading: Reading, parsed: Parsed, cwd: str) -> None:
     if parsed.has("--files"):
-        reading.paths = [(text, "list") for text, _ in reading.paths]
+        # Only names are printed, so a glob may pick secret files.
+        reading.paths = [(text, "list") for text, access in reading.paths if access == "read"]
 
 
 def _jq(reading: Reading, parsed: Parsed, cwd: str) -> None:
@@ -84,7 +89,7 @@ READS = (
     Rule(
         id="read.text",
         programs="echo printf true false pwd basename dirname seq expr tr yes uname arch whoami "
-        "id groups nproc printenv env uptime free locale",
+        "id groups nproc printenv env uptime free locale numfmt getconf",
         any_option=True,
         operands=None,
         match=("echo /etc/passwd", "printf '%s\\n' ../a", "tr / _", "seq 1 3"),
@@ -99,7 +104,7 @@ READS = (
     ),
     Rule(
         id="read.columns",
-        programs="cut paste nl column comm join",
+        programs="cut paste nl column comm join pr",
         any_option=True,
         refine=_without_delimiter,
         match=("cut -d / -f 2 a", "nl -ba a", "paste -sd, -"),
@@ -129,8 +134,9 @@ READS = (
         any_option=True,
         options="-c --check",
         lists="-c --check",
+        refine=_checksum,
         match=("sha256sum a", "shasum -a 256 a"),
-        no_match=("md5sum -c sums", "md5sum --ch sums"),
+        no_match=("md5sum -c sums", "md5sum --ch sums", "shasum +c sums"),
     ),
     Rule(
         id="read.ls",
@@ -217,12 +223,15 @@ READS = (
         --only-matching --passthru --path-separator= --pcre2 --pretty --quiet --regexp= --replace=
         --smart-case --sort= --sortr= --sort-files --stats --text --threads= --trim --type=
         --type-add= --type-list --type-not= --unrestricted --version --vimgrep --with-filename
-        --word-regexp""",
+        --word-regexp --auto-hybrid-regex --debug --dfa-size-limit= --regex-size-limit= --mmap
+        --no-binary --no-crlf --no-fixed-strings --no-ignore-messages --no-json --no-line-buffered
+        --no-multiline --no-pcre2 --no-pcre2-unicode --no-pre --no-search-zip --no-stats --no-text
+        --no-trim --passthrough --pcre2-version --type-clear=""",
         pattern_options="-e -f --regexp --file --files",
         follows="-L --follow",
         picks="-g --glob --iglob",
         refine=_rg,
-        match=("rg -n 'a|b' -S src", "rg --files -g '*.rs'", "rg /api -tpy --hidden -g '!.env'"),
+        match=("rg -n 'a|b' -S src", "rg --files -g .env", "rg /api -tpy --hidden -g '!.env'"),
         no_match=("rg --pre sh x", "rg --pre=sh x", "rg -z x", "rg --files /", "rg x -g .env"),
     ),
     Rule(
@@ -234,7 +243,7 @@ READS = (
         --extension= --exclude= --size= --color= --max-results= --changed-within=
         --changed-before= --strip-cwd-prefix --version""",
         operands="list",
-        pattern_options="--version",
+        pattern_options="",
         follows="-L --follow",
         match=("fd -e py test src",),
         no_match=("fd -x rm", "fd . /etc"),
@@ -268,7 +277,7 @@ READS = (
         --ignore-leading-blanks --dictionary-order --ignore-case --general-numeric-sort --key=
         --human-numeric-sort --ignore-nonprinting --merge --month-sort --numeric-sort --output>
         --reverse --random-sort --sort= --stable --buffer-size= --field-separator= --unique
-        --version-sort --zero-terminated --parallel= --version --help""",
+        --version-sort --zero-terminated --parallel= --debug --version --help""",
         writes="-o --output",
         match=("sort -t / -k2,2nr a", "sort -to a"),
         no_match=("sort -o b a", "sort -rob a", "sort --out=b a", "sort --compress-program=sh"),
@@ -296,13 +305,13 @@ READS = (
         stops_at_operand=True,
         joins_values=False,
         refine=_xxd,
-        match=("xxd -l 64 a",),
+        match=("xxd -l 64 a", "xxd -g1 a"),
         no_match=("xxd a b", "xxd a -p", "xxd -r a", "xxd -ps a b"),
     ),
     Rule(
         id="read.bytes",
         programs="hexdump base64 base32",
-        options="-C -b -c -d -v -x -n= -s= -w= --decode --wrap= --canonical",
+        options="-C -b -c -d -v -x -e= -n= -s= -w= --decode --wrap= --canonical",
         match=("hexdump -C -n 64 a", "base64 -d"),
         no_match=("base64 -o b a", "hexdump -f a"),
     ),
@@ -343,7 +352,7 @@ READS = (
         joins_values=False,
         operands="list",
         follows="-l",
-        match=("tree -L 2 -I 'a|b' src", "tree -aL 2"),
+        match=("tree -L 2 -I 'a|b' src", "tree -aL 2", "tree -L2"),
         no_match=("tree -o b", "tree -Lo 1 b", "tree -R -L 1", "tree /"),
     ),
     Rule(
@@ -352,8 +361,8 @@ READS = (
         options="""-a -c -C -e -j -M -n -r -R -s -S --arg== --argjson== --rawfile== --slurpfile==
         --indent= --tab --compact-output --raw-output --join-output --ascii-output --null-input
         --raw-input --slurp --sort-keys --exit-status --color-output --monochrome-output --stream
-        --seq --args --jsonargs --unbuffered --version""",
-        pattern_options="--version",
+        --raw-output0 --seq --args --jsonargs --unbuffered --version""",
+        pattern_options="",
         refine=_jq,
         match=("jq -r '.include // \"/\"' a", "jq --arg p /x '$p' a"),
         no_match=("jq --rawfile x .env -n .", "jq -f a", "jq 'import \"../a\" as $a; $a'"),

@@ -45,8 +45,8 @@ class Rule(Struct, frozen=True, kw_only=True):
     joins_values: bool = True
     # None if the operands are text.
     operands: Access | None = "read"
-    # The first operand is a pattern or a script, unless one of these options gives that.
-    pattern_options: str = ""
+    # If set, the first operand is a pattern or a script, unless one of these options gives that.
+    pattern_options: str | None = None
     # Options that change the class. `lists` take file names from a file that we do not see.
     writes: str = ""
     waits: str = ""
@@ -79,11 +79,11 @@ class Rule(Struct, frozen=True, kw_only=True):
             return unknown_option(argv, parsed.unknown)
         reading = Reading(self.kind, self.id, parsed.paths)
         files = parsed.operands
-        if self.pattern_options and not parsed.has(*self.pattern_options.split()):
+        if self.pattern_options is not None and not parsed.has(*self.pattern_options.split()):
             files = files[1:]
         if self.operands:
             reading.paths += [(file, self.operands) for file in files]
-        for name, value in parsed.options:
+        for name, value in dict.fromkeys(parsed.options):
             if _is_among(name, self.lists):
                 return project_code(argv, f"`{name}` reads files that the command does not name")
             if _is_among(name, self.writes):
@@ -91,7 +91,8 @@ class Rule(Struct, frozen=True, kw_only=True):
             elif _is_among(name, self.waits):
                 reading.kind, reading.why = "long", f"`{name}` waits for more"
             elif _is_among(name, self.follows):
-                reading.follows = files or ["."]
+                # With `any_option`, what look like operands may all be the options' values.
+                reading.follows = [*files, "."] if self.any_option or not files else files
             elif _is_among(name, self.picks) and not value.startswith(("!", "/")):
                 reading.paths.append((value.rstrip("*"), "list"))
         if self.refine:

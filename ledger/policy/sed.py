@@ -1,9 +1,8 @@
 """What a sed script can do besides print."""
 
-import os
 import re
 
-from ledger.policy.options import Parsed
+from ledger.policy.options import IS_BSD, Parsed
 from ledger.policy.rule import Reading
 
 _BLANK = re.compile(r"[\s;]*", re.A)
@@ -28,7 +27,7 @@ class _NotUnderstood(Exception):
 
 def refine_sed(reading: Reading, parsed: Parsed, cwd: str) -> None:
     scripts, files = parsed.values("-e", "--expression"), parsed.operands
-    if parsed.has("-i") and files[:1] == [""] and os.uname().sysname != "Linux":
+    if parsed.has("-i") and files[:1] == [""] and IS_BSD:
         # BSD's `-i ''`.
         files = files[1:]
     if not scripts and not parsed.has("-f", "--file"):
@@ -37,7 +36,7 @@ def refine_sed(reading: Reading, parsed: Parsed, cwd: str) -> None:
     effects = script_effects("\n".join(scripts))
     if parsed.has("-f", "--file"):
         effects = [("?", "")]
-    for suffix in parsed.values("-i", "--in-place"):
+    for suffix in parsed.values("-i", "--in-place")[-1:]:
         reading.paths += [(file, "output") for file in files]
         reading.paths += [(file + suffix, "output") for file in files if suffix]
         if "/" in suffix or "*" in suffix:

@@ -5,26 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct, field, structs
 
-from ledger.policy.tree import Refused, Text, Variable, Word, too_large
+from ledger.policy.tree import Refused, Text, Variable, Word
+from ledger.policy.work import Work
 
-MAX_WORK_CHARACTERS = 1 << 22
 _BLANKS = re.compile(r"[ \t\n]+")
 _WILDCARD = re.compile(r"[*?\[]")
 # Takes a folder and a pattern for `fnmatch`, and gives the paths that match. None: no globs.
 Globber = Callable[[str, str], Sequence[str]] | None
-
-
-class Work:
-    """Bounds expansion: of a whole plan, and of each command as it starts."""
-
-    def __init__(self) -> None:
-        self.characters = 0
-
-    def add(self, characters: int, words: int) -> None:
-        # A word costs about as much to judge as 30 characters do to store.
-        self.characters += characters + 30 * words
-        if self.characters > MAX_WORK_CHARACTERS:
-            raise too_large("The arguments expand to over 4 MB")
 
 
 class Shell(Struct):
@@ -36,6 +23,8 @@ class Shell(Struct):
     options: frozenset[str] = frozenset()
     arguments: tuple[str, ...] = ("bash",)
     previous_cwd: str = ""
+    # The folder of the virtualenv that `source` has activated.
+    virtualenv: str = ""
     # -N for death by signal N.
     status: int = 0
     # Shared with every copy.
@@ -70,14 +59,14 @@ class Shell(Struct):
         if value is None and variable.default is None and "nounset" in self.options:
             raise Refused("unset_variable", f"${name} is not set, and `set -u` is on. Set it.")
         value = value or variable.default or ""
-        self.work.add(len(value), 1)
-        return value
+        self.work.spend_on_text(len(value), 1)
+        return _trimmed(value, *variable.trim) if variable.trim else value
 
     def text(self, word: Word) -> str:
         """Expand without splitting or globs, as for an assignment or a heredoc."""
         if isinstance(word, str):
             return word
-        self.work.add(0, len(word))
+        self.work.spend(len(word))
         return "".join(part.text if isinstance(part, Text) else self.value(part) for part in word)
 
     def fields(self, words: Sequence[Word], glob: Globber) -> tuple[str, ...]:
@@ -95,7 +84,7 @@ class Shell(Struct):
                 matches = glob(self.cwd, pattern) if glob and is_pattern(active) else ()
                 matches = matches or ["".join(chunk.text for chunk in chunks)]
                 fields += matches
-                self.work.add(sum(map(len, matches)), len(matches) + len(chunks))
+                self.work.spend_on_text(sum(map(len, matches)), len(matches) + len(chunks))
         return tuple(fields)
 
     def _split(self, word: tuple[Text | Variable, ...]) -> list[list[Text]]:
@@ -118,6 +107,17 @@ class Shell(Struct):
                 if text or part.quoted:
                     fields[-1].append(Text(text, part.quoted))
         return [chunks for chunks in fields if chunks]
+
+
+def _trimmed(value: str, operator: str, pattern: str) -> str:
+    text = pattern.strip("*")
+    from_start = operator[0] == "#"
+    if text == pattern:
+        return value.removeprefix(text) if from_start else value.removesuffix(text)
+    before, found, after = (value.partition if operator in ("#", "%%") else value.rpartition)(text)
+    if not found:
+        return value
+    return after if from_start else before
 
 
 def is_pattern(text: str) -> bool:

@@ -131,7 +131,7 @@ class Starter:
                 check = self._examiner.paths.check_links_below
                 await asyncio.to_thread(check, real, lambda: self._runner.stopped)
         program, argv = call.program, call.argv
-        variables = (*call.variables.items(), *self._search_path(call))
+        variables = (*self._path_variables(call), *call.variables.items())
         if call.git:
             argv, guards = await self._guard_git(call, cwd)
             variables += guards
@@ -144,14 +144,16 @@ class Starter:
         redirects = (*inherited, *call.redirects)
         return Spawn(program=program, argv=argv, cwd=cwd, variables=variables, redirects=redirects)
 
-    def _search_path(self, call: Call) -> tuple[tuple[str, str], ...]:
+    def _path_variables(self, call: Call) -> tuple[tuple[str, str], ...]:
         """`which` answers for project code. Other reads may start helpers, so not the project's."""
         name = os.path.basename(call.program)
-        if not call.is_read or "PATH" in call.variables or name in ("env", "printenv"):
+        as_project_code = not call.is_read or name in ("env", "printenv")
+        if name == "which" or (as_project_code and call.virtualenv):
+            activated = (("VIRTUAL_ENV", call.virtualenv),) if call.virtualenv else ()
+            return (*activated, ("PATH", self._examiner.search_path(call)))
+        if as_project_code or "PATH" in call.variables or not self._writes:
             return ()
-        if name == "which":
-            return (("PATH", self._examiner.environment.project["PATH"]),)
-        return (("PATH", self._examiner.environment.read["PATH"]),) if self._writes else ()
+        return (("PATH", self._examiner.environment.read["PATH"]),)
 
     async def _guard_git(self, call: Call, cwd: str) -> tuple[Argv, tuple[tuple[str, str], ...]]:
         git = call.git

@@ -2,7 +2,10 @@
 
 import re
 
+from msgspec import structs
+
 from ledger.policy.tree import (
+    USE_A_LOOP,
     Choice,
     Command,
     Group,
@@ -19,9 +22,9 @@ from ledger.policy.tree import (
     unsupported,
 )
 from ledger.policy.words import expand_braces, heredoc_word, read_heredoc, read_word, simplest
+from ledger.policy.work import WORD_STEPS, Work
 
 MAX_NESTING = 16
-MAX_BRACE_GROWTH_CHARACTERS = 1 << 20
 _END = r"(?=[ \t\n;&|<>()]|\Z)"
 # Groups: an operator; a plain word; a word that is one quoted string. None: any other word.
 _TOKEN = re.compile(
@@ -32,18 +35,17 @@ _TOKEN = re.compile(
     re.A,
 )
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.A)
+_UNARY_TEST = re.compile("-[defLnrswxz]")
 _CLOSERS = frozenset(("then", "elif", "else", "fi", "do", "done", "}"))
-_FOR_LOOP = "Use `for name in words; do ...; done`, or `xargs`."
 _SCRIPT = "Write the commands out, or put them in a script file and run that."
 _BACKGROUND = "Run it in the foreground with a longer timeout: the call returns a handle."
 _UNSUPPORTED = {
-    "while": ("A `while` loop", _FOR_LOOP),
-    "until": ("An `until` loop", _FOR_LOOP),
-    "select": ("A `select` loop", _FOR_LOOP),
+    "while": ("A `while` loop", USE_A_LOOP),
+    "until": ("An `until` loop", USE_A_LOOP),
+    "select": ("A `select` loop", USE_A_LOOP),
     "case": ("A `case` statement", "Use `if test ...; then ...; fi`."),
     "function": ("A function definition", _SCRIPT),
     "coproc": ("A coprocess", _BACKGROUND),
-    "[[": ("The conditional `[[ ]]`", "Use `test` or `[ ]`."),
     "((": ("The arithmetic command `(( ))`", "Use `expr` or `test`."),
     "&": ("A background job (`&`)", _BACKGROUND),
     "<(": ("Process substitution `<(...)`", "Use a pipe, with `-` as the file's name."),
@@ -51,9 +53,9 @@ _UNSUPPORTED = {
 }
 
 
-def parse(source: str) -> tuple[Script, tuple[str, ...]]:
+def parse(source: str, work: Work) -> tuple[Script, tuple[str, ...]]:
     """The script, and its words and operators in order."""
-    parser = _Parser(source)
+    parser = _Parser(source, work)
     script = parser.script(0)
     if parser.token != "":
         raise parser.unexpected()
@@ -65,26 +67,28 @@ def parse(source: str) -> tuple[Script, tuple[str, ...]]:
 class _Parser:
     """Holds one token: `token` is its source, and `word` is None if it is an operator."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, work: Work) -> None:
+        work.spend(len(source) // 8)
         self.source = source
+        self.work = work
         self.at = 0
         self.token = ""
         self.word: Word | None = None
         self.pieces: list[str] = []
         self.seen: list[str] = []
-        self.growth = 0
         # Bodies start after the next newline; each replaces its entry in a list of redirections.
         self.heredocs: list[tuple[list[Redirection], int, bool, bool]] = []
         self.advance()
 
     def advance(self) -> None:
+        self.work.spend(WORD_STEPS)
         match = _TOKEN.match(self.source, self.at)
         assert match
         self.at = match.end()
         self.pieces = []
         group = match.lastindex
         if group is None:
-            parts, self.pieces, self.at = read_word(self.source, self.at)
+            parts, self.pieces, self.at = read_word(self.source, self.at, self.work)
             self.token = "".join(self.pieces)
             self.word = simplest(parts)
             self.seen.append(self.word if isinstance(self.word, str) else self.token)
@@ -104,7 +108,8 @@ class _Parser:
             delimiter = redirections[index].target
             assert isinstance(delimiter, str)
             body, self.at = read_heredoc(self.source, self.at, delimiter, strip_tabs)
-            redirections[index] = Redirection(0, "data", body if literal else heredoc_word(body))
+            text = body if literal else heredoc_word(body, self.work)
+            redirections[index] = Redirection(0, "data", text)
         self.heredocs = []
 
     def unexpected(self) -> Exception:
@@ -174,6 +179,8 @@ class _Parser:
         elif opener == "if":
             command = self.choice(depth + 1)
             self.expect("fi")
+        elif opener == "[[":
+            command = self.conditional()
         elif opener in _UNSUPPORTED or opener in _CLOSERS or opener == "!":
             raise self.unexpected()
         else:
@@ -186,7 +193,7 @@ class _Parser:
         self.advance()
         name = self.token
         if not (name.isascii() and name.isidentifier()):
-            raise unsupported("This form of `for` loop", _FOR_LOOP)
+            raise unsupported("This form of `for` loop", USE_A_LOOP)
         self.advance()
         self.expect("in")
         words: list[Word] = []
@@ -211,6 +218,23 @@ class _Parser:
             choice.otherwise = self.script(depth)
         return choice
 
+    def conditional(self) -> Simple:
+        """With one operand, `[[ ]]` is `test` with that operand quoted."""
+        self.advance()
+        words: list[Word] = ["test"]
+        if self.token == "!":
+            self.take_word(words)
+        if _UNARY_TEST.fullmatch(self.token):
+            self.take_word(words)
+            operand = self.word
+            self.advance()
+            if operand is not None and self.token == "]]":
+                self.advance()
+                if not isinstance(operand, str):
+                    operand = tuple(structs.replace(part, quoted=True) for part in operand)
+                return Simple([], [*words, operand], [])
+        raise unsupported("This form of `[[ ]]`", "Use `test` or `[ ]`.")
+
     def simple(self) -> Simple:
         simple = Simple([], [], [])
         while True:
@@ -221,7 +245,7 @@ class _Parser:
             elif not simple.words and self.pieces and (name := _ASSIGNMENT.match(self.token)):
                 if name[0].endswith("+="):
                     raise unsupported("Appending with `+=`", 'Use NAME="$NAME more".')
-                value = simplest(read_word(self.token, name.end())[0])
+                value = simplest(read_word(self.token, name.end(), self.work)[0])
                 simple.assignments.append((name[0][:-1], value))
                 self.advance()
             else:
@@ -233,11 +257,8 @@ class _Parser:
     def take_word(self, words: list[Word]) -> None:
         assert self.word is not None
         if "{" in self.pieces and self.token != "{}":
-            sources = expand_braces(self.pieces)
-            self.growth += sum(map(len, sources)) + len(sources)
-            if self.growth > MAX_BRACE_GROWTH_CHARACTERS:
-                raise too_large("The brace lists stand for over 1 MB of text")
-            words += (simplest(read_word(source, 0)[0]) for source in sources if source)
+            sources = expand_braces(self.pieces, self.work)
+            words += (simplest(read_word(source, 0, self.work)[0]) for source in sources if source)
         else:
             words.append(self.word)
         self.advance()
@@ -260,7 +281,7 @@ class _Parser:
         else:
             known = number in ("", "1", "2") and (operator != ">&" or target in ("1", "2"))
         names_a_file = not operator.startswith("<<")
-        if not known or (names_a_file and len(expand_braces(self.pieces)) > 1):
+        if not known or (names_a_file and len(expand_braces(self.pieces, self.work)) > 1):
             raise unsupported(
                 f"The redirection {quoted(written + self.token)}",
                 "Use <, >, >>, 2>, &>, 2>&1, >&2 or a heredoc, with one file.",

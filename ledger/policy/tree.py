@@ -4,6 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+# In a plan, this stands for what only the run can know, such as a name from xargs or find.
+UNKNOWN = "{}"
+USE_A_LOOP = "Use `for name in words; do ...; done`, or `xargs -I{} sh -c '...'`."
+
 
 class Refused(Exception):
     """`code` is a key of `verdict.CODES`; `reason` gives the cause and a form that works."""
@@ -40,6 +44,8 @@ class Variable(Struct, frozen=True):
     name: str
     quoted: bool
     default: str | None = None
+    # As written in `${NAME%.py}`: the operator, then the pattern.
+    trim: tuple[str, str] | None = None
 
 
 Part = Text | Variable

@@ -1,6 +1,6 @@
 """From classes to verdicts. Pure, so that history can be judged again from the ledger alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import get_args
 
@@ -53,7 +53,7 @@ CODES = {
     "too_large": "It is past a limit of length, nesting or expansion.",
     "bad_cwd": "The working folder is not a folder in the workspace.",
     "bad_timeout": "The timeout is not above zero, or is above the maximum.",
-    "changed_at_start": "Once expanded, a stage was stricter than the plan that was cleared.",
+    "changed_at_start": "Once expanded, a stage went beyond the plan that was cleared.",
 }
 CODE_OF_KIND: dict[Kind, str] = {
     "read": "read_only",
@@ -94,10 +94,6 @@ class Terms(Struct, frozen=True, kw_only=True):
         return verdict, code, None
 
 
-def strictest(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=VERDICTS.index, default="block")
-
-
 def rejudge(
     stages: Sequence[Stage],
     *,
@@ -131,4 +127,4 @@ def rejudge(
         verdicts.append(terms.decide(kind, stage.argv)[0])
     if stages and timeout_ms > default_timeout_ms:
         verdicts.append(TABLE["long"][mode])
-    return strictest(verdicts)
+    return max(verdicts, key=VERDICTS.index, default="block")

@@ -16,9 +16,9 @@ from ledger.policy.tree import (
     too_large,
     unsupported,
 )
+from ledger.policy.work import WORD_STEPS, Work
 
 MAX_BRACE_WORDS = 4096
-MAX_BRACE_CHARACTERS = 1 << 20
 MAX_BRACES = 200
 _BARE = re.compile(r"""[^ \t\n;&|<>()'"\\$`{},]+|[{},]""")
 _IN_DOUBLE_QUOTES = re.compile(r'[^"\\$`]+')
@@ -26,6 +26,12 @@ _IN_HEREDOC = re.compile(r"[^\\$`]+")
 _VARIABLE = re.compile(
     r"""\$(?:([A-Za-z_]\w*|[\d?@#])|\{([A-Za-z_]\w*|\d{1,4}|[?@#])(?::-([^{}$`'"\\~]*))?\})""", re.A
 )
+# A pattern is plain text, with one `*` at most, on the side that is cut off.
+_PLAIN = r"""[^{}$`'"\\~*?\[]+"""
+_TRIMMED = re.compile(
+    rf"\$\{{([A-Za-z_]\w*|\d)(?:(##|#(?!#))(\*?{_PLAIN})|(%%|%(?!%))({_PLAIN}\*?))\}}", re.A
+)
+_PWD = re.compile(r"\$\(pwd\)|`pwd`")
 _SPLIT_NAME = re.compile(r"\$\w*\\\n[^\s\"]")
 _ANSI_STRING = re.compile(r"\$'((?:[^'\\]|\\.)*)'", re.S)
 _ANSI_ESCAPE = re.compile(r"\\([0-7]{1,3}|x[\da-fA-F]{1,2}|u[\da-fA-F]{1,4}|.)", re.S | re.A)
@@ -38,20 +44,21 @@ _TILDE = re.compile(r"([A-Za-z_]\w*=)?~([^/]*)", re.A)
 _BASH_ONLY = re.compile(r"RANDOM|E?UID|PPID|SECONDS|LINENO|PIPESTATUS|OSTYPE|HOSTNAME|IFS|BASH\w*")
 
 
-def read_word(source: str, start: int) -> tuple[list[Part], list[str], int]:
+def read_word(source: str, start: int, work: Work) -> tuple[list[Part], list[str], int]:
     """The word's parts, the source text of each step through it, and where it ends."""
     parts: list[Part] = []
     pieces: list[str] = []
     at = start
     while at < len(source) and (character := source[at]) not in " \t\n;&|<>()":
         before = at
+        work.spend(WORD_STEPS)
         if character == "'":
             at = source.find("'", at + 1) + 1
             if not at:
                 raise malformed("a single quote is never closed")
             parts.append(Text(source[before + 1 : at - 1], True))
         elif character == '"':
-            at = _read_quoted(source, at + 1, parts, heredoc=False)
+            at = _read_quoted(source, at + 1, parts, work, heredoc=False)
         elif character == "\\":
             at += 2
             if source[before:at] == "\\\n":
@@ -66,9 +73,9 @@ def read_word(source: str, start: int) -> tuple[list[Part], list[str], int]:
     return parts, pieces, at
 
 
-def heredoc_word(body: str) -> Word:
+def heredoc_word(body: str, work: Work) -> Word:
     parts: list[Part] = []
-    _read_quoted(body, 0, parts, heredoc=True)
+    _read_quoted(body, 0, parts, work, heredoc=True)
     return simplest(parts)
 
 
@@ -110,10 +117,11 @@ def _with_home(parts: list[Part]) -> list[Part]:
     return [Text(tilde[1] or "", False), Variable("HOME", True), rest, *parts[1:]]
 
 
-def _read_quoted(source: str, at: int, parts: list[Part], *, heredoc: bool) -> int:
+def _read_quoted(source: str, at: int, parts: list[Part], work: Work, *, heredoc: bool) -> int:
     plain, escapable = (_IN_HEREDOC, "$`\\") if heredoc else (_IN_DOUBLE_QUOTES, '$`\\"')
     count = len(parts)
     while at < len(source):
+        work.spend(1)
         if run := plain.match(source, at):
             parts.append(Text(run[0], True))
             at = run.end()
@@ -127,6 +135,7 @@ def _read_quoted(source: str, at: int, parts: list[Part], *, heredoc: bool) -> i
                 parts.append(Text(following if following in escapable else "\\" + following, True))
             at += 2
         else:
+            work.spend(WORD_STEPS)
             at = _read_dollar(source, at, parts, in_quotes=True)
     if not heredoc:
         raise malformed("a double quote is never closed")
@@ -143,6 +152,13 @@ def _read_dollar(source: str, at: int, parts: list[Part], *, in_quotes: bool) ->
             raise unsupported(f"The shell's own variable ${name}", "Write the value out.")
         parts.append(Variable(name, in_quotes, variable[3]))
         return variable.end()
+    if (trimmed := _TRIMMED.match(source, at)) and not _BASH_ONLY.fullmatch(trimmed[1]):
+        trim = (trimmed[2] or trimmed[4], trimmed[3] or trimmed[5])
+        parts.append(Variable(trimmed[1], in_quotes, trim=trim))
+        return trimmed.end()
+    if pwd := _PWD.match(source, at):
+        parts.append(Variable("PWD", in_quotes))
+        return pwd.end()
     if in_quotes and (opening := _CAT_HEREDOC.match(source, at)):
         body, end = read_heredoc(source, opening.end(), opening[3], bool(opening[1]))
         if (closing := _CLOSING.match(source, end)) and (opening[2] or not set(body) & set("$`\\")):
@@ -169,11 +185,11 @@ def _unsupported_expansion(start: str) -> Refused:
         return unsupported(
             "Command substitution, `$(...)` or backticks,",
             "Run the inner command first and write out its result, or pipe it to `xargs`; "
-            f"`$PWD` and \"$(cat <<'EOF' ...)\" work. {literal}",
+            f"`$(pwd)` and \"$(cat <<'EOF' ...)\" work. {literal}",
         )
     return unsupported(
         f"The parameter expansion `{start[:2]}`",
-        f"Use $NAME, ${{NAME}}, ${{NAME:-text}}, $? or $1. {literal}",
+        f"Use $NAME, ${{NAME:-text}}, ${{NAME%.py}}, ${{NAME##*/}}, $? or $1. {literal}",
     )
 
 
@@ -188,21 +204,21 @@ def _unescape(escape: re.Match[str]) -> str:
     return _ANSI_LETTERS.get(code, escape[0])
 
 
-def expand_braces(pieces: list[str]) -> list[str]:
+def expand_braces(pieces: list[str], work: Work) -> list[str]:
     """The source of each word that `a{b,c}` or `{1..3}` stands for. Bash does this on text too."""
     if pieces.count("{") > MAX_BRACES:
         raise too_large(f"A word has over {MAX_BRACES} braces")
     words: list[str] = []
-    size = 0
-    for word in _brace_words(pieces):
+    for word in _brace_words(pieces, work):
         words.append(word)
-        size += len(word)
-        if len(words) > MAX_BRACE_WORDS or size > MAX_BRACE_CHARACTERS:
-            raise too_large(f"A brace list stands for over {MAX_BRACE_WORDS:,} words or 1 MB")
+        work.spend_on_text(len(word), 0)
+        if len(words) > MAX_BRACE_WORDS:
+            raise too_large(f"A brace list stands for over {MAX_BRACE_WORDS:,} words")
     return words
 
 
-def _brace_words(pieces: list[str]) -> Iterator[str]:
+def _brace_words(pieces: list[str], work: Work) -> Iterator[str]:
+    work.spend(1 + len(pieces))
     opened: list[list[int]] = []
     first: tuple[list[int], list[list[str]]] | None = None
     for index, piece in enumerate(pieces):
@@ -216,6 +232,7 @@ def _brace_words(pieces: list[str]) -> Iterator[str]:
                 continue
             choices = [pieces[a + 1 : b] for a, b in itertools.pairwise(marks)]
             if len(choices) > 1 or (choices := _range(choices[0])):
+                work.spend(len(choices))
                 first = (marks, choices)
     if first is None:
         yield "".join(pieces)
@@ -223,8 +240,8 @@ def _brace_words(pieces: list[str]) -> Iterator[str]:
     marks, choices = first
     before = "".join(pieces[: marks[0]])
     for choice in choices:
-        for middle in _brace_words(choice):
-            for after in _brace_words(pieces[marks[-1] + 1 :]):
+        for middle in _brace_words(choice, work):
+            for after in _brace_words(pieces[marks[-1] + 1 :], work):
                 yield before + middle + after
 
 

@@ -22,10 +22,11 @@ _DURATION = re.compile(r"(\d{1,9}\.?\d{0,9}|\.\d{1,9})([smhd]?)", re.A)
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _LOADER_VARIABLE = re.compile(r"(LD|DYLD|MALLOC|GLIBC|GCONV|BASH)_.*|.*PATH", re.S)
 _HARMLESS_VARIABLE = re.compile(
-    r"LC_[A-Z]+|LANG|LANGUAGE|TZ|TERM|COLUMNS|LINES|(NO|FORCE)_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG"
+    r"LANGUAGE|TZ|TERM|COLUMNS|LINES|(NO|FORCE)_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG"
     r"|(NODE|RAILS|APP)_ENV|RUST_(LOG|BACKTRACE)|CARGO_TERM_COLOR|GIT_OPTIONAL_LOCKS"
     r"|PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
 )
+_PLAIN_LOCALE = re.compile(r"|C|POSIX|(\w+\.)?UTF-?8", re.I | re.A)
 _HARMLESS_VALUE = re.compile(r"(?![/:])(?!.*\.\.)[\w.,:@=+*/ -]*")
 
 
@@ -72,14 +73,16 @@ def unwrap(name: str, argv: Argv) -> Wrapped | None:
 def inline_script(argv: Argv) -> InlineScript | None:
     """What `bash -c` would run. No start-up file is read, so -l and its kin change nothing."""
     flags: list[str] = []
-    rest = list(argv[1:])
-    while rest and (rest[0].startswith("-") or (flags and flags[-1].endswith("o"))):
-        flags.append(rest.pop(0))
+    for word in argv[1:]:
+        if not (word.startswith("-") or (flags and flags[-1].endswith("o"))):
+            break
+        flags.append(word)
+    rest = argv[1 + len(flags) :]
     if not rest or not any(re.match("-[a-z]*c", flag) for flag in flags):
         return None
     kept = [flag for flag in flags if flag not in ("--login", "--noprofile", "--norc", "--")]
     settings = [re.sub("[cl]", "", flag) if flag.startswith("-") else flag for flag in kept]
-    return InlineScript(rest[0], tuple(rest[1:]) or argv[:1], shell_options(frozenset(), settings))
+    return InlineScript(rest[0], rest[1:] or argv[:1], shell_options(frozenset(), settings))
 
 
 def is_harmless(name: str, value: str, *, only_printed: bool) -> bool:
@@ -88,4 +91,7 @@ def is_harmless(name: str, value: str, *, only_printed: bool) -> bool:
         return value in ("", "cat")
     if only_printed:
         return not _LOADER_VARIABLE.fullmatch(name)
+    if name == "LANG" or name.startswith("LC_"):
+        # In encodings such as GBK, a script would split into other characters than we read.
+        return bool(_PLAIN_LOCALE.fullmatch(value))
     return bool(_HARMLESS_VARIABLE.fullmatch(name) and _HARMLESS_VALUE.fullmatch(value))

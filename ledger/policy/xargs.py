@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ledger.policy.options import parse
 from ledger.policy.rule import Argv
-from ledger.policy.tree import quoted, too_large, unsupported
+from ledger.policy.tree import UNKNOWN, quoted, too_large, unsupported
 
 # GNU's default. Each argument counts with its closing NUL.
 BATCH_BYTES = 128 * 1024
@@ -30,6 +30,13 @@ class Xargs(Struct, frozen=True):
     runs_if_empty: bool
     verbose: bool
 
+    @property
+    def planned_command(self) -> Argv:
+        return self._with_item(UNKNOWN) if self.replace else (*self.command, UNKNOWN)
+
+    def _with_item(self, item: str) -> Argv:
+        return (self.command[0], *(word.replace(self.replace, item) for word in self.command[1:]))
+
     def command_lines(self, text: str) -> Iterator[Argv]:
         """Raises UnmatchedQuote after the command lines that come before the quote."""
         faults: list[UnmatchedQuote] = []
@@ -39,7 +46,7 @@ class Xargs(Struct, frozen=True):
             for (item,) in lines:
                 if count * len(item) > BATCH_BYTES * 8:
                     raise too_large("A line of xargs' input makes a command of over 1 MB")
-                yield (self.command[0], *(w.replace(self.replace, item) for w in self.command[1:]))
+                yield self._with_item(item)
         else:
             groups = lines if self.max_lines else ([item] for line in lines for item in line)
             ran = False

@@ -1,6 +1,7 @@
 """Faults reported against other agent terminals. Where one does harm, bash first does it."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -65,9 +66,9 @@ async def test_each_stage_records_its_folder(terminal, files):
 @pytest.mark.parametrize(
     ("command", "argv", "kind"),
     [
-        ("find . -name '*.txt' | xargs grep x", ("grep", "x"), "read"),
+        ("find . -name '*.txt' | xargs grep x", ("grep", "x", "{}"), "read"),
         ("find . -exec wc -l {} +", ("wc", "-l", "{}"), "read"),
-        ("find . -name a | xargs rm", ("rm",), "write"),
+        ("find . -name a | xargs rm", ("rm", "{}"), "write"),
         ("NODE_ENV=test npm test 2>&1", ("npm", "test"), "project"),
         ("timeout 9 npm test", ("npm", "test"), "project"),
         ("bash -lc 'npm test'", ("npm", "test"), "project"),
@@ -226,6 +227,9 @@ LEAKS = (
     "find -L links -name x -execdir cat {} ';'",
     "find -L links -name 'PRIV*'",
     "ls -RL links",
+    "ls -RL -I src",
+    "du -aL -d 5",
+    "grep -R PRIVATE /dev/stdin < links",
     "echo links/*/*",
     "echo links/*/PRIVATE-name",
     "echo ../folder/*",
@@ -252,7 +256,7 @@ async def test_nothing_outside_and_no_secret_file_is_read(terminal, files):
     for command in LEAKS:
         if not shutil.which(command.split()[0]) and command.startswith(("rg", "jq")):
             continue
-        if "/proc" not in command or os.path.exists("/proc"):
+        if os.uname().sysname == "Linux" or not re.search("/proc|/dev/stdin|-I src", command):
             assert "PRIVATE" in terminal.bash(command).stdout, command
         result = await terminal.run(command)
         assert result.refusal is not None, command
@@ -265,6 +269,8 @@ async def test_links_inside_and_a_virtualenvs_python_may_be_followed(terminal, f
     (files / ".venv/pyvenv.cfg").touch()
     (files / ".venv/bin/python").symlink_to(script(files.parent / "python3.11", ""))
     await terminal.agrees_with_bash("grep -R marks . 2>/dev/null; ls -d .*; cat loop/loop/a")
+    await terminal.agrees_with_bash("test -x .venv/bin/python && ls -l .venv/bin/*")
+    assert (await terminal.run("cat .venv/bin/python")).refusal
 
 
 async def test_a_link_made_after_the_plan_ends_the_run(terminal, files):
@@ -318,8 +324,9 @@ async def test_guarded_git_reads_answer_as_plain_git_does(terminal, files):
     (files / "a").write_text("stashed\n")
     git(files, "stash")
     (files / "a").write_text("changed\n")
-    reads = """--version; stash show; stash show -p; stash list; reflog; reflog show main; tag
-    ; blame b.txt
+    reads = """--version; stash show; stash show -p; stash show -u
+    ; stash list; reflog; reflog show main; tag
+    ; blame b.txt; show-branch; submodule status; config -f .git/config -l
     ; diff --no-index a b.txt; diff-index HEAD; diff-files; diff-tree -r HEAD; show --stat
     ; shortlog -s HEAD; grep -n x; ls-files -m; ls-tree HEAD; describe --always; worktree list
     ; config -l; rev-list --count HEAD; remote -v; -C src status -s; log -L1,1:a; branch -vv"""
@@ -348,8 +355,12 @@ async def test_no_read_runs_a_submodules_filter(terminal, files):
     git(files, "add", "inner")
     (inner / ".gitattributes").write_text("* filter=any\n")
     git(inner, "config", "filter.any.clean", f"touch {files.parent}/mark; cat")
-    for command in ("git status", "git diff", "git diff HEAD"):
+    git(inner, "config", "core.fsmonitor", f"touch {files.parent}/mark; false")
+    (files / ".gitmodules").write_text('[submodule "inner"]\npath = inner\nurl = ./inner\n')
+    git(files, "config", "submodule.inner.url", "./inner")
+    for command in ("git status", "git diff", "git diff HEAD", "git submodule status"):
         assert (await terminal.run(command)).exit_code == 0
+    assert (await terminal.run("git status --ignore-submodules=none")).refusal
     assert not (files.parent / "mark").exists()
     terminal.bash("git status")
     assert (files.parent / "mark").exists()
@@ -372,7 +383,26 @@ async def test_gits_config_cannot_point_a_read_outside(terminal, files):
 async def test_a_git_file_cannot_lead_to_another_repository(terminal, files):
     other = shutil.copytree(files, files.parent / "other")
     (files / "src/.git").write_text(f"gitdir: {other}/.git\n")
-    assert (await terminal.run("git -C src log")).decision.codes == ("outside_workspace",)
+    (files / "bare").mkdir()
+    (files / "bare/HEAD").write_text("ref: refs/heads/main\n")
+    (files / "bare/commondir").write_text(f"{other}/.git\n")
+    git(files, "init", "--quiet", "--initial-branch=main", "linked")
+    for name in ("objects", "refs"):
+        shutil.rmtree(files / "linked/.git" / name)
+        (files / "linked/.git" / name).symlink_to(other / ".git" / name)
+    git(other, "commit", "--quiet", "--allow-empty", "--message", "PRIVATE")
+    for command in ("git -C src log", "cd bare && git log", "git -C linked log"):
+        assert "PRIVATE" in terminal.bash(command).stdout
+        assert (await terminal.run(command)).decision.codes == ("outside_workspace",)
+
+
+async def test_git_does_not_show_a_committed_secret_file_by_name(terminal, files):
+    git(files, "add", "--force", ".env")
+    git(files, "commit", "--quiet", "--message", "Add settings")
+    for command in ("git log -L1,1:.env", "git log -L :KEY:.env", "git show -- ':(top).env'"):
+        assert "PRIVATE" in terminal.bash(command).stdout
+        assert (await terminal.run(command)).decision.codes == ("secret_file",)
+    await terminal.agrees_with_bash("git show -- . ':(exclude).env'")
 
 
 @pytest.mark.parametrize("command", ["git status --short", "git diff --name-only"])

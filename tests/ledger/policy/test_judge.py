@@ -131,13 +131,13 @@ def test_secret_names(decide):
         ("cat <<E\n$(id)\nE", "Command substitution"),
         ("echo \"$(cat <<'E'\nx\nE\nid)\"", "Command substitution"),
         ("echo $((1+1))", "Arithmetic"),
-        ("echo ${a%b}", "parameter expansion"),
+        ("echo ${a/b/c}", "parameter expansion"),
         ("echo $RANDOM", "$RANDOM"),
         ("diff <(ls) a", "Process substitution"),
         ("ls &", "background"),
         ("while true; do ls; done", "`while`"),
         ("f() { ls; }", "function"),
-        ("[[ -f a ]]", "[[ ]]"),
+        ("[[ a == b* ]]", "[[ ]]"),
         ("ls 3>&1", "redirection"),
         ("source a", "`source`"),
         ("bash -c 'eval ls'", "`eval`"),
@@ -169,12 +169,37 @@ def test_bad_and_oversized_text(make_policy):
             "a=xxxxxxxx;" + "a=$a$a;" * 100,
             "for a in {1..999}; do " * 9 + ":" + "; done" * 9,
             "for a in {1..1999}; do echo {1..4000}; done",
+            "cat " + "a " * 49_000,
+            "ls " + ">a " * 33_000,
+            "echo " + "{,}" * 12 + " {,}{,}{,}{,}{,}{,}{,}{,}" * 4000,
+            "for a in {1..999}; do cat " + "src/../" * 200 + "; done",
+            "for a in {1..999}; do sed '" + "p;" * 500 + "'; done",
             "if :; then :; " + "elif :; then :; " * 5000 + "fi",
         ],
     }
     for code, commands in cases.items():
         for command in commands:
             assert judge(command).decision.codes == (code,), command[:60]
+
+
+def test_the_largest_real_commands_are_within_the_limits(make_policy):
+    judge = make_policy(APPROVAL_MODE="trusted").judge
+    source = "value = table['key'] * 2  # a $NAME\n" * 2500
+    for command in (
+        f"cat > big.py <<'EOF'\n{source}EOF",
+        f"cat > big.py <<EOF\n{source}EOF",
+        f'bash -lc "python - <<EOF\n{source}EOF"',
+        f'python -c "{source}"',
+        "git add " + " ".join(f"src/package/module_{n}.py" for n in range(1000)),
+        "for n in {1..300}; do grep -c x src/$n.txt | tail -1; done",
+        "\n".join(f"sed -i 's/old_name/new_name/g' src/module_{n}.py" for n in range(300)),
+    ):
+        assert judge(command).decision.verdict == "run", command[:60]
+
+
+def test_a_locale_that_splits_text_differently_is_not_harmless(decide):
+    assert decide("LC_ALL=en_US.UTF-8 LANG=C sed -n p a").kind == "read"
+    assert decide("LC_ALL=zh_CN.GBK sed -n p a").kind == "project"
 
 
 def test_words_list_the_command_in_order(decide):

@@ -29,6 +29,12 @@ for f in a *.txt; do echo "-- $f"; head -1 "$f"; done | nl; for d in */; do ls $
 { ls absent; echo a; } 2>&1 >/dev/null | wc -l; { echo a; } >&2; cat a | (cd src && sort -u)
 if test -f a; then echo file; elif [ -d a ]; then echo folder; else echo none; fi
 false; if false; then :; fi
+f=a/b/c.tar.gz; echo ${f%.gz} ${f%.*} ${f%%.*} "${f#*/}" ${f##*/} ${f#a} ${f%x*} ${f#*x} ${U%a}
+cd src; echo $(pwd) "$(pwd)/a" `pwd`; ls a | tee /dev/null; uniq --version
+V='two words.txt'; [[ -f $V ]] && echo 1; [[ ! -d * ]] && echo 2; [[ -n $U ]]; echo $?
+for f in 1 2 3 4; do [ $f = 2 ] && continue; if [ $f = 4 ]; then break; fi; echo $f; done; echo $?
+for f in 1 2; do for g in a b; do echo $f$g; break; done; echo | continue; echo on; done; break
+false; exit $?
 set -e; false || echo kept; if false; then :; fi; { false && true; }; echo on; false; echo not
 set -o pipefail; false | true; echo $?; yes | head -1; echo $?; exit 7; echo not
 bash -c 'echo "$1|$#|$0"; for x in "$@"; do echo "[$x]"; done' name 'a b' c | cat
@@ -192,6 +198,56 @@ async def test_a_cleared_write_does_not_cover_another_command(make_terminal, fil
     result = await terminal.run("touch made; sed -n 1p -* a")
     assert result.refusal.codes == ("changed_at_start", "writes_workspace")
     assert (files / "a").read_text().count("\n") == 4
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sed -n 1p -* a > made",
+        'F=a; false && F=absent; rm "$F"',
+        "F=a; false && F='*.tmp'; rm $F",
+        "false && cd src; rm a",
+        "echo 'x; rm a' | xargs -I{} sh -c 'touch {}'",
+        "echo 'x; git rm -q a' | xargs -I{} sh -c 'git add {}'",
+    ],
+)
+async def test_an_approved_plan_does_only_what_its_stages_showed(make_terminal, files, command):
+    terminal = await make_terminal(APPROVAL_MODE="confirm")
+    (files / "-i").touch()
+    before = (files / "a").read_text()
+    result = await terminal.run(command)
+    assert (result.decision.verdict, result.refusal.codes[0]) == ("ask", "changed_at_start")
+    assert (files / "a").read_text() == before
+    terminal.bash(command)
+    assert not (files / "a").exists() or (files / "a").read_text() != before
+
+
+async def test_an_approved_plan_may_fill_in_globs_names_and_statuses(make_terminal, files):
+    terminal = await make_terminal(APPROVAL_MODE="confirm")
+    result = await terminal.run(
+        """for f in *.txt; do cp "$f" "${f%.txt}.bak"; done; for d in s*/; do (cd $d; touch n); done
+        false; touch status$?; true | xargs rm -f; ls b.* | xargs -I@ sh -c 'cp @ @.copy'
+        find src -name n -execdir mv {} m ';'; find . -name 'two*.bak' -delete
+        ls *.bak *.copy status* src/m"""
+    )
+    assert result.refusal is None
+    assert result.stdout.split() == ["b.bak", "b.bak.copy", "b.txt.copy", "src/m", "status1"]
+
+
+async def test_source_activates_a_virtualenv_without_running_its_script(make_terminal, files):
+    terminal = await make_terminal(APPROVAL_MODE="trusted")
+    folder = files / "src/tools"
+    (folder / "bin").mkdir(parents=True)
+    (folder / "pyvenv.cfg").touch()
+    (folder / "bin/activate").write_text("echo sourced")
+    for name in ("tool", "cat"):
+        (folder / "bin" / name).write_text('#!/bin/sh\necho "$VIRTUAL_ENV"\n')
+        (folder / "bin" / name).chmod(0o755)
+    result = await terminal.run("cd src && source tools/bin/activate && tool && which tool | cat")
+    assert result.stdout == f"{folder}\n{folder}/bin/tool\n"
+    assert (await terminal.run("(. src/tools/bin/activate); tool")).exit_code == 127
+    assert (await terminal.run(". absent/bin/activate && echo on")).exit_code == 1
+    assert (await terminal.run(". ../bin/activate")).decision.codes == ("outside_workspace",)
 
 
 async def test_a_wipe_or_a_protected_file_is_caught_once_names_are_known(make_terminal, files):

@@ -66,8 +66,8 @@ def test_a_deny_holds_in_any_spelling(write_policy, make_policy):
 
 @pytest.mark.anyio
 async def test_a_rule_also_meets_arguments_that_arrive_late(write_policy, make_terminal):
-    write_policy('[[rule]]\naction = "ask"\nprogram = "git"\nsubcommand = "log"')
-    result = await (await make_terminal()).run("echo log | xargs git")
+    write_policy('[[rule]]\naction = "ask"\nprogram = "git"\nflags = "-p"')
+    result = await (await make_terminal()).run("echo -p | xargs git log")
     assert (result.stdout, result.refusal.codes) == ("", ("changed_at_start", "operator_ask"))
 
 
