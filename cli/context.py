@@ -61,9 +61,14 @@ def desk() -> "Desk":
 
 @contextmanager
 def history() -> Iterator["History"]:
+    import sqlite3
+
     from cli.progress import progress_bar
-    from ledger.reader import Reader
+    from ledger.reader import Reader, storage_problem
     from projections.history import History
 
     with closing(Reader.open(settings().term_mcp_home)) as reader, progress_bar("Indexing") as bar:
-        yield History(reader, bar)
+        try:
+            yield History(reader, bar)
+        except sqlite3.Error as error:
+            raise storage_problem(reader.home, error) from error

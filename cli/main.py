@@ -99,8 +99,14 @@ def build(arguments: list[str]) -> "typer.Typer":
 def main() -> None:
     try:
         arguments = context.take_env_file(sys.argv[1:])
+        if arguments == ["--version"]:
+            arguments = ["version"]
         try:
             build(arguments)(arguments, prog_name="term-mcp")
+        except SystemExit as ending:
+            # typer turns a closed pipe into exit 1, which here means a failed check.
+            cause = ending.__context__
+            raise (cause if isinstance(cause, BrokenPipeError) else ending) from None
         finally:
             sys.stdout.flush()
     except Problem as problem:

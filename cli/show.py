@@ -1,6 +1,5 @@
 """`show`: one plan's whole story."""
 
-import sqlite3
 from typing import Annotated
 
 import typer
@@ -11,7 +10,6 @@ from cli.timeline import BOLD, Timeline
 from ledger.clock import wall_clock_ms
 from ledger.lifecycle import ACTIVE, STARTABLE
 from ledger.output import Output
-from ledger.reader import storage_problem
 from ledger.story import Story
 from ledger.text import visible
 from projections.narrative import counted, steps
@@ -29,11 +27,8 @@ def show(
     Example: term-mcp show 3f2a9c1e
     """
     with context.history() as history:
-        try:
-            story = history.find_plan(plan_id)
-            output = history.reader.output(story)
-        except sqlite3.Error as error:
-            raise storage_problem(history.reader.home, error) from error
+        story = history.find_plan(plan_id)
+        output = history.reader.output(story)
     if as_json:
         streams = {
             "stdout": output and output.stdout.text(),
