@@ -36,8 +36,8 @@ def total_bytes(stream: Captured) -> int:
 
 def excerpts(output: Output, most_bytes: int) -> tuple[Excerpt, Excerpt]:
     """The head and tail of stdout and of stderr. What one does not need goes to the other."""
-    for_stderr = max(most_bytes // 2, most_bytes - total_bytes(output.stdout))
-    for_stdout = most_bytes - min(for_stderr, total_bytes(output.stderr))
+    for_stderr = max(most_bytes // 2, most_bytes - _shown_bytes(output.stdout))
+    for_stdout = most_bytes - min(for_stderr, _shown_bytes(output.stderr))
     return _ends(output.stdout, for_stdout), _ends(output.stderr, for_stderr)
 
 
@@ -66,15 +66,21 @@ def matches(stream: Captured, offset: int, limit: int, search: Callable[[str], A
     return Page("".join(found), offset, total_bytes(stream))
 
 
+def _shown_bytes(stream: Captured) -> int:
+    return len(stream.head) + len(stream.tail) + (_MARKER_BYTES if stream.omitted_bytes else 0)
+
+
 def _ends(stream: Captured, most_bytes: int) -> Excerpt:
-    if not stream.omitted_bytes and len(stream.head) <= most_bytes:
-        return Excerpt(_text(stream.head))
+    if _shown_bytes(stream) <= most_bytes:
+        text = without_terminal_escapes(stream.text())
+        return Excerpt(text, stream.omitted_bytes, len(stream.head))
     half = (most_bytes - _MARKER_BYTES) // 2
     first, last = stream.head, stream.tail if stream.omitted_bytes else stream.head
-    end = _character_start(first, half)
-    end = first.rfind(b"\n", max(0, end - _LINE_SEARCH_BYTES), end) + 1 or end
-    start = _character_start(last, max(0, len(last) - half))
-    start = last.find(b"\n", start, min(start + _LINE_SEARCH_BYTES, len(last) - 1)) + 1 or start
+    end, start = _character_start(first, half), _character_start(last, max(0, len(last) - half))
+    if end < len(first):
+        end = first.rfind(b"\n", max(0, end - _LINE_SEARCH_BYTES), end) + 1 or end
+    if start:
+        start = last.find(b"\n", start, min(start + _LINE_SEARCH_BYTES, len(last) - 1)) + 1 or start
     omitted_bytes = total_bytes(stream) - end - (len(last) - start)
     text = _text(first[:end]) + omission_marker(omitted_bytes) + _text(last[start:])
     return Excerpt(text, omitted_bytes, end)

@@ -106,7 +106,7 @@ def run_reply(story: Story, output: Output | None) -> Json:
     return reply(labelled(fields, _STREAMS), fields, is_error=is_refused(plan))
 
 
-def page_reply(plan: Plan, name: str, stream: Captured, page: Page, *, is_elsewhere: bool) -> Json:
+def page_reply(plan: Plan, name: str, stream: Captured, page: Page, notes: list[str]) -> Json:
     fields: Json = {
         "status": run_status(plan) if plan.start or plan.end else shown_status(plan),
         "plan_id": plan.id,
@@ -116,7 +116,6 @@ def page_reply(plan: Plan, name: str, stream: Captured, page: Page, *, is_elsewh
         "total_bytes": total_bytes(stream),
         "output": page.text,
     }
-    notes = ["Another process runs it, so its output comes when it ends."] if is_elsewhere else []
     if stream.omitted_bytes:
         fields["omitted_bytes"] = stream.omitted_bytes
         notes.append(

@@ -149,7 +149,7 @@ class McpEndpoint:
     ) -> None:
         request = message if isinstance(message, Request) else None
         is_modern = _check_headers(request, headers)
-        is_greeting = bool(request and request.method == "initialize" and not is_modern)
+        is_greeting = _is_greeting(request) and not is_modern
         session = None if is_modern or is_greeting else headers.get(_SESSION)
         peer = self._sessions.find(session) if session else _lone_peer(headers)
         accepted = headers.get(b"accept", b"*/*")
@@ -194,6 +194,10 @@ def _lone_peer(headers: Headers) -> Peer:
     return peer
 
 
+def _is_greeting(request: Request | None) -> bool:
+    return request is not None and request.id is not None and request.method == "initialize"
+
+
 def _check_headers(request: Request | None, headers: Headers) -> bool:
     """Whether the message is modern. Gateways route on its headers, so they must match it."""
     version = _text(headers, _VERSION)
@@ -207,10 +211,8 @@ def _check_headers(request: Request | None, headers: Headers) -> bool:
             if (_unwrapped(given) if given and name == b"mcp-name" else given) != value:
                 fault = "is missing" if given is None else "differs from the request's body"
                 raise RpcError(wire.HEADER_MISMATCH, f"The header {name.decode()} {fault}.")
-    elif version is not None and version not in wire.VERSIONS:
-        # A client that opens with a version unknown to us is offered one that we know.
-        if not (request and request.method == "initialize"):
-            raise wire.unsupported_version(version)
+    elif version and version not in wire.VERSIONS and not _is_greeting(request):
+        raise wire.unsupported_version(version)
     return is_modern
 
 

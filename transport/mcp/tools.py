@@ -68,7 +68,9 @@ async def _plan(call: Call, given: Proposal) -> Json:
     request, session = given.request(), call.session(given.session_id)
     if given.plan_id:
         session = Session(_session_id(await _named(call, given)))
-    story = await call.engine.submit(request, call.by, session, start=False, revise=given.plan_id)
+    story = await call.engine.submit(
+        request, call.by, session, start=False, revise=given.plan_id or None
+    )
     approval.close_forms(call, story.plan.id)
     return replies.json_reply(replies.plan_fields(story))
 
@@ -140,13 +142,16 @@ async def _output(call: Call, given: Reading) -> Json:
     total_bytes, offset = excerpts.total_bytes(stream), given.offset or 0
     offset = min(offset, total_bytes) if offset >= 0 else max(0, total_bytes + offset)
     limit = min(given.limit or MAX_SHOWN_BYTES, MAX_SHOWN_BYTES)
-    is_elsewhere = plan.status in ACTIVE and not engine.owns(plan.id)
+    notes = []
+    if plan.status in ACTIVE and not engine.owns(plan.id):
+        notes.append("Another process runs it, so its output comes when it ends.")
     if given.pattern:
         search = searcher(given.pattern)
         page = await asyncio.to_thread(excerpts.matches, stream, offset, limit, search)
+        notes += [] if page.text else ["No line matches."]
     else:
         page = excerpts.page(stream, offset, limit)
-    return replies.page_reply(plan, name, stream, page, is_elsewhere=is_elsewhere)
+    return replies.page_reply(plan, name, stream, page, notes)
 
 
 async def _carry_on(
