@@ -6,21 +6,20 @@ from collections.abc import Sequence
 from ledger.policy.examiner import Finding
 from ledger.policy.verdict import Terms
 
-# In a planned word, the part that only the run can know: a glob, or a name from xargs or find.
-_OPEN_PART = re.compile(r"(?:[*?\[]|\{\})(?:[^\0]*(?:[*?\]]|\{\}))?")
+# A planned word is open from its first glob character or `{}` to its last.
+_OPENER = re.compile(r"[*?\[]|\{\}")
 
 
 def is_cleared(finding: Finding, cwd: str, planned: Sequence[Finding], terms: Terms) -> bool:
     """What runs unasked may vary within its class; what needs approval must be as it was shown."""
     stage = finding.stage
     verdict = terms.decide(stage.kind, stage.argv)[0]
-    if verdict == "block" or (stage.kind, verdict) == ("read", "run"):
-        return verdict != "block"
-    return any(
+    if (stage.kind, verdict) == ("read", "run"):
+        return True
+    return verdict != "block" and any(
         verdict == "run"
         or (
-            _fits(cwd, other.cwd)
-            and _words_fit(stage.argv, other.stage.argv)
+            _fits((cwd, *stage.argv), (other.cwd, *other.stage.argv))
             and terms.decide(stage.kind, other.stage.argv)[0] == verdict
         )
         for other in planned
@@ -28,14 +27,28 @@ def is_cleared(finding: Finding, cwd: str, planned: Sequence[Finding], terms: Te
     )
 
 
-def _words_fit(words: Sequence[str], planned: Sequence[str]) -> bool:
-    text, pattern = "\0".join(words), "\0".join(planned)
+def _fits(words: Sequence[str], planned: Sequence[str]) -> bool:
+    text = "\0".join(words)
+    pieces = _fixed_pieces(planned)
     # Given no input, xargs adds no word.
-    return _fits(text, pattern) or _fits(text + "\0", pattern)
+    return _has_in_order(text, pieces) or _has_in_order(text + "\0", pieces)
 
 
-def _fits(text: str, pattern: str) -> bool:
-    first, *rest = _OPEN_PART.split(pattern)
+def _fixed_pieces(planned: Sequence[str]) -> list[str]:
+    """The text of the words, joined by NULs, that lies around their open parts."""
+    pieces: list[list[str]] = [[]]
+    for word in planned:
+        if opener := _OPENER.search(word):
+            end = max(opener.end(), *(word.rfind(closer) + 1 for closer in "*?]}"))
+            pieces[-1].append(word[: opener.start()])
+            pieces.append([word[end:]])
+        else:
+            pieces[-1].append(word)
+    return ["\0".join(piece) for piece in pieces]
+
+
+def _has_in_order(text: str, pieces: list[str]) -> bool:
+    first, *rest = pieces
     if not rest:
         return text == first
     at = len(first)

@@ -30,12 +30,14 @@ from ledger.policy.tree import (
     Script,
     Simple,
 )
+from ledger.policy.work import for_decision
 from ledger.policy.wrappers import InlineScript
 from ledger.policy.xargs import UnmatchedQuote, Xargs, batches
 from ledger.process.spawn import Runner
 
 REFUSED = 126
 NOT_FOUND = 127
+_QUICK_CHARACTERS = 4096
 
 
 class Execution(Struct, frozen=True):
@@ -220,12 +222,15 @@ class _Interpreter:
     async def _examine(self, simple: Simple, shell: Shell, context: _Context) -> Call:
         self._starter.check_running()
         examine = self._examiner.simple
-        if all(isinstance(word, str) for word in simple.words):
+        literal = [word for word in simple.words if isinstance(word, str)]
+        if len(literal) == len(simple.words) and sum(map(len, literal)) < _QUICK_CHARACTERS:
             glob = self._glob(shell) if simple.redirections else None
             call = examine(simple, shell, glob, expanded=context.inlined > 0)
         else:
-            # A glob can take long on a large tree.
-            call = await asyncio.to_thread(examine, simple, shell, self._glob(shell), expanded=True)
+            # A glob on a large tree, or a long line from xargs, would hold up the event loop.
+            expanded = context.inlined > 0 or len(literal) < len(simple.words)
+            glob = self._glob(shell)
+            call = await asyncio.to_thread(examine, simple, shell, glob, expanded=expanded)
         self._check(call.findings, shell.cwd, self._cleared(simple, context))
         return call
 
@@ -265,7 +270,7 @@ class _Interpreter:
         inner = _Context(streams, around, cleared, context.inlined + 1)
         ours = call.ours
         if isinstance(ours, InlineScript):
-            script = parse(ours.source, shell.work)[0]
+            script = parse(ours.source, for_decision(ours.source))[0]
             return await self.subshell(script, child_shell(shell, call), inner)
         if isinstance(ours, Xargs):
             status = await self._xargs(ours, call, child_shell(shell, call), inner)

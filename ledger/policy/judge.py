@@ -18,7 +18,7 @@ from ledger.policy.shell import Shell
 from ledger.policy.syntax import parse
 from ledger.policy.tree import Refused, Script, quoted, too_large
 from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, Terms
-from ledger.policy.work import DECISION_STEPS, Work
+from ledger.policy.work import for_decision
 from ledger.process.environment import Environment
 from ledger.settings import Settings
 from ledger.vocabulary import Kind, SandboxLevel, Verdict
@@ -106,8 +106,7 @@ class Policy:
                 timeout_ms = self._timeout_ms(timeout_seconds)
             if cwd:
                 folder = self._folder(cwd)
-            # Where the operator allows longer commands, the work allowed grows with them.
-            work = Work(max(DECISION_STEPS, len(command)))
+            work = for_decision(command)
             script, words = parse(command, work)
             self.examiner.paths.look_again()
             environment = self.examiner.environment.read

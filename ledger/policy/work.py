@@ -30,3 +30,8 @@ class Work:
 
     def renew(self) -> None:
         self._left = self._steps
+
+
+def for_decision(command: str) -> Work:
+    # Where the operator allows longer commands, the work allowed grows with them.
+    return Work(max(DECISION_STEPS, len(command)))
