@@ -12,11 +12,13 @@ from msgspec import Struct
 
 from ledger import merkle
 from ledger.checkpoint import BadCheckpoint, VerifierKey
-from ledger.errors import LedgerUnavailable, Problem, Refusal
+from ledger.codec import ZERO_HASH, event_hash
+from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
 from projections.mirror.connection import Mirror, connect, create_schema, one_row
 from projections.proven import SignedLedger, require_bodies, signed_ledger
 
-BATCH_EVENTS = 25_000
+# The server's trigger holds a batch, and this many fit in its default work_mem.
+BATCH_EVENTS = 8192
 _BATCH_BODY_BYTES = 16 << 20
 _MACHINE = "a member of term_mcp_machine"
 _REFUSALS = {
@@ -24,6 +26,8 @@ _REFUSALS = {
     "rolled_back": "has fewer events than it once signed for the mirror",
     "forked": "tells another history than it once signed for the mirror",
 }
+
+_EventRow = tuple[UUID, int, bytes, bytes]
 
 
 class Pushed(Struct):
@@ -53,7 +57,7 @@ class _Batch(Struct):
     note: str
     signed_size: int
     refusal: str | None = None
-    events: list[tuple[UUID, int, bytes, bytes]] = []
+    events: list[_EventRow] = []
     bodies: list[tuple[UUID, int, bytes]] = []
     is_last: bool = False
 
@@ -106,11 +110,8 @@ def _read_batch(home: Path, key: VerifierKey, held: _Held, with_private: bool) -
         batch = _Batch(ledger.note, size, _conflict(ledger, held))
         if batch.refusal:
             return batch
-        start, end = held.size, min(size, held.size + BATCH_EVENTS)
-        # The mirror never takes anything back, so only proven events go to it.
-        publics = [proven.public for proven in ledger.span(start, end)]
-        rows = zip(range(start, end), ledger.reader.leaves(start, end), publics, strict=True)
-        batch.events = [(held.id, *row) for row in rows]
+        end = min(size, held.size + BATCH_EVENTS)
+        batch.events = _proven_events(ledger, held, end)
         batch.is_last = end == size and (not with_private or _add_bodies(ledger, held, batch))
         return batch
 
@@ -135,6 +136,21 @@ def _conflict(ledger: SignedLedger, held: _Held) -> str | None:
     if held.size > witnessed.size or held.head != ledger.reader.hash_at(held.size - 1):
         raise _mirror_damaged("events of this ledger are not those that were signed")
     return None
+
+
+def _proven_events(ledger: SignedLedger, held: _Held, end: int) -> list[_EventRow]:
+    """The mirror takes nothing back, so the chain from its head must lead to a signed event."""
+    rows, head = [], held.head or ZERO_HASH
+    for index, _, _, public, _ in ledger.reader.rows(held.size, end):
+        head = event_hash(head, public if isinstance(public, bytes) else b"")
+        rows.append((held.id, index, head, public))
+    (last,) = ledger.span(end - 1, end)
+    if head != event_hash(last.previous, last.public):
+        raise LedgerDamaged(
+            f"Events {held.size} to {end - 1} are not those that were signed, and were not pushed. "
+            "Run `term-mcp ledger verify`."
+        )
+    return rows
 
 
 def _add_bodies(ledger: SignedLedger, held: _Held, batch: _Batch) -> bool:

@@ -119,7 +119,8 @@ END $$;
 -- Pins the key and the role of a new origin, then says where the ledger stands.
 CREATE FUNCTION term_mcp.open_ledger(
     offered_key text,
-    OUT id uuid, OUT key text, OUT size bigint, OUT private_size bigint, OUT head bytea, OUT note text
+    OUT id uuid, OUT key text, OUT size bigint, OUT private_size bigint,
+    OUT head bytea, OUT note text
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     held term_mcp.ledgers;
@@ -130,11 +131,10 @@ BEGIN
         (SELECT l.id FROM term_mcp.ledgers l WHERE l.origin = split_part(offered_key, '+', 1))
     );
     SELECT held.id, held.key, held.size, held.private_size INTO id, key, size, private_size;
-    head := (SELECT e.hash FROM term_mcp.events e WHERE e.ledger = held.id AND e.idx = held.size - 1);
-    note := (
-        SELECT c.note FROM term_mcp.checkpoints c WHERE c.ledger = held.id
-        ORDER BY c.size DESC LIMIT 1
-    );
+    SELECT e.hash INTO head FROM term_mcp.events e
+    WHERE e.ledger = held.id AND e.idx = held.size - 1;
+    SELECT c.note INTO note FROM term_mcp.checkpoints c
+    WHERE c.ledger = held.id ORDER BY c.size DESC LIMIT 1;
 END $$;
 
 CREATE FUNCTION term_mcp.add_checkpoint(ledger_id uuid, offered text) RETURNS void
@@ -144,12 +144,14 @@ DECLARE
     offered_size bigint := split_part(offered, E'\n', 2);
     newest term_mcp.checkpoints;
 BEGIN
-    SELECT * INTO newest FROM term_mcp.checkpoints WHERE ledger = held.id ORDER BY size DESC LIMIT 1;
+    SELECT * INTO newest FROM term_mcp.checkpoints
+    WHERE ledger = held.id ORDER BY size DESC LIMIT 1;
     IF NOT FOUND OR offered <> newest.note THEN
         IF split_part(offered, E'\n', 1) <> held.origin OR offered_size <= newest.size THEN
             RAISE 'a checkpoint must be of this ledger, and larger than the one before';
         END IF;
-        INSERT INTO term_mcp.checkpoints (ledger, size, note) VALUES (held.id, offered_size, offered);
+        INSERT INTO term_mcp.checkpoints (ledger, size, note)
+        VALUES (held.id, offered_size, offered);
     END IF;
     UPDATE term_mcp.ledgers SET last_push = clock_timestamp() WHERE id = held.id;
 END $$;
@@ -296,7 +298,8 @@ BEGIN
         CREATE ROLE term_mcp_auditor;
     END IF;
     GRANT USAGE ON SCHEMA term_mcp TO term_mcp_machine, term_mcp_auditor;
-    GRANT EXECUTE ON FUNCTION term_mcp.version, term_mcp.whole, term_mcp.moment, term_mcp.can_rewrite
+    GRANT EXECUTE ON FUNCTION
+        term_mcp.version, term_mcp.whole, term_mcp.moment, term_mcp.can_rewrite
         TO term_mcp_machine, term_mcp_auditor;
     GRANT INSERT ON term_mcp.events, term_mcp.bodies TO term_mcp_machine;
     GRANT EXECUTE ON FUNCTION term_mcp.open_ledger, term_mcp.add_checkpoint, term_mcp.add_fork
