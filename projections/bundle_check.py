@@ -80,15 +80,15 @@ def check_bundle(
             return replace(check.report, line=number, error=f"Line {number} {fault}.")
         except _Fault as fault:
             return replace(check.report, line=number, index=fault.index, error=f"{fault}.")
-        report = check.report
-        return replace(report, ok=True, complete=report.events == report.checkpoint_size)
+        complete = check.report.events == check.report.checkpoint_size
+        return replace(check.report, ok=True, complete=complete, share_safe=not check.has_private)
 
 
 class _Check:
     def __init__(self, key: VerifierKey, unfinished: OpenPlans) -> None:
-        self.has_ended = False
+        self.has_ended = self.has_private = False
         self.report = BundleReport(
-            ok=False, events=0, plans=0, receipts=0, complete=False, share_safe=True,
+            ok=False, events=0, plans=0, receipts=0, complete=False, share_safe=False,
             hmac_checked=False, unfinished_plans=0, unknown_events=0,
         )  # fmt: skip
         self._key, self._streams = key, unfinished.scratch
@@ -161,7 +161,7 @@ class _Check:
             raise _Fault(f"Event {index}: {fault}", index) from fault
         self.report.events += 1
         if event.private is not None:
-            self.report.share_safe = False
+            self.has_private = True
         if isinstance(event.public, e.Unknown):
             self.report.unknown_events += 1
         if fault_of_step := self._fold(event):
@@ -269,7 +269,7 @@ class _Check:
                 raise _Fault(fault, story.events[-1].public.index)
             self._note_withheld(story)
             self.report.unfinished_plans += 1
-        if self._withheld is not None and not self.report.share_safe:
+        if self._withheld is not None and self.has_private:
             fault = f"The private body of event {self._withheld} is missing, with no erasure"
             raise _Fault(fault, self._withheld)
         if self._claimed_pruned >= self._pruned_before:
