@@ -121,7 +121,9 @@ class Paths:
         ):
             raise self.outside(text)
         reads = access in ("read", "send") or (access == "list" and named)
-        if reads and (self.is_secret(real) or self.is_secret(text)):
+        # A link can have a secret file's name, or lead to one.
+        spellings = (real,) if real.endswith("/" + text) else (real, text)
+        if reads and any(map(self.is_secret, spellings)):
             raise Refused(
                 "secret_file",
                 f"{quoted(text)} is a secret file, which a command may not read. Leave it out, "

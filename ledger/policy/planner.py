@@ -46,7 +46,7 @@ class Planner:
         """`fed` says that its input is a pipe or a file, which only one pipeline can have."""
         if fed and sum(not _is_builtin(pipeline.commands[0]) for pipeline in script) > 1:
             raise _shared_input()
-        shell.variables["?"] = UNKNOWN
+        shell.is_planning = True
         for pipeline in script:
             forks = len(pipeline.commands) > 1 or pipeline.after == "||"
             for index, command in enumerate(pipeline.commands):

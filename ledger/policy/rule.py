@@ -83,7 +83,7 @@ class Rule(Struct, frozen=True, kw_only=True):
             files = files[1:]
         if self.operands:
             reading.paths += [(file, self.operands) for file in files]
-        for name, value in dict.fromkeys(parsed.options):
+        for name, value in parsed.options:
             if _is_among(name, self.lists):
                 return project_code(argv, f"`{name}` reads files that the command does not name")
             if _is_among(name, self.writes):
@@ -92,7 +92,8 @@ class Rule(Struct, frozen=True, kw_only=True):
                 reading.kind, reading.why = "long", f"`{name}` waits for more"
             elif _is_among(name, self.follows):
                 # With `any_option`, what look like operands may all be the options' values.
-                reading.follows = [*files, "."] if self.any_option or not files else files
+                roots = files if files and not self.any_option else None
+                reading.follows = reading.follows or roots or [*files, "."]
             elif _is_among(name, self.picks) and not value.startswith(("!", "/")):
                 reading.paths.append((value.rstrip("*"), "list"))
         if self.refine:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct, field, structs
 
-from ledger.policy.tree import Refused, Text, Variable, Word
+from ledger.policy.tree import UNKNOWN, Refused, Text, Variable, Word
 from ledger.policy.work import Work
 
 _BLANKS = re.compile(r"[ \t\n]+")
@@ -27,6 +27,7 @@ class Shell(Struct):
     virtualenv: str = ""
     # -N for death by signal N.
     status: int = 0
+    is_planning: bool = False
     # Shared with every copy.
     work: Work = field(default_factory=Work)
 
@@ -50,7 +51,7 @@ class Shell(Struct):
             value = self.arguments[int(name)] if int(name) < len(self.arguments) else None
         else:
             value = {
-                "?": str(as_shell_status(self.status)),
+                "?": UNKNOWN if self.is_planning else str(as_shell_status(self.status)),
                 "#": str(len(self.arguments) - 1),
                 "@": " ".join(self.arguments[1:]) if name == "@" else "",
                 "PWD": self.cwd,
