@@ -18,6 +18,7 @@ _SHOWN = {
     "stopping": "running",
 }
 # For a plan that closed without an outcome: its built-in reason code and what that means.
+# The sentences are part of the format, since receipts and bundles carry them.
 _ENDINGS: dict[type, tuple[str, str]] = {
     e.ApprovalDenied: ("approval_denied", "Denied"),
     e.ApprovalExpired: ("approval_expired", "The approval was not given, or not used, in time"),

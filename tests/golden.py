@@ -1,0 +1,139 @@
+"""Writes a golden ledger: `python -m tests.golden fixtures/ledger-format-N`.
+
+A released fixture is never written again: it stands for what users have stored.
+"""
+
+import itertools
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ledger import commands as c
+from ledger import grants, sessions, upkeep
+from ledger.bodies import Origin, SettingsInForce
+from ledger.events import SettingsRecorded
+from ledger.ids import new_id
+from ledger.lifecycle import Plan
+from ledger.output import Captured, Changes, FolderChanges, Output
+from ledger.story import Story
+from ledger.version import VERSION
+from ledger.writer import Writer
+from tests.ledger.samples import (
+    AGENT,
+    APPROVAL_TIMEOUT_MS,
+    PERSON,
+    WORKSPACE,
+    add_plan,
+    add_run,
+    finish,
+    propose,
+    start,
+)
+from tests.support import term_mcp
+
+KEPT_FILES = ("ledger.db", "checkpoint", "signing.key", "receipt.key")
+FIRST_MS = 1_798_761_600_000
+
+
+def steps(transaction, story, *commands):
+    for command in commands:
+        story = transaction.apply(story, command)
+    return story
+
+
+def approval_id(story):
+    return story.plan.request.approval_id
+
+
+def opening(t, engine, session):
+    terms = SettingsRecorded(release=VERSION, mode="confirm", allow_network=False, sandbox="full")
+    in_force = SettingsInForce(settings={"COMMAND_TIMEOUT": "20", "SANDBOX": "auto"})
+    t.append(engine, 0, [(terms, in_force)])
+    # Enough for the tree to have a stored node.
+    for number in range(40):
+        add_run(t, engine, f"cat {number}.txt", session=session)
+    upkeep.prune(t, t.size, PERSON)
+    upkeep.erase(t, add_run(t, engine, "echo erase-me", session=session).plan.id, PERSON)
+
+
+def runs(t, engine, session):
+    read = add_run(t, engine, "cat café caf\udce9", b"caf\xe9\0\n", session=session, why="Compare")
+    sessions.record_receipt_read(t, session, AGENT, WORKSPACE, read.plan.id)
+    changes = Changes(
+        created=("a.o",),
+        modified=("Makefile",),
+        deleted=("old",),
+        folders=(FolderChanges("build", 2000, 0, 0),),
+        counts=(2001, 1, 1),
+        overlapped=True,
+    )
+    add_run(t, engine, "make all", changes=changes, session=session)
+    output = Output(Captured(b"head\n", 5000, b"tail\n"), Captured(b"FAILED\n"))
+    end = finish(engine, status="failed", exit_code=1)
+    end = replace(
+        end,
+        output=output,
+        summary=replace(end.summary, truncated=True),
+        outcome=replace(end.outcome, stdout=output.stdout.digest(), stderr=output.stderr.digest()),
+    )
+    step = propose("cat big.log", session_id=session.id, engine=engine)
+    origin = Origin(recipe_id="analyze-logs", recipe_sha256="ab" * 32)
+    step = replace(step, intent=replace(step.intent, origin=origin))
+    steps(t, Story(Plan(new_id())), step, start(engine), end)
+    stopped = finish(engine, status="cancelled", exit_code=-15)
+    stopped = replace(stopped, summary=replace(stopped.summary, signal=15))
+    controls = c.Pause(PERSON), c.Resume(PERSON), c.Cancel(PERSON, "Enough")
+    steps(t, add_plan(t, engine, "tail log", session=session), start(engine), *controls, stopped)
+    steps(t, add_plan(t, engine, "du .", session=session), start(engine), c.Lose())
+    add_plan(t, engine, "sudo id", "block", session=session)
+
+
+def approvals(t, engine, session):
+    def asking(command):
+        return add_plan(t, engine, command, "ask", session=session)
+
+    def proposal(command):
+        return propose(command, "ask", session_id=session.id, engine=engine)
+
+    story = asking("rm -r src")
+    declined = c.LeaveUnanswered(
+        c.Caller("elicitation", AGENT.actor), approval_id(story), "decline"
+    )
+    story = steps(t, story, declined, proposal("rm -r build"))
+    steps(t, story, c.Deny(PERSON, approval_id(story), "Use make clean"))
+    steps(t, asking("touch a"), c.Cancel(AGENT))
+    story = asking("npm test")
+    story = grants.approve(t, story.plan.id, c.Approve(PERSON, approval_id(story)), 3_600_000)
+    steps(t, story, start(engine), finish(engine))
+    again = proposal("npm test")
+    grant = grants.find(t, again.terms, again.draft, again.ruling)
+    steps(t, Story(Plan(new_id())), replace(again, remembered=grant), start(engine), finish(engine))
+    grants.revoke(t, grant[0].stream, PERSON)
+    return asking("touch late")
+
+
+def write(target):
+    clock, session = itertools.count(FIRST_MS, APPROVAL_TIMEOUT_MS), sessions.Session.mint()
+    target.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch) / "home"
+        with Writer(home, lambda: next(clock)) as writer:
+            writer.transact(lambda t: opening(t, writer.id, session))
+            writer.transact(lambda t: runs(t, writer.id, session))
+            late = writer.transact(lambda t: approvals(t, writer.id, session))
+            writer.transact(lambda t: t.act(late.plan.id, c.Expire()))
+            writer.transact(lambda t: add_plan(t, writer.id, "cat README.md", session=session))
+            upkeep.compact(writer)
+        for name in KEPT_FILES:
+            shutil.copy(home / name, target)
+        for name, form in (("receipts.jsonl", "receipts"), ("bundle.jsonl", "bundle")):
+            term_mcp(
+                "export", "--format", form, "-o", target / name, TERM_MCP_HOME=home
+            ).check_returncode()
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]).resolve())

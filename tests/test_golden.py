@@ -1,0 +1,58 @@
+"""What an earlier release stored must open, whole, in this one."""
+
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+
+from ledger.codec import TYPES, type_name
+from ledger.reader import Reader
+from tests.golden import KEPT_FILES
+from tests.support import ROOT, term_mcp
+
+GOLDEN = ROOT / "fixtures" / "ledger-format-1"
+
+
+@pytest.fixture(autouse=True)
+def copy(home):
+    home.mkdir(mode=0o700)
+    for name in KEPT_FILES:
+        shutil.copy(GOLDEN / name, home)
+
+
+def stdout(*arguments):
+    result = term_mcp(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_it_holds_every_event_type(home):
+    with closing(Reader.open(home)) as reader:
+        assert {type_name(event.public) for event in reader.events(0, reader.size())} == set(TYPES)
+
+
+def test_it_verifies_and_replays():
+    assert json.loads(stdout("ledger", "verify", "--json"))["unsigned"] == 0
+    plans = [json.loads(line) for line in stdout("ledger", "replay", "--json").splitlines()]
+    assert [plan["status"] for plan in plans[41:]] == [
+        *("succeeded", "succeeded", "failed", "cancelled", "lost", "blocked"),
+        *("denied", "cancelled", "succeeded", "succeeded", "expired", "planned"),
+    ]
+    timeline = stdout("ledger", "replay")
+    assert "cat café caf\\xe9" in timeline and "Use make clean" in timeline
+    assert "erase-me" not in timeline
+
+
+def test_its_receipts_are_the_same_to_the_byte():
+    assert stdout("export") == (GOLDEN / "receipts.jsonl").read_text()
+
+
+def test_its_bundle_still_verifies():
+    assert "complete" in stdout("verify", GOLDEN / "bundle.jsonl").lower()
+
+
+def test_it_takes_new_events_and_still_extends_its_checkpoint(workspace):
+    assert stdout("run", "cat README.md") == "# Sample\nhello\n"
+    stdout("ledger", "verify", "--against", GOLDEN / "checkpoint")
+    assert stdout("export").startswith((GOLDEN / "receipts.jsonl").read_text())
