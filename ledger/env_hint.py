@@ -16,7 +16,7 @@ _COMMON_NAMES = frozenset(
         "SESSION_TIMEOUT", "RATE_LIMIT_PER_MINUTE", "AUDIT_LOG",
     }
 )  # fmt: skip
-_ASSIGNED_NAME = re.compile(r"^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", re.MULTILINE)
+_ASSIGNED_NAME = re.compile(r"^[ \t]*(?:EXPORT[ \t]+)?(\w+)[ \t]*=", re.MULTILINE)
 
 
 def env_file_hint(settings: Settings) -> str | None:

@@ -14,6 +14,7 @@ from ledger.text import original
 from projections.filters import Filters
 from projections.history import History
 from projections.receipts import receipt_for
+from projections.status import shown_status
 from projections.times import duration_ms
 from transport.console import views
 from transport.console.visit import Visit
@@ -74,9 +75,10 @@ async def receipt(visit: Visit) -> object:
     )
 
 
-async def execute(visit: Visit) -> None:
+async def execute(visit: Visit) -> object:
     # Whoever asks, this server runs only what belongs to its own workspace.
-    await visit.engine.follow(await visit.engine.story(visit.id), visit.caller, 0)
+    story = await visit.engine.follow(await visit.engine.story(visit.id), visit.caller, 0)
+    return {"status": shown_status(story.plan)}
 
 
 async def pause(visit: Visit) -> None:

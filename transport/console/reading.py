@@ -1,12 +1,12 @@
 """Reads of the ledger that may take long. Each has a thread, and ends once nobody waits for it."""
 
+import asyncio
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
-
-from starlette.concurrency import run_in_threadpool
 
 from ledger.codec import Event
 from ledger.reader import Reader
@@ -39,14 +39,23 @@ class _StoppableReader(Reader):
 async def in_thread(work: Callable[[Progress], T]) -> T:
     """Once this is cancelled, the work's next report of progress raises."""
     abandoned = threading.Event()
+    result: Future[T] = Future()
 
     def progress(done: int, total: int) -> None:
         if abandoned.is_set():
             raise _Abandoned
 
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work(progress))
+            except Exception as error:
+                result.set_exception(error)
+
+    # Not from a pool, whose threads hold up the exit even while they wait for a lock.
+    threading.Thread(target=run, daemon=True).start()
     try:
-        # Unlike asyncio's own threads, these do not hold up the exit.
-        return await run_in_threadpool(work, progress)
+        return await asyncio.wrap_future(result)
     finally:
         abandoned.set()
 

@@ -12,7 +12,7 @@ from ledger.text import visible, without_terminal_escapes
 from projections import narrative
 from projections.receipts import Receipt
 from projections.review import review, review_lines
-from projections.status import reasons, shown_status
+from projections.status import ending_reasons, reasons, shown_status
 
 ERASED = "(erased)"
 # Of each stream, until the user asks for all of it.
@@ -83,12 +83,14 @@ def approval_request(story: Story) -> dict[str, object]:
 def whole_plan(story: Story, receipt: Receipt | None) -> dict[str, object]:
     plan = story.plan
     draft = story.private(plan.terms)
+    # By then "a person must approve it" would mislead. The events still tell what policy said.
+    is_past_policy = plan.start or plan.request
     return {
         "id": plan.id,
         "status": shown_status(plan),
         "command": plain(draft.command) if draft else ERASED,
         "steps": _steps(story, receipt),
-        "reasons": list(map(visible, reasons(story))),
+        "reasons": list(map(visible, ending_reasons(story) if is_past_policy else reasons(story))),
         "review": approval_request(story) if plan.status == "pending" else None,
         "files_changed": plan.end.files_changed if isinstance(plan.end, e.RunFinished) else None,
         "signature": receipt and receipt.signature,

@@ -72,20 +72,19 @@ async def listen(
 class _BoundedProtocol(HttpToolsProtocol):
     """httptools itself would buffer a request line or headers of any size."""
 
-    # None while a body is arriving.
-    _head_bytes: int | None = 0
+    # Since the last headers or piece of a body, so that trailers count too.
+    _head_bytes = 0
 
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        self._head_bytes += len(data)
         super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes = 0
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
+    def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_message_complete()
+        super().on_body(body)

@@ -2,14 +2,52 @@
 
 import { stream } from "./api.js";
 import { fill, h, show } from "./dom.js";
-import { button, empty, loading, problem, textInput } from "./widgets.js";
+import { button, empty, loading, onEnter, problem, textInput } from "./widgets.js";
 
 const FENCE = /^[ \t]*```.*\n?/m;
+const PROMISE =
+  "DeepSeek gets only what you type or attach, with secrets redacted. It cannot run anything.";
+
+function formatted(text, onCopy) {
+  const blocks = text.split(FENCE).map((block) => block.trim());
+  return blocks.map((block, place) => {
+    if (place % 2 === 0) return block && h("p", block);
+    // Half a command is not worth copying.
+    const copy =
+      place < blocks.length - 1 && button("Copy to the command box", () => onCopy(block));
+    return h("div.suggestion", h("pre", block), copy);
+  });
+}
+
+/** Shows the answer in `said` as it comes, and returns it. */
+async function listen(messages, signal, said, onCopy) {
+  const [words, state] = [h("div"), h("div")];
+  let answer = "";
+  function note(node) {
+    fill(state, node);
+    state.scrollIntoView({ block: "nearest" });
+  }
+  said.append(words, state);
+  note(loading("Asking…"));
+  try {
+    for await (const { kind, text } of stream("advisor", { messages }, signal)) {
+      if (kind === "text") fill(words, formatted((answer += text), onCopy));
+      note(kind !== "text" && (kind === "waiting" ? loading(text) : problem(text)));
+    }
+    state.querySelector(".loading")?.remove();
+  } catch (error) {
+    note(signal.aborted ? h("p.hint", "Stopped.") : problem(error.message));
+  }
+  return answer;
+}
 
 export function advisorPanel(server, useCommand) {
   const log = h("div.log", { role: "log" });
   const attached = h("div");
-  const question = textInput({ rows: 3, "aria-label": "Question", placeholder: "Ask about a command or an error" }, "textarea");
+  const question = textInput(
+    { rows: 3, "aria-label": "Question", placeholder: "Ask about a command or an error" },
+    "textarea",
+  );
   const ask = button("Ask", send, { kind: "primary" });
   const stop = button("Stop", () => asking.abort(), { hidden: true });
   const node = h(
@@ -19,7 +57,11 @@ export function advisorPanel(server, useCommand) {
       "header.row",
       h("h2", "Advisor"),
       h("span.hint", server.advisor),
-      h("div.row.end", button("Clear", clear, { kind: "quiet" }), button("Hide", toggle, { kind: "quiet" })),
+      h(
+        "div.row.end",
+        button("Clear", clear, { kind: "quiet" }),
+        button("Hide", toggle, { kind: "quiet" }),
+      ),
     ),
     log,
     h("div.stack", attached, question, h("div.row", ask, stop)),
@@ -36,71 +78,47 @@ export function advisorPanel(server, useCommand) {
   function clear() {
     asking?.abort();
     messages = [];
-    const promise = "DeepSeek gets only what you type or attach, with secrets redacted. It cannot run anything.";
-    fill(log, empty("Ask for a command or an explanation", promise));
+    fill(log, empty("Ask for a command or an explanation", PROMISE));
   }
 
   function attach(text) {
     attachment = text;
     const remove = button("Remove", () => attach(""), { kind: "quiet" });
-    show(attached, text, () => h("div.attachment", h("div.row", h("h3", "Attached"), remove), h("pre", text)));
+    show(attached, text, () =>
+      h("div.attachment", h("div.row", h("h3", "Attached"), remove), h("pre", text)),
+    );
     node.hidden = false;
     question.focus();
   }
 
-  function formatted(text) {
-    const blocks = text.split(FENCE);
-    const suggestion = (code) => () => {
-      // On a narrow screen the panel covers the box.
-      node.hidden = getComputedStyle(node).position === "absolute";
-      useCommand(code);
-    };
-    return blocks.map((block, place) => {
-      const content = block.trim();
-      if (place % 2 === 0) return content && h("p", content);
-      // Half a command is not worth copying.
-      const copy = place < blocks.length - 1 && button("Copy to the command box", suggestion(content));
-      return h("div.suggestion", h("pre", content), copy);
-    });
+  function copy(command) {
+    // On a narrow screen the panel covers the box.
+    node.hidden = getComputedStyle(node).position === "absolute";
+    useCommand(command);
   }
 
   async function send() {
     if (!question.value.trim()) return;
     const [typed, withIt] = [question.value, attachment];
     const mine = { role: "user", content: withIt ? `${typed}\n\nAttached:\n${withIt}` : typed };
-    const [words, state] = [h("div"), h("div", loading("Asking…"))];
+    const said = h("div.said");
     log.querySelector(".empty")?.remove();
-    log.append(h("div.said.mine", mine.content), h("div.said", words, state));
+    log.append(h("div.said.mine", mine.content), said);
     question.value = "";
     attach("");
     asking = new AbortController();
     stop.hidden = false;
-    const answer = await listen([...messages, mine], words, state);
+    const answer = await listen([...messages, mine], asking.signal, said, copy);
     stop.hidden = true;
-    if (answer && words.isConnected) messages.push(mine, { role: "assistant", content: answer });
-    else if (words.isConnected && !question.value) (question.value = typed), attach(withIt);
-  }
-
-  async function listen(conversation, words, state) {
-    let answer = "";
-    try {
-      for await (const { kind, text } of stream("advisor", { messages: conversation }, asking.signal)) {
-        if (kind === "text") fill(words, formatted((answer += text)));
-        fill(state, kind !== "text" && (kind === "waiting" ? loading(text) : problem(text)));
-        log.scrollTop = log.scrollHeight;
-      }
-      state.querySelector(".loading")?.remove();
-    } catch (error) {
-      fill(state, asking.signal.aborted ? h("p.hint", "Stopped.") : problem(error.message));
+    if (!said.isConnected) return;
+    if (answer) messages.push(mine, { role: "assistant", content: answer });
+    else if (!question.value) {
+      question.value = typed;
+      attach(withIt);
     }
-    return answer;
   }
 
-  question.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    ask.click();
-  };
+  onEnter(question, () => ask.click());
   clear();
   return { node, toggle, attach };
 }

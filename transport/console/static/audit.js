@@ -7,7 +7,8 @@ import { badge, button, count, dialog, loading, problem, textInput, time } from 
 
 function verdict({ running, result, size }) {
   if (running || !result) return loading(`Verifying ${count(size, "event")}…`);
-  if (result.error) return h("p", { role: "alert" }, h("span.badge.bad", "Verification failed"), " ", result.error);
+  if (result.error)
+    return h("p", { role: "alert" }, h("span.badge.bad", "Verification failed"), " ", result.error);
   const newer = size - result.events;
   return h(
     "p",
@@ -26,23 +27,40 @@ function exportDialog(filters) {
   const save = (extra, name) => () => download(`bundle?${query({ ...filters, ...extra })}`, name);
   dialog(
     "Export a bundle",
-    h("p", `It holds ${scope}, with proofs. Anyone can check it with `, h("code", "term-mcp verify"), "."),
-    h("p.hint", "A share-safe bundle leaves out commands, paths, names and output, and still verifies."),
+    h(
+      "p",
+      `It holds ${scope}, with proofs. Anyone can check it with `,
+      h("code", "term-mcp verify"),
+      ".",
+    ),
+    h(
+      "p.hint",
+      "A share-safe bundle leaves out commands, paths, names and output, and still verifies.",
+    ),
     h(
       "div.row",
-      button("Share-safe bundle", save({ share_safe: 1 }, "share-safe-bundle.jsonl"), { kind: "save.primary" }),
+      button("Share-safe bundle", save({ share_safe: 1 }, "share-safe-bundle.jsonl"), {
+        kind: "save.primary",
+      }),
       button("Full bundle", save({}, "bundle.jsonl"), { kind: "save" }),
     ),
   );
 }
 
 function receiptDialog() {
-  const text = textInput({ rows: 8, "aria-label": "Receipt", placeholder: "Paste one receipt, or one a line" }, "textarea");
+  const text = textInput(
+    { rows: 8, "aria-label": "Receipt", placeholder: "Paste one receipt, or one a line" },
+    "textarea",
+  );
   const results = h("div.stack", { role: "status" });
   const line = ({ error, status, command }) =>
     error
       ? problem(error)
-      : h("div.notice.good", h("p", "Valid: this ledger's key signed it."), h("p", badge(status), " ", h("code", command)));
+      : h(
+          "div.notice.good",
+          h("p", "Valid: this ledger's key signed it."),
+          h("p", badge(status), " ", h("code", command)),
+        );
   async function check() {
     try {
       fill(results, (await post("receipts/check", { text: text.value })).map(line));
@@ -51,7 +69,12 @@ function receiptDialog() {
     }
   }
   text.oninput = () => fill(results);
-  dialog("Check a receipt", text, h("div.row", button("Check", check, { kind: "primary" })), results);
+  dialog(
+    "Check a receipt",
+    text,
+    h("div.row", button("Check", check, { kind: "primary" })),
+    results,
+  );
   text.focus();
 }
 

@@ -37,8 +37,11 @@ function draw(made, onPick) {
   const column = (bar) => {
     const tones = Object.keys(SERIES).filter((tone) => bar[tone]);
     const title = `${label(bar)}: ${tones.map((tone) => `${bar[tone]} ${SERIES[tone]}`).join(", ") || "none"}`;
-    const onclick = () => onPick(new Date(bar.fromMs).toISOString(), new Date(bar.toMs).toISOString());
-    const pieces = tones.map((tone) => h(`span.${tone}`, { style: `height: ${(100 * bar[tone]) / most}%` }));
+    const onclick = () =>
+      onPick(new Date(bar.fromMs).toISOString(), new Date(bar.toMs).toISOString());
+    const pieces = tones.map((tone) =>
+      h(`span.${tone}`, { style: `height: ${(100 * bar[tone]) / most}%` }),
+    );
     return h("button.column", { title, tabIndex: -1, disabled: !bar.total, onclick }, pieces);
   };
   const ticks = [made[0], made[made.length / 2], made.at(-1)].map((bar) => h("span", label(bar)));
@@ -47,7 +50,11 @@ function draw(made, onPick) {
 
 export function activityChart(onPick) {
   const [legend, plot] = [h("div.row.legend"), h("div.plot")];
-  const range = select("Period", Object.keys(RANGES).map((name) => [name, name]), () => feed.load());
+  const range = select(
+    "Period",
+    Object.keys(RANGES).map((name) => [name, name]),
+    () => feed.load(),
+  );
   const node = h("section.card.chart", h("header.row", h("h2", "Activity"), legend, range), plot);
 
   function render({ hours, now_ms: nowMs }) {
@@ -57,7 +64,9 @@ export function activityChart(onPick) {
     fill(
       legend,
       h("span", count(sum("total"), "plan")),
-      keys.map(([tone, name]) => h("span", h(`span.dot.${tone}`), `${sum(tone).toLocaleString()} ${name}`)),
+      keys.map(([tone, name]) =>
+        h("span", h(`span.dot.${tone}`), `${sum(tone).toLocaleString()} ${name}`),
+      ),
     );
     show(plot, made, () => draw(made, onPick));
   }

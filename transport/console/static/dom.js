@@ -32,13 +32,15 @@ export function show(node, data, build) {
 
 /** Keeps one child for each item, by `id`. Returns whether any that stayed was displaced. */
 export function showList(parent, items, build) {
-  const old = new Map([...parent.children].map((node, place) => [node.dataset.id, { node, place }]));
+  const old = new Map(
+    [...parent.children].map((node, place) => [node.dataset.id, { node, place }]),
+  );
   const focused = parent.contains(document.activeElement) && document.activeElement.dataset.id;
   let displaced = false;
   const nodes = items.map((item, place) => {
     const mark = JSON.stringify(item);
     const before = old.get(item.id);
-    displaced ||= before ? before.place !== place : place < old.size;
+    displaced ||= Boolean(before) && before.place !== place;
     if (before && shown.get(before.node) === mark) return before.node;
     const node = build(item);
     node.dataset.id = item.id;

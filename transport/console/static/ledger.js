@@ -19,12 +19,19 @@ const MORE_FILTERS = {
 function filterForm(server, onChange) {
   const statuses = [["", "Any status"], ...ui.STATUSES.map((name) => [name, ui.words(name)])];
   const inputs = {
-    grep: ui.textInput({ type: "search", "aria-label": "Search", placeholder: "Search commands and intents" }),
+    grep: ui.textInput({
+      type: "search",
+      "aria-label": "Search",
+      placeholder: "Search",
+      title: "A regular expression, sought in commands and intents",
+    }),
     status: ui.select("Status", statuses),
   };
   const more = Object.entries(MORE_FILTERS)
     .filter(([name]) => name !== "workspace" || server.role === "operator")
-    .map(([name, [label, placeholder]]) => ui.field(label, (inputs[name] = ui.textInput({ placeholder }))));
+    .map(([name, [label, placeholder]]) =>
+      ui.field(label, (inputs[name] = ui.textInput({ placeholder }))),
+    );
   const details = h("details", h("summary", "More filters"), h("div.fields", more));
   let timer;
   function oninput() {
@@ -36,7 +43,8 @@ function filterForm(server, onChange) {
   return {
     node,
     search: inputs.grep,
-    values: () => Object.fromEntries(Object.entries(inputs).map(([name, { value }]) => [name, value.trim()])),
+    values: () =>
+      Object.fromEntries(Object.entries(inputs).map(([name, { value }]) => [name, value.trim()])),
     set(values) {
       for (const [name, value] of Object.entries(values)) inputs[name].value = value;
       details.open = true;
@@ -46,7 +54,10 @@ function filterForm(server, onChange) {
 }
 
 function planRow(row) {
-  const outcome = [row.exit_code && `exit ${row.exit_code}`, row.files_changed && ui.count(row.files_changed, "file")];
+  const outcome = [
+    row.exit_code && `exit ${row.exit_code}`,
+    row.files_changed && ui.count(row.files_changed, "file"),
+  ];
   return h(
     "a.entry",
     { href: `#ledger/${row.id}` },
@@ -54,7 +65,11 @@ function planRow(row) {
     ui.badge(row.status),
     h("code", row.command),
     h("span.outcome", outcome.filter(Boolean).join(", ")),
-    h("span.who", { title: `${row.actor}\n${row.workspace}` }, `${row.workspace.split("/").pop()} · ${row.channel}`),
+    h(
+      "span.who",
+      { title: `${row.actor}\n${row.workspace}` },
+      `${row.workspace.split("/").pop()} · ${row.channel}`,
+    ),
     h("span.took", row.duration_ms !== null && ui.duration(row.duration_ms)),
   );
 }
@@ -63,9 +78,21 @@ export function ledgerView(server, advisor) {
   const [state, rows, pager] = [h("div"), h("div.entries"), h("div.row.pager")];
   const filters = filterForm(server, () => turnTo([]));
   const chart = activityChart((since, until) => filters.set({ since, until }));
-  const timeline = h("section.card.timeline", { "aria-label": "Timeline" }, filters.node, state, rows, pager);
+  const timeline = h(
+    "section.card.timeline",
+    { "aria-label": "Timeline" },
+    filters.node,
+    state,
+    rows,
+    pager,
+  );
   const panel = planPanel(server, advisor);
-  const detail = h("div.detail", { hidden: true }, h("a.back", { href: "#ledger" }, "← Close"), panel.node);
+  const detail = h(
+    "div.detail",
+    { hidden: true },
+    h("a.back", { href: "#ledger" }, "← Close"),
+    panel.node,
+  );
   const audit = server.role === "operator" && auditBar(filters.values);
   const node = h("div.view.ledger", h("div.stack.overview", audit, chart.node, timeline), detail);
   const feed = new Feed(timeline, render, onError, 1000);
@@ -76,21 +103,29 @@ export function ledgerView(server, advisor) {
   function turnTo(pages) {
     trail = pages;
     timeline.ariaBusy = "true";
-    if (!rows.children.length) fill(state, ui.loading("Reading the ledger. A large one is indexed first."));
+    if (!rows.children.length)
+      fill(state, ui.loading("Reading the ledger. A large one is indexed first."));
     feed.load(`plans?${query({ ...filters.values(), before: trail.at(-1) })}`);
   }
 
   function onError(error) {
     timeline.ariaBusy = null;
     fill(state, ui.problem(error.message));
-    if (error.status === 400) showList(rows, []), show(pager, null);
+    // The rows on screen belong to the filters before these.
+    if (error.status === 400) {
+      showList(rows, []);
+      show(pager, null);
+    }
   }
 
   function render({ plans, older }) {
     timeline.ariaBusy = null;
     const nothing = Object.values(filters.values()).some(Boolean)
       ? ui.empty("No plan matches", "Loosen or clear a filter.")
-      : ui.empty("Nothing is recorded yet", "Every command appears here, whether it ran or was refused.");
+      : ui.empty(
+          "Nothing is recorded yet",
+          "Every command appears here, whether it ran or was refused.",
+        );
     fill(state, !plans.length && nothing);
     showList(rows, plans, planRow);
     mark();
@@ -111,17 +146,20 @@ export function ledgerView(server, advisor) {
     node.classList.toggle("split", Boolean(id));
     if (id) panel.open(id);
     mark();
+    if (id) detail.scrollIntoView({ block: "nearest" });
   }
 
-  function onKey(key) {
-    if (key === "/") return filters.search.select(), true;
-    if (key === "Escape") return (location.hash = "ledger");
-    if (key !== "j" && key !== "k") return ui.press(pager, key) || (chosen && ui.press(panel.node, key));
-    const row = stepFocus(rows, key === "j" ? 1 : -1);
+  function step(by) {
+    const row = stepFocus(rows, by);
     if (row && chosen) location.replace(row.href);
-    return true;
   }
 
+  const keys = {
+    "/": () => filters.search.select(),
+    Escape: () => (location.hash = "ledger"),
+    j: () => step(1),
+    k: () => step(-1),
+  };
   turnTo([]);
-  return { node, enter, onKey };
+  return { node, enter, keys, keyScopes: () => [pager, chosen && panel.node] };
 }

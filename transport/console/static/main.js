@@ -1,13 +1,14 @@
 import { advisorPanel } from "./advisor.js";
 import { get, token } from "./api.js";
 import { approvalsView } from "./approvals.js";
-import { fill, h } from "./dom.js";
+import { fill, h, show } from "./dom.js";
 import { ledgerView } from "./ledger.js";
 import { follow, wakeFeeds } from "./live.js";
 import { runView } from "./run.js";
 import { signIn } from "./signin.js";
-import { button, dialog, facts, press, problem } from "./widgets.js";
+import { button, dialog, facts, problem } from "./widgets.js";
 
+const LOST = "The connection to the server was lost, so this may be out of date. Reconnecting…";
 const KEYS = [
   ["1 2 3", "Run, Approvals, Ledger"],
   ["/", "The command box, or the ledger's search"],
@@ -15,6 +16,7 @@ const KEYS = [
   ["j k", "The next or the previous approval or plan"],
   ["a r d", "Approve, remember or deny the request that has the focus"],
   ["e p x", "Execute, pause or resume, cancel the plan on screen"],
+  ["[ ]", "A newer or an older page of the ledger"],
   ["i", "The advisor"],
   ["t", "Light or dark"],
   ["Esc", "Leave a field, or close a plan"],
@@ -47,27 +49,29 @@ function describe(server) {
   ];
 }
 
-function onKey(event, top, views, current) {
-  const isTyping = event.target.matches("input, textarea, select");
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("dialog")) return;
-  if (isTyping) return event.key === "Escape" && event.target.blur();
+function onKey(event, top, views) {
+  const { key, target } = event;
+  if (event.ctrlKey || event.metaKey || event.altKey || target.closest("dialog")) return;
+  if (target.matches("input, textarea, select")) {
+    if (key === "Escape") target.blur();
+    return;
+  }
   // A held key may move through a list, but never answers twice.
-  if (event.repeat && !"jk".includes(event.key)) return;
-  const name = Object.keys(views)[event.key - 1];
-  if (name) location.hash = name;
-  else if (current.onKey(event.key) || press(top, event.key)) event.preventDefault();
-  else if (event.key === "/" && (location.hash = "run")) event.preventDefault();
+  if (event.repeat && !"jk".includes(key)) return;
+  const view = Object.values(views).find(({ node }) => !node.hidden);
+  const shortcut = [...view.keyScopes(), top]
+    .flatMap((scope) => (scope ? [...scope.querySelectorAll("button[data-key]")] : []))
+    .find((node) => node.dataset.key === key);
+  const named = Object.keys(views)[key - 1];
+  if (named) location.hash = named;
+  else if (view.keys[key]) view.keys[key]();
+  else if (shortcut) shortcut.click();
+  else if (key === "/") views.run.keys[key]();
+  else return;
+  event.preventDefault();
 }
 
-async function start(server) {
-  document.body.dataset.role = server.role;
-  const useCommand = (command) => views.run.use(command);
-  const advisor = server.advisor && advisorPanel(server, useCommand);
-  const views = {
-    run: runView(server, advisor),
-    approvals: approvalsView(server),
-    ledger: ledgerView(server, advisor),
-  };
+function topBar(server, advisor) {
   const waiting = h("span.count", { hidden: true });
   const tabs = {
     run: h("a", { href: "#run" }, "Run"),
@@ -85,42 +89,61 @@ async function start(server) {
   const brand = h("span.brand", h("img", { src: "static/icon.svg", alt: "" }), "term-mcp");
   const terms = h("dl.terms", { "aria-label": "Settings in force" }, describe(server));
   const trouble = h("div");
-  const top = h("header.top", h("div.bar", brand, h("nav", Object.values(tabs)), tools), terms);
-  top.append(trouble);
-  const main = h("main", Object.values(views).map((view) => view.node));
-  fill(document.body, top, h("div.columns", main, advisor?.node));
-
-  let current;
-  function route() {
-    const [given, id] = location.hash.slice(1).split("/");
-    const name = Object.hasOwn(views, given) ? given : "run";
-    for (const other of Object.keys(views)) {
-      views[other].node.hidden = other !== name;
-      tabs[other].ariaCurrent = other === name ? "page" : null;
-    }
-    current = views[name];
-    current.enter?.(id && encodeURIComponent(id));
-    wakeFeeds();
-  }
-  addEventListener("hashchange", route);
-  addEventListener("keydown", (event) => void onKey(event, top, views, current));
-  route();
-
-  await follow({
-    // The server may have come back with other settings.
-    onConnect: async () => JSON.stringify(await get("server")) === JSON.stringify(server) || location.reload(),
+  return {
+    node: h(
+      "header.top",
+      h("div.bar", brand, h("nav", Object.values(tabs)), tools),
+      terms,
+      trouble,
+    ),
+    tabs,
     onBeat(beat) {
-      fill(trouble, beat.problem && problem(beat.problem));
+      show(trouble, beat.problem, problem);
       document.title = beat.waiting ? `(${beat.waiting}) term-mcp` : "term-mcp";
       waiting.hidden = !beat.waiting;
       waiting.textContent = beat.waiting;
     },
     onLoss() {
-      const text = "The connection to the server was lost, so this may be out of date. Reconnecting…";
-      fill(trouble, h("p.notice.wait", { role: "status" }, text));
+      show(trouble, LOST, () => h("p.notice.wait", { role: "status" }, LOST));
       document.title = "(offline) term-mcp";
     },
-  });
+  };
+}
+
+async function start(server) {
+  const advisor = server.advisor && advisorPanel(server, (command) => views.run.use(command));
+  const views = {
+    run: runView(server, advisor),
+    approvals: approvalsView(server),
+    ledger: ledgerView(server, advisor),
+  };
+  const top = topBar(server, advisor);
+  const main = h(
+    "main",
+    Object.values(views).map((view) => view.node),
+  );
+  document.body.dataset.role = server.role;
+  fill(document.body, top.node, h("div.columns", main, advisor?.node));
+
+  function route() {
+    const [given, id] = location.hash.slice(1).split("/");
+    const name = Object.hasOwn(views, given) ? given : "run";
+    for (const other of Object.keys(views)) {
+      views[other].node.hidden = other !== name;
+      top.tabs[other].ariaCurrent = other === name ? "page" : null;
+    }
+    views[name].enter?.(/^[\w-]+$/.exec(id ?? "")?.[0]);
+    wakeFeeds();
+  }
+  addEventListener("hashchange", route);
+  addEventListener("keydown", (event) => onKey(event, top.node, views));
+  route();
+
+  async function onConnect() {
+    // The server may have come back with other settings.
+    if (JSON.stringify(await get("server")) !== JSON.stringify(server)) location.reload();
+  }
+  await follow({ onConnect, onBeat: top.onBeat, onLoss: top.onLoss });
   location.reload();
 }
 

@@ -6,7 +6,9 @@ import { fill, h, show } from "./dom.js";
 import { Feed } from "./live.js";
 import { badge, button, count, facts, loading, problem, time, toast } from "./widgets.js";
 
-const LIVE_OUTPUT_MS = 300;
+const OPEN_REST_MS = 250;
+// Only erasing or pruning changes a plan that has ended.
+const CLOSED_REST_MS = 5000;
 const ATTACHED_CHARACTERS = 4000;
 const ACTIONS = {
   execute: ["Execute", { kind: "primary", key: "e" }],
@@ -14,7 +16,13 @@ const ACTIONS = {
   resume: ["Resume", { key: "p" }],
   cancel: ["Cancel", { kind: "danger", key: "x" }],
 };
-const CHANGES = { Created: "good", Modified: "wait", Deleted: "bad", Folders: "calm", Caution: "wait" };
+const CHANGES = {
+  Created: "good",
+  Modified: "wait",
+  Deleted: "bad",
+  Folders: "calm",
+  Caution: "wait",
+};
 const BLANK_STEPS = [
   ["Intent", "Who asks, and why"],
   ["Plan", "Exactly what would run"],
@@ -47,14 +55,16 @@ export function planPanel(server, advisor) {
     fill(trouble);
     show(head, [plan.id, plan.status, plan.command, plan.actions], () => header(plan, act));
     show(steps, plan.steps, stepList);
-    show(reasons, !plan.review && plan.reasons, (lines) => lines.map((line) => h("p", line)));
+    show(reasons, plan.reasons, (lines) => lines.map((line) => h("p", line)));
     show(review, plan.review, (request) => [
       reviewFacts(request),
       answerBar(server, request, () => feed.load()),
     ]);
     output.render(plan);
     show(changes, plan.files_changed && plan.events.length, () => changeList(plan));
-    show(receipt, plan.signature, () => receiptBar(plan, advisor && (() => advisor.attach(asText(latest)))));
+    show(receipt, plan.signature, () =>
+      receiptBar(plan, advisor && (() => advisor.attach(asText(latest)))),
+    );
     show(events, plan.events, (list) => eventList(list, events.querySelector("details")?.open));
     if (wishes.takeFocus) (head.querySelector("button.primary") ?? node).focus();
     wishes.takeFocus = false;
@@ -62,7 +72,8 @@ export function planPanel(server, advisor) {
       wishes.runWhenApproved = false;
       act("execute").catch((error) => toast(error.message, "bad"));
     }
-    return plan.status === "running" ? LIVE_OUTPUT_MS : undefined;
+    feed.restMs = plan.signature ? CLOSED_REST_MS : OPEN_REST_MS;
+    return plan.status === "running" ? OPEN_REST_MS : undefined;
   }
 
   function open(planId, options = {}) {
@@ -76,22 +87,36 @@ export function planPanel(server, advisor) {
     feed.load(`plans/${id}`);
   }
 
-  show(head, "blank", () => h("p.hint", "Choose a demo or type a command. You see its plan before it runs."));
+  show(head, "blank", () =>
+    h("p.hint", "Choose a demo or type a command. You see its plan before it runs."),
+  );
   show(steps, BLANK_STEPS, stepList);
   return { node, open };
 }
 
 function header(plan, act) {
-  const buttons = plan.actions.map((name) => button(ACTIONS[name][0], () => act(name), ACTIONS[name][1]));
+  const buttons = plan.actions.map((name) =>
+    button(ACTIONS[name][0], () => act(name), ACTIONS[name][1]),
+  );
   return [
-    h("div.row", badge(plan.status), h("code.id", { title: plan.id }, plan.id.slice(0, 8)), h("div.row.end", buttons)),
+    h(
+      "div.row",
+      badge(plan.status),
+      h("code.id", { title: plan.id }, plan.id.slice(0, 8)),
+      h("div.row.end", buttons),
+    ),
     h("pre.command-text", plan.command),
   ];
 }
 
 function stepList(steps) {
   const item = ({ name, state, summary, detail }) =>
-    h(`li.step.${state}`, h("h3", name), h("strong", summary), h("small", { title: detail }, detail));
+    h(
+      `li.step.${state}`,
+      h("h3", name),
+      h("strong", summary),
+      h("small", { title: detail }, detail),
+    );
   return h("ol.steps", steps.map(item));
 }
 
@@ -118,7 +143,11 @@ function outputPane(onShowAll) {
     );
   }
 
-  const node = h("div.plan-output", streams.map((stream) => stream.node), note);
+  const node = h(
+    "div.plan-output",
+    streams.map((stream) => stream.node),
+    note,
+  );
   return { node, render, clear: () => render({}) };
 }
 
@@ -126,19 +155,26 @@ function changeList(plan) {
   const { details } = plan.events.findLast((event) => event.stage === "receipt");
   const item = ([label, paths]) =>
     label in CHANGES && h("li", h(`span.${CHANGES[label]}`, label), h("pre", paths));
-  return [h("h3", `${count(plan.files_changed, "file")} changed`), h("ul.files", details.map(item))];
+  return [
+    h("h3", `${count(plan.files_changed, "file")} changed`),
+    h("ul.files", details.map(item)),
+  ];
 }
 
 function receiptBar({ id, signature }, attach) {
-  const save = (suffix, path) => () => download(path, `${suffix}-${id.slice(0, 8)}.json${suffix === "bundle" ? "l" : ""}`);
+  const save = (name, path) => () => download(path, `${id.slice(0, 8)}-${name}`);
   return [
     h("h3", "Signed receipt"),
     h("code.signature", { title: "HMAC-SHA256" }, signature),
     h(
       "div.row",
-      button("Receipt", save("receipt", `plans/${id}/receipt`), { kind: "save" }),
-      button("Share-safe receipt", save("share-safe-receipt", `plans/${id}/receipt?share_safe=1`), { kind: "save" }),
-      button("Bundle", save("bundle", `bundle?plan=${id}`), { kind: "save.operator-only" }),
+      button("Receipt", save("receipt.json", `plans/${id}/receipt`), { kind: "save" }),
+      button(
+        "Share-safe receipt",
+        save("share-safe-receipt.json", `plans/${id}/receipt?share_safe=1`),
+        { kind: "save" },
+      ),
+      button("Bundle", save("bundle.jsonl", `bundle?plan=${id}`), { kind: "save.operator-only" }),
       attach && button("Attach to the advisor", attach, { kind: "quiet" }),
     ),
   ];
@@ -146,8 +182,18 @@ function receiptBar({ id, signature }, attach) {
 
 function eventList(events, open = false) {
   const item = (event) =>
-    h("li", h("code.id", `#${event.index}`), time(event.at_ms), h("div", h("p", event.text), facts(event.details)));
-  return h("details", { open }, h("summary", count(events.length, "event")), h("ol.events", events.map(item)));
+    h(
+      "li",
+      h("code.id", `#${event.index}`),
+      time(event.at_ms),
+      h("div", h("p", event.text), facts(event.details)),
+    );
+  return h(
+    "details",
+    { open },
+    h("summary", count(events.length, "event")),
+    h("ol.events", events.map(item)),
+  );
 }
 
 function asText({ command, status, reasons, output }) {

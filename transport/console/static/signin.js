@@ -3,7 +3,8 @@ import { fill, h } from "./dom.js";
 import { field, problem, textInput } from "./widgets.js";
 
 const WRONG = "That is not one of this server's tokens. Copy it again, in full.";
-const OUTDATED = "The server no longer takes this tab's token. A printed token lasts for one start.";
+const OUTDATED =
+  "The server no longer takes this tab's token. A printed token lasts for one start.";
 
 /** Resolves with the server's description, once it has taken a token. */
 export function signIn() {

@@ -17,7 +17,11 @@ export const loading = (text) => h("p.loading", { role: "status" }, text);
 export const problem = (text) => h("p.notice.bad", { role: "alert" }, text);
 export const empty = (title, text) => h("div.empty", h("strong", title), h("p", text));
 export const field = (label, input) => h("label.field", h("span", label), input);
-export const facts = (pairs) => h("dl.facts", pairs.map(([a, b]) => [h("dt", a), h("dd", b)]));
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs.map(([a, b]) => [h("dt", a), h("dd", b)]),
+  );
 
 export function textInput(properties, tag = "input") {
   return h(tag, { spellcheck: false, autocomplete: "off", autocapitalize: "off", ...properties });
@@ -74,18 +78,23 @@ export function button(label, action, { kind, key, ...properties } = {}) {
   return node;
 }
 
-/** Presses the button inside `scope` that shows this key. */
-export function press(scope, key) {
-  const node = [...(scope?.querySelectorAll("button[data-key]") ?? [])].find(
-    (candidate) => candidate.dataset.key === key,
-  );
-  node?.click();
-  return Boolean(node);
+/** Enter does `action`; Shift+Enter is left to start a new line. */
+export function onEnter(input, action) {
+  input.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    if (!event.repeat) action(event);
+  };
 }
 
 export function dialog(title, ...content) {
   const close = button("Close", () => node.close(), { kind: "quiet" });
-  const node = h("dialog", { "aria-label": title }, h("header.row", h("h2", title), close), content);
+  const node = h(
+    "dialog",
+    { "aria-label": title },
+    h("header.row", h("h2", title), close),
+    content,
+  );
   node.onclose = () => node.remove();
   document.body.append(node);
   node.showModal();
