@@ -172,7 +172,7 @@ def _as_rpc_error(method: str, error: Exception) -> RpcError:
         return error
     if isinstance(error, Problem):
         code = wire.INVALID_PARAMS if isinstance(error, BadInput) else wire.INTERNAL_ERROR
-        return RpcError(code, str(error))
+        return RpcError(code, storable(str(error)))
     log.error("%s failed.", method, exc_info=error)
     return RpcError(wire.INTERNAL_ERROR, "term-mcp failed. Its log, on stderr, has the cause.")
 

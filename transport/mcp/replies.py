@@ -60,7 +60,8 @@ def labelled(fields: Json, bodies: tuple[str, ...]) -> str:
             lines.append(f"{name}: {value}")
     for name in bodies:
         if body := fields.get(name):
-            lines += (f"--- {name} ---", body.removesuffix("\n"))
+            lines[-1] = lines[-1].removesuffix("\n")
+            lines += (f"--- {name} ---", body)
     return "\n".join(lines)
 
 

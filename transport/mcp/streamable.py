@@ -122,6 +122,8 @@ class McpEndpoint:
         headers: Headers = dict(scope["headers"])
         message = None
         try:
+            if scope["path"].rstrip("/") != "/mcp":
+                raise _Refused(404, "MCP is at /mcp, over Streamable HTTP.")
             if scope["method"] == "DELETE" and _SESSION in headers:
                 self._sessions.find(headers[_SESSION])
                 self._sessions.close(headers[_SESSION])

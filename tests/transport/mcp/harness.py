@@ -3,15 +3,18 @@
 import itertools
 import json
 import os
-import re
+import signal
 import subprocess
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import jsonschema
 
 from ledger.reader import Reader
+from projections.filters import Filters
+from projections.history import History
+from tests.serving import serving
 from tests.support import TERM_MCP, eventually, term_mcp
 from tests.transport.mcp.wire_types import LEGACY, MODERN, PREFIX, Conversation, each
 from transport.mcp.catalog import TOOLS
@@ -23,10 +26,6 @@ CLIENT = {"name": "tester", "version": "1.0"}
 OUTPUT_SCHEMAS = {
     tool["name"]: jsonschema.Draft202012Validator(tool["outputSchema"]) for tool in TOOLS
 }
-
-
-def environment(variables):
-    return {**os.environ, **{name: str(value) for name, value in variables.items()}}
 
 
 def modern_meta(capabilities=None):
@@ -52,9 +51,6 @@ def story(plan_id):
 
 
 def stories():
-    from projections.filters import Filters
-    from projections.history import History
-
     with closing(Reader.open(Path(os.environ["TERM_MCP_HOME"]))) as reader:
         return list(History(reader).plans(Filters()))
 
@@ -87,7 +83,7 @@ class Stdio:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=environment(variables),
+            env=os.environ | {name: str(value) for name, value in variables.items()},
         )
         self.unread = []
         self._meta = modern_meta(capabilities) if version == MODERN else {}
@@ -177,32 +173,25 @@ class Stdio:
 
 
 class Served:
-    """`term-mcp serve` on a free port of the loopback address."""
+    """`term-mcp serve`, which can be killed and started again on the same port."""
 
     def __init__(self, **variables):
         self._variables = {"AUTH_TOKEN": TOKEN, "RATE_LIMIT_PER_MINUTE": 10**6, **variables}
+        self._running = ExitStack()
         self.port = 0
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(
-            [TERM_MCP, "serve", "--port", str(self.port)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=environment(self._variables),
-        )
-        for line in self.process.stdout:
-            if found := re.search(r"http://127\.0\.0\.1:(\d+)/mcp", line):
-                self.url, self.port = found[0], int(found[1])
-                return
-        raise AssertionError(self.process.communicate()[1])
+        self._server = self._running.enter_context(serving(port=self.port, **self._variables))
+        self.url, self.port = self._server.mcp_url, self._server.port
 
     def kill(self):
-        self.process.kill()
-        self.process.communicate()
+        self._server.stop(signal.SIGKILL)
+
+    def stop(self):
+        self._server.stop()
+        assert "Traceback" not in self._server.log()
 
     def close(self):
-        if self.process.returncode is None:
-            self.process.terminate()
-            assert "Traceback" not in self.process.communicate(timeout=60)[1]
+        with self._running:
+            self.stop()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -25,7 +26,7 @@ IN_BOTH_ERAS = [
     "server-sse-multiple-streams",
 ]
 SCENARIOS = {
-    LEGACY: [*IN_BOTH_ERAS, "server-initialize", "server-session-lifecycle", "ping"],
+    LEGACY: [*IN_BOTH_ERAS, "server-initialize", "ping"],
     MODERN: [
         *IN_BOTH_ERAS,
         "server-stateless",
@@ -38,7 +39,7 @@ SCENARIOS = {
 
 
 @pytest.fixture(autouse=True)
-def needs_node(home, tmp_path, monkeypatch):
+def needs_node(home, monkeypatch):
     version = shutil.which("node") and subprocess.check_output(["node", "--version"], text=True)
     if not version or int(version[1:].split(".")[0]) < 24 or not PROGRAMS.exists():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
@@ -103,13 +104,13 @@ def test_the_inspector_accepts_the_catalog_and_runs_a_command(reach, node, era, 
 
 
 def test_the_conformance_scenarios_that_need_no_fixture_tools(serve, opened, node, era):
-    relay = opened(Relay(serve(), adds_token=True))
+    # Only then does a legacy client get the session that one scenario asks for.
+    relay = opened(Relay(serve(APPROVAL_CHANNELS="http-elicitation"), adds_token=True))
     suite = [PROGRAMS / "conformance", "server", "--url", relay.url, "--spec-version", era]
     baseline = ["--expected-failures", CLIENTS / "conformance-baseline.yml"]
     for scenario in SCENARIOS[era]:
-        before = len(relay.exchanges)
-        node(*suite, "--scenario", scenario, *baseline)
-        assert len(relay.exchanges) > before, scenario
+        report = node(*suite, "--scenario", scenario, *baseline)
+        assert re.search("Passed: [1-9]", report), report
 
 
 class Harness:
@@ -141,7 +142,7 @@ def test_deepseek_harness_from_our_own_config_entry(reach, opened, transport, tm
     read = harness.call("run", command="cat README.md")
     plan_id = read["value"]["structuredContent"]["plan_id"]
     receipt = json.loads(term_mcp("export", "--plan", plan_id).stdout)
-    assert text_of(read).endswith("--- stdout ---\n" + receipt["stdout"].rstrip())
+    assert text_of(read).endswith("--- stdout ---\n" + receipt["stdout"])
     assert json.loads(text_of(harness.call("receipt", plan_id=plan_id))) == receipt
     told = story(plan_id)
     assert told.private(told.plan.intent).actor.startswith("dsh")

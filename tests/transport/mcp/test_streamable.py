@@ -219,7 +219,7 @@ def test_shutdown_answers_each_call_and_leaves_a_pending_plan_pending(serve, web
     client, sent = web(served), run("touch made", meta=modern_meta())
     client.start(sent, **mirror(sent))
     plan = only_plan("pending")
-    served.close()
+    served.stop()
     assert client.finish()[1]["result"]["structuredContent"]["status"] == "pending_approval"
     assert story(plan.id).plan.status == "pending"
 
@@ -238,7 +238,7 @@ def test_50_clients_making_200_calls_each_lose_nothing(serve, web):
 
     with ThreadPoolExecutor(50) as pool:
         heard = {plan_id for plan_ids in pool.map(work, range(50)) for plan_id in plan_ids}
-    served.close()
+    served.stop()
     assert len(heard) == 10_000
     assert {told.plan.id for told in stories() if told.plan.status == "succeeded"} == heard
     assert term_mcp("ledger", "verify").returncode == 0

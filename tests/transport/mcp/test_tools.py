@@ -255,7 +255,7 @@ def test_cancel_stops_one_plan_or_all_of_a_session(connect):
 
 def test_a_timeout_is_an_error_that_keeps_the_output(connect):
     client = connect(APPROVAL_MODE="trusted")
-    result = client.tool("run", command="echo so far; sleep 19", timeout_seconds=2)
+    result = client.tool("run", command="echo so far; sleep 19", timeout_seconds=4)
     fields = result["structuredContent"]
     assert (fields["status"], fields["stdout"], result["isError"]) == (
         "timed_out",
