@@ -1,7 +1,9 @@
 """The entry point. It imports only the module of the command that was asked for."""
 
 import importlib
+import io
 import os
+import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -67,6 +69,7 @@ Every command takes --env-file FILE to read settings from a file."""
 EPILOG = """Try: term-mcp demo
 
 Then: term-mcp run "git log --oneline -3" && term-mcp ledger replay"""
+_PASSWORD = re.compile(r"(?<=://).*(?=@)|(?<=password=).*")
 
 
 def build(arguments: list[str]) -> "typer.Typer":
@@ -98,21 +101,39 @@ def build(arguments: list[str]) -> "typer.Typer":
 
 def main() -> None:
     try:
-        arguments = context.take_env_file(sys.argv[1:])
-        if arguments == ["--version"]:
-            arguments = ["version"]
         try:
-            build(arguments)(arguments, prog_name="term-mcp")
-        except SystemExit as ending:
-            # typer turns a closed pipe into exit 1, which here means a failed check.
-            cause = ending.__context__
-            raise (cause if isinstance(cause, BrokenPipeError) else ending) from None
+            code = _invoke(context.take_env_file(sys.argv[1:]))
         finally:
             sys.stdout.flush()
     except Problem as problem:
-        print("term-mcp:", visible(str(problem), keep="\n"), file=sys.stderr)
-        sys.exit(problem.exit_code)
+        _complain(f"term-mcp: {problem}\n")
+        code = problem.exit_code
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would flush again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        code = 141
+    sys.exit(code)
+
+
+def _invoke(arguments: list[str]) -> int:
+    from typer._click.exceptions import Abort, ClickException
+
+    arguments = ["version"] if arguments == ["--version"] else arguments
+    try:
+        return build(arguments)(arguments, prog_name="term-mcp", standalone_mode=False) or 0
+    except ClickException as misuse:
+        misuse.show(usage := io.StringIO())
+        # A usage error quotes the arguments, and a mirror's address may hold a password.
+        _complain(_PASSWORD.sub("***", usage.getvalue()))
+        return misuse.exit_code
+    except Abort:
+        _complain("\nStopped.\n")
+        return 1
+    except SystemExit as ending:
+        # typer turns a closed pipe into exit 1, which here means a failed check.
+        cause = ending.__context__
+        raise (cause if isinstance(cause, BrokenPipeError) else ending) from None
+
+
+def _complain(text: str) -> None:
+    sys.stderr.write(visible(text, keep="\n"))

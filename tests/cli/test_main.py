@@ -106,3 +106,15 @@ def test_a_closed_pipe_ends_a_command_quietly(workspace, arguments):
     done = subprocess.run([TERM_MCP, *arguments.split()], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["fleet", "postgresql://team:s3cr@t@db/audit"],
+        ["fleet", "status", "x", "host=db password=s3cr@t"],
+    ],
+)
+def test_a_usage_error_does_not_quote_a_password(arguments):
+    result = term_mcp(*arguments)
+    assert result.returncode == 2 and "Error" in result.stderr and "s3cr" not in result.stderr
