@@ -58,6 +58,6 @@ class Desk:
     def _redacted(self, reason: str) -> str:
         if not reason:
             return ""
-        from ledger.redaction import Redactor
+        from ledger.redaction.redactor import Redactor
 
         return Redactor.for_workspace(self._settings).text(reason)[:MAX_REASON_CHARACTERS]

@@ -1,4 +1,4 @@
-"""Reading the files that users write, and writing files that must survive a crash."""
+"""Reading the files that users write, noticing changes, and writing files to survive a crash."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ledger.errors import BadInput
+
+# A file's change time in nanoseconds, size and inode; None if it cannot be reached.
+Stamp = tuple[int, int, int] | None
+
+
+def file_stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ctime_ns, status.st_size, status.st_ino
 
 
 def read_user_bytes(path: Path, what: str, max_bytes: int) -> bytes:

@@ -10,7 +10,7 @@ from ledger.commands import Caller, Propose
 from ledger.events import PlanDrafted, PolicyDecided
 from ledger.ids import new_id
 from ledger.policy.decision import Decision
-from ledger.redaction import Redactor
+from ledger.redaction.redactor import Redactor
 from ledger.request import Request
 from ledger.settings import Settings
 from ledger.vocabulary import SandboxLevel

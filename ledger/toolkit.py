@@ -14,7 +14,7 @@ from ledger.policy.judge import Policy
 from ledger.policy.operator import OperatorPolicy
 from ledger.process.sandbox import Sandbox
 from ledger.reader import Reader
-from ledger.redaction import Redactor
+from ledger.redaction.redactor import Redactor
 from ledger.settings import Settings
 from ledger.store import Store
 from ledger.version import VERSION

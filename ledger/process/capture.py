@@ -1,7 +1,7 @@
 """Keeps the redacted head and tail of one output stream, in flat memory."""
 
 from ledger.output import Captured
-from ledger.redaction import Redactor
+from ledger.redaction.redactor import Redactor
 
 _MAX_CONTINUATION_BYTES = 3
 

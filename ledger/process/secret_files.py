@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from ledger.files import Stamp, file_stamp
 from ledger.policy.boundary import git_folders
 from ledger.process.repository import by_repository, tracked
 
@@ -39,8 +40,8 @@ class SecretFiles:
         self._search_path = search_path
         self._found: set[str] = set()
         self._folders: dict[int, str] = {}
-        self._polled: dict[str, object] = {}
-        self._indexes: dict[str, object] = {}
+        self._polled: dict[str, Stamp] = {}
+        self._indexes: dict[str, Stamp] = {}
         self._inotify = -1
         self._events = select.poll()
         if sys.platform == "linux":
@@ -134,7 +135,7 @@ class SecretFiles:
         self._polled.pop(folder, None)
         if watch >= 0:
             self._folders[watch] = folder
-        elif len(self._polled) < MAX_POLLED and (stamp := _stamp(folder)):
+        elif len(self._polled) < MAX_POLLED and (stamp := file_stamp(folder)):
             self._polled[folder] = stamp
 
     def _choose(self) -> None:
@@ -146,7 +147,7 @@ class SecretFiles:
         for root, paths in by_repository(files).items():
             if root and (folders := git_folders(root)):
                 index = f"{folders[0]}/index"
-                self._indexes[index] = _stamp(index)
+                self._indexes[index] = file_stamp(index)
                 files -= tracked(root, paths, self._search_path)
         self.hidden = tuple(sorted(files, key=lambda path: (path.count("/"), path))[:MAX_HIDDEN])
 
@@ -159,13 +160,5 @@ def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
         return {}
 
 
-def _stamp(path: str) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns, status.st_size
-
-
-def _changed(stamps: dict[str, object]) -> list[str]:
-    return [path for path, stamp in stamps.items() if _stamp(path) != stamp]
+def _changed(stamps: dict[str, Stamp]) -> list[str]:
+    return [path for path, stamp in stamps.items() if file_stamp(path) != stamp]

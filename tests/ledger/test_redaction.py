@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ledger import redaction_values
-from ledger.redaction import Redactor
-from ledger.redaction_stream import OVERLAP_BYTES, WINDOW_BYTES
+from ledger.redaction import values as redaction_values
+from ledger.redaction.redactor import Redactor
+from ledger.redaction.stream import OVERLAP_BYTES, WINDOW_BYTES
 from ledger.settings import Settings
 
 MARK = "[REDACTED]"

@@ -15,7 +15,7 @@ import uvloop
 from ledger.engine import Engine
 from ledger.ids import new_id
 from ledger.lifecycle import Plan
-from ledger.redaction import Redactor
+from ledger.redaction.redactor import Redactor
 from ledger.settings import load_settings
 from ledger.store import Store
 from ledger.story import Story

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ledger.redaction_rules import KEY_HEADER, MARKER, Rule, compiled, compiled_set
+from ledger.redaction.rules import KEY_HEADER, MARKER, Rule, compiled, compiled_set
 
 WINDOW_BYTES = 32 * 1024
 # A secret is found across windows if this much of it, with its name, suffices to recognise it.

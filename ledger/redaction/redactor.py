@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import re2
 
-from ledger.redaction_rules import COMMAND_RULES, TEXT_RULES
-from ledger.redaction_stream import RedactingStream, Scanner, Span, masked
-from ledger.redaction_values import MIN_SECRET_LENGTH, EnvFiles, lines_of, secret_values
+from ledger.redaction.rules import COMMAND_RULES, TEXT_RULES
+from ledger.redaction.stream import RedactingStream, Scanner, Span, masked
+from ledger.redaction.values import MIN_SECRET_LENGTH, EnvFiles, lines_of, secret_values
 from ledger.settings import Settings
 
 MAX_FILE_VALUE_CHARACTERS = 128 * 1024

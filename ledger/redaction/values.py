@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from urllib.parse import unquote
 
-from ledger.redaction_rules import is_placeholder
+from ledger.files import Stamp, file_stamp
+from ledger.redaction.rules import is_placeholder
 
 MIN_SECRET_LENGTH = 8
 MAX_ENV_FILES = 32
@@ -37,8 +38,6 @@ _TRIVIAL = re.compile(
 )
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist", ".defaults")
 _DEPENDENCY_FOLDERS = frozenset({"node_modules", "venv", "vendor", "target", "__pycache__"})
-
-Stamp = tuple[int, int, int] | None
 
 
 def secret_values(variables: Iterable[tuple[str, str]]) -> Iterator[str]:
@@ -87,7 +86,7 @@ class EnvFiles:
         started_ns = time.time_ns()
         self._subfolder_stamps = {}
         files = list(islice(self._find(), MAX_ENV_FILES))
-        self._stamps = {path: _stamp(path) for path in files}
+        self._stamps = {path: file_stamp(path) for path in files}
         self._stamps[self._workspace] = self._subfolder_stamps.pop(self._workspace)
         stamps = (*self._stamps.values(), *self._subfolder_stamps.values())
         self._settled = not any(s and abs(started_ns - s[0]) < TIMESTAMP_TICK_NS for s in stamps)
@@ -97,7 +96,7 @@ class EnvFiles:
     def _find(self) -> Iterator[str]:
         folders = [(self._workspace, 0)]
         for folder, depth in folders:
-            self._subfolder_stamps[folder] = _stamp(folder)
+            self._subfolder_stamps[folder] = file_stamp(folder)
             # Asked for by name, so that no limit below can pass over the commonest one.
             if os.path.lexists(commonest := os.path.join(folder, ".env")):
                 yield commonest
@@ -127,16 +126,8 @@ def _entries(folder: str, limit: int) -> list[os.DirEntry[str]]:
         return []
 
 
-def _stamp(path: str) -> Stamp:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_size, status.st_ino
-
-
 def _any_differs(stamps: dict[str, Stamp]) -> bool:
-    return any(_stamp(path) != stamp for path, stamp in stamps.items())
+    return any(file_stamp(path) != stamp for path, stamp in stamps.items())
 
 
 def _variables(path: str) -> list[tuple[str, str]]:
