@@ -16,7 +16,7 @@ _COMMON_NAMES = frozenset(
         "SESSION_TIMEOUT", "RATE_LIMIT_PER_MINUTE", "AUDIT_LOG",
     }
 )  # fmt: skip
-_ASSIGNED_NAME = re.compile(r"^[ \t]*(?:EXPORT[ \t]+)?(\w+)[ \t]*=", re.MULTILINE)
+_ASSIGNED_NAME = re.compile(r"\s*(?:EXPORT\s+)?(\w+)\s*=")
 
 
 def env_file_hint(settings: Settings) -> str | None:
@@ -28,7 +28,8 @@ def env_file_hint(settings: Settings) -> str | None:
         text = read_user_text(path, "settings file", MAX_ENV_FILE_BYTES)
     except BadInput:
         return None
-    ours = PARSERS.keys() & set(_ASSIGNED_NAME.findall(text.upper()))
+    assignments = filter(None, map(_ASSIGNED_NAME.match, text.upper().splitlines()))
+    ours = PARSERS.keys() & {assignment[1] for assignment in assignments}
     if ours <= _COMMON_NAMES and len(ours) < 4:
         return None
     return (

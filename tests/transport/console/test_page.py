@@ -82,6 +82,10 @@ def test_approve_pause_resume_and_cancel_by_keyboard(page, workspace):
         page.keyboard.press("/")
         page.keyboard.type("sleep 15\n")
         expect(page).to_have_title("(1) term-mcp")
+        expect(button(page, "Approve")).to_be_enabled()
+        # Typing on must not answer the request.
+        expect(page.get_by_role("textbox", name="Command")).to_be_focused()
+        page.keyboard.press("Escape")
         for name, key, status in (
             ("Approve", "a", "approved"),
             ("Execute", "e", "running"),
@@ -191,6 +195,25 @@ def test_filter_export_and_check_a_receipt(page, workspace, tmp_path):
     assert all("private-word" in path.read_text() for path in (receipt, *bundles))
     assert not any("private-word" in path.read_text() for path in shared)
     assert "sudo" not in bundles[1].read_text()
+
+
+def test_walk_the_timeline_by_keyboard_and_by_the_chart(page, workspace):
+    with serving() as server:
+        for number in range(51):
+            server.agent.post("/api/plans", json={"command": f"echo {number}"})
+        sign_in(page, server)
+        page.keyboard.press("3")
+        expect(page.locator(".entry")).to_have_count(50)
+        for key in ("j", "Enter"):
+            page.keyboard.press(key)
+        expect(plan(page).locator(".command-text")).to_have_text("echo 50")
+        page.keyboard.press("j")
+        expect(page.locator(".entry[aria-current] code")).to_have_text("echo 49")
+        page.keyboard.press("]")
+        expect(page.locator(".entry code")).to_have_text(["echo 0"])
+        page.locator(".column:enabled").last.click()
+        expect(page.get_by_label("Since")).not_to_be_empty()
+        expect(page.locator(".entry code").first).to_have_text("echo 50")
 
 
 def test_markup_stays_inert_and_advice_only_fills_the_box(page, workspace):

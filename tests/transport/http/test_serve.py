@@ -85,6 +85,7 @@ def test_serve_points_to_an_unread_env_file(workspace):
     [
         (b"APPROVAL_MODE=confirm", True),
         (b"\xef\xbb\xbfexport approval_mode = confirm\r\n", True),
+        (b"PORT=1\rAPPROVAL_MODE=confirm\r", True),
         (b"# APPROVAL_MODE=confirm", False),
         (b"PORT=3000\nHOST=0.0.0.0\nDATABASE_URL=x", False),
         (b"\xff\xfe\x00", False),

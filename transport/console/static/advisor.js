@@ -41,28 +41,23 @@ async function listen(messages, signal, said, onCopy) {
   return answer;
 }
 
+function header(model, onClear, onHide) {
+  const quiet = { kind: "quiet" };
+  const buttons = h("div.row.end", button("Clear", onClear, quiet), button("Hide", onHide, quiet));
+  return h("header.row", h("h2", "Advisor"), h("span.hint", model), buttons);
+}
+
 export function advisorPanel(server, useCommand) {
   const log = h("div.log", { role: "log" });
   const attached = h("div");
-  const question = textInput(
-    { rows: 3, "aria-label": "Question", placeholder: "Ask about a command or an error" },
-    "textarea",
-  );
+  const placeholder = "Ask about a command or an error";
+  const question = textInput({ rows: 3, "aria-label": "Question", placeholder }, "textarea");
   const ask = button("Ask", send, { kind: "primary" });
   const stop = button("Stop", () => asking.abort(), { hidden: true });
   const node = h(
     "aside.advisor",
     { hidden: true, "aria-label": "Advisor" },
-    h(
-      "header.row",
-      h("h2", "Advisor"),
-      h("span.hint", server.advisor),
-      h(
-        "div.row.end",
-        button("Clear", clear, { kind: "quiet" }),
-        button("Hide", toggle, { kind: "quiet" }),
-      ),
-    ),
+    header(server.advisor, clear, toggle),
     log,
     h("div.stack", attached, question, h("div.row", ask, stop)),
   );

@@ -56,7 +56,7 @@ export function answerBar(server, request, onAnswered) {
     (verb, said, extra = () => ({})) =>
     async () => {
       await post(`plans/${request.plan_id}/${verb}`, { approval_id: request.id, ...extra() });
-      toast(said);
+      toast(`${said} ${request.id.slice(0, 8)}.`);
       onAnswered();
     };
   const period = select("How long to remember", PERIODS);
@@ -67,16 +67,16 @@ export function answerBar(server, request, onAnswered) {
   });
   const deny = button(
     "Deny",
-    answer("deny", "Denied.", () => ({ reason: reason.value })),
+    answer("deny", "Denied", () => ({ reason: reason.value })),
     { kind: "danger", key: "d" },
   );
   onEnter(reason, () => deny.click());
-  const remember = answer("approve", "Approved and remembered.", () => ({
+  const remember = answer("approve", "Approved and remembered", () => ({
     remember: period.value,
   }));
   const approving = request.channels.includes("console")
     ? [
-        button("Approve", answer("approve", "Approved."), { kind: "primary", key: "a" }),
+        button("Approve", answer("approve", "Approved"), { kind: "primary", key: "a" }),
         request.can_remember && h("div.joined", button("Remember", remember, { key: "r" }), period),
       ]
     : h("span.hint", `It can be approved only through ${request.channels.join(", ")}.`);

@@ -74,11 +74,9 @@ function planRow(row) {
   );
 }
 
-export function ledgerView(server, advisor) {
+function timeline(filters) {
   const [state, rows, pager] = [h("div"), h("div.entries"), h("div.row.pager")];
-  const filters = filterForm(server, () => turnTo([]));
-  const chart = activityChart((since, until) => filters.set({ since, until }));
-  const timeline = h(
+  const node = h(
     "section.card.timeline",
     { "aria-label": "Timeline" },
     filters.node,
@@ -86,30 +84,21 @@ export function ledgerView(server, advisor) {
     rows,
     pager,
   );
-  const panel = planPanel(server, advisor);
-  const detail = h(
-    "div.detail",
-    { hidden: true },
-    h("a.back", { href: "#ledger" }, "← Close"),
-    panel.node,
-  );
-  const audit = server.role === "operator" && auditBar(filters.values);
-  const node = h("div.view.ledger", h("div.stack.overview", audit, chart.node, timeline), detail);
-  const feed = new Feed(timeline, render, onError, 1000);
+  const feed = new Feed(node, render, onError, 1000);
   // Where each page before this one ended.
   let trail = [];
   let chosen;
 
   function turnTo(pages) {
     trail = pages;
-    timeline.ariaBusy = "true";
+    node.ariaBusy = "true";
     if (!rows.children.length)
       fill(state, ui.loading("Reading the ledger. A large one is indexed first."));
     feed.load(`plans?${query({ ...filters.values(), before: trail.at(-1) })}`);
   }
 
   function onError(error) {
-    timeline.ariaBusy = null;
+    node.ariaBusy = null;
     fill(state, ui.problem(error.message));
     // The rows on screen belong to the filters before these.
     if (error.status === 400) {
@@ -119,7 +108,7 @@ export function ledgerView(server, advisor) {
   }
 
   function render({ plans, older }) {
-    timeline.ariaBusy = null;
+    node.ariaBusy = null;
     const nothing = Object.values(filters.values()).some(Boolean)
       ? ui.empty("No plan matches", "Loosen or clear a filter.")
       : ui.empty(
@@ -128,7 +117,7 @@ export function ledgerView(server, advisor) {
         );
     fill(state, !plans.length && nothing);
     showList(rows, plans, planRow);
-    mark();
+    mark(chosen);
     show(pager, (trail.length || older !== null) && [trail, older], () => [
       ui.button("Newer", () => turnTo(trail.slice(0, -1)), { key: "[", disabled: !trail.length }),
       h("span.hint", `Page ${trail.length + 1}`),
@@ -136,22 +125,41 @@ export function ledgerView(server, advisor) {
     ]);
   }
 
-  function mark() {
+  function mark(id) {
+    chosen = id;
     for (const row of rows.children) row.ariaCurrent = row.dataset.id === chosen ? "true" : null;
   }
 
+  turnTo([]);
+  return { node, rows, pager, turnTo, mark };
+}
+
+export function ledgerView(server, advisor) {
+  const filters = filterForm(server, () => list.turnTo([]));
+  const list = timeline(filters);
+  const chart = activityChart((since, until) => filters.set({ since, until }));
+  const panel = planPanel(server, advisor);
+  const detail = h(
+    "div.detail",
+    { hidden: true },
+    h("a.back", { href: "#ledger" }, "← Close"),
+    panel.node,
+  );
+  const audit = server.role === "operator" && auditBar(filters.values);
+  const node = h("div.view.ledger", h("div.stack.overview", audit, chart.node, list.node), detail);
+
   function enter(id) {
-    chosen = id;
     detail.hidden = !id;
     node.classList.toggle("split", Boolean(id));
-    if (id) panel.open(id);
-    mark();
-    if (id) detail.scrollIntoView({ block: "nearest" });
+    list.mark(id);
+    if (!id) return;
+    panel.open(id);
+    detail.scrollIntoView({ block: "nearest" });
   }
 
   function step(by) {
-    const row = stepFocus(rows, by);
-    if (row && chosen) location.replace(row.href);
+    const row = stepFocus(list.rows, by);
+    if (row && !detail.hidden) location.replace(row.href);
   }
 
   const keys = {
@@ -160,6 +168,6 @@ export function ledgerView(server, advisor) {
     j: () => step(1),
     k: () => step(-1),
   };
-  turnTo([]);
-  return { node, enter, keys, keyScopes: () => [pager, chosen && panel.node] };
+  const keyScopes = () => [list.pager, document.activeElement.closest(".plan")];
+  return { node, enter, keys, keyScopes };
 }

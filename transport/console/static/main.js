@@ -126,6 +126,7 @@ async function start(server) {
   fill(document.body, top.node, h("div.columns", main, advisor?.node));
 
   function route() {
+    document.querySelector(".toast")?.remove();
     const [given, id] = location.hash.slice(1).split("/");
     const name = Object.hasOwn(views, given) ? given : "run";
     for (const other of Object.keys(views)) {

@@ -66,7 +66,8 @@ export function planPanel(server, advisor) {
       receiptBar(plan, advisor && (() => advisor.attach(asText(latest)))),
     );
     show(events, plan.events, (list) => eventList(list, events.querySelector("details")?.open));
-    if (wishes.takeFocus) (head.querySelector("button.primary") ?? node).focus();
+    // Never to a request for approval, where the next word typed would answer it.
+    if (wishes.takeFocus) head.querySelector("button.primary")?.focus();
     wishes.takeFocus = false;
     if (wishes.runWhenApproved && plan.actions.includes("execute")) {
       wishes.runWhenApproved = false;
