@@ -22,7 +22,7 @@ REFUSED_BUILTINS = {
         "Leave it out, or put the commands in a script file and run that.",
     ),
 }
-_OPTIONS = {"e": "errexit", "u": "nounset"}
+_OPTIONS = {"e": "errexit", "u": "nounset", "x": "xtrace"}
 _STEERS_THE_SHELL = ("IFS", "CDPATH", "GLOBIGNORE", "PWD", "OLDPWD")
 
 
@@ -31,9 +31,9 @@ def shell_options(options: frozenset[str], words: Sequence[str]) -> frozenset[st
     for word in rest:
         for letter in word[1:] if word[:1] in ("-", "+") else "?":
             name = next(rest, "") if letter == "o" else _OPTIONS.get(letter)
-            if name not in ("errexit", "nounset", "pipefail"):
+            if name not in (*_OPTIONS.values(), "pipefail"):
                 raise unsupported(
-                    f"The shell option {quoted(name or word)}", "Use -e, -u or -o pipefail."
+                    f"The shell option {quoted(name or word)}", "Use -e, -u, -x or -o pipefail."
                 )
             options = options | {name} if word[0] == "-" else options - {name}
     return options

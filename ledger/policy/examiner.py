@@ -10,13 +10,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from ledger.policy import builtins
+from ledger.policy.archives import ARCHIVES
 from ledger.policy.boundary import Boundary, git_folders_at
 from ledger.policy.changes import CHANGES, check_not_wiping, launched, needs_network
 from ledger.policy.decision import Stage
 from ledger.policy.find import Find, read_find
 from ledger.policy.git import read_git
 from ledger.policy.paths import Paths, resolve, wipe, within
-from ledger.policy.reads import READS
+from ledger.policy.reads import ABOUT_ITSELF, READS, SELF_DESCRIBING
 from ledger.policy.rule import Argv, GitCall, Reading, guesses, project_code
 from ledger.policy.shell import Globber, Shell
 from ledger.policy.tree import Redirection, Refused, Simple, quoted, too_large, unsupported
@@ -35,9 +36,10 @@ from ledger.process.spawn import Redirect
 
 MAX_WRAPPERS = 16
 MAX_STAGE_PATHS = 256
-RULES = {name: rule for rule in (*READS, *CHANGES) for name in rule.programs.split()}
+RULES = {name: rule for rule in (*READS, *ARCHIVES, *CHANGES) for name in rule.programs.split()}
 _OPERATORS = {"read": "<", "write": ">", "append": ">>"}
 _PRINTERS = ("printenv", "env", "echo", "printf", "true", "false")
+_INSTALLED_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin", "/opt/homebrew/bin")
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
@@ -88,8 +90,7 @@ class Examiner:
     def __init__(self, boundary: Boundary, environment: Environment) -> None:
         self.environment = environment
         self._read_folders = environment.read["PATH"].split(":")
-        scratch = (environment.read["TMPDIR"], environment.project["TMPDIR"])
-        self.paths = Paths(boundary, scratch, self._read_folders)
+        self.paths = Paths(boundary, environment.scratch, self._read_folders)
         self._git_folders = [str(folder) for folder in boundary.git_folders]
         self._system_programs: dict[str, str] = {}
 
@@ -177,8 +178,12 @@ class Examiner:
         """Where project code would find a program."""
         cwd, folders = shell.cwd, self.search_path(call).split(":")
         shell.work.spend(LOOKUP_STEPS * len(folders))
-        paths = (os.path.join(cwd, folder, name) for folder in ([""] if "/" in name else folders))
-        return next(filter(_is_executable, paths), "")
+        for folder in [""] if "/" in name else folders:
+            is_plain = folder[:1] == "/" and folder[-1] != "/"
+            path = f"{folder}/{name}" if is_plain else os.path.join(cwd, folder, name)
+            if _is_executable(path):
+                return path
+        return ""
 
     def system_program(self, name: str) -> str:
         """Where a read finds its program: never inside the workspace, even through a link."""
@@ -189,6 +194,13 @@ class Examiner:
                     self._system_programs[name] = path
                     return path
         return found
+
+    def _is_installed(self, call: Call, shell: Shell) -> bool:
+        """Not the project's own, nor a version manager's shim, which the project's files steer."""
+        program = self.system_program(os.path.basename(call.argv[0]))
+        is_plain = os.path.dirname(program) in _INSTALLED_FOLDERS
+        is_plain &= resolve("/", program).startswith(("/bin/", "/usr/", "/opt/homebrew/"))
+        return is_plain and self.search(call.argv[0], call, shell) == program
 
     def _system_name(self, word: str) -> str:
         """`ls` for `ls` and `/bin/ls`; empty for any other file of that name."""
@@ -221,7 +233,7 @@ class Examiner:
     def _read(self, call: Call, name: str, shell: Shell) -> Reading:
         argv = call.argv
         if rule := RULES.get(name):
-            if rule.kind == "read" and argv[1:] in (("--version",), ("--help",)):
+            if rule.kind == "read" and argv[1:] in ABOUT_ITSELF:
                 return Reading("read", rule.id)
             return rule.read(argv, shell.cwd)
         if name == "git":
@@ -234,6 +246,8 @@ class Examiner:
             return Reading("read", "shell.builtin", [(folder, "read") for folder in folders])
         if instead := builtins.REFUSED_BUILTINS.get(name):
             raise unsupported(f"The shell builtin `{name}`", instead)
+        if name in SELF_DESCRIBING and argv[1:] in ABOUT_ITSELF and self._is_installed(call, shell):
+            return Reading("read", "read.version")
         if name == "xargs":
             call.ours = read_xargs(argv)
         elif name in SHELLS:
@@ -251,7 +265,8 @@ class Examiner:
 
     def _find_program(self, call: Call, name: str, reading: Reading, shell: Shell) -> Reading:
         word, cwd = call.argv[0], shell.cwd
-        if name in ("git", "find") or (name in RULES and reading.kind != "network"):
+        is_known = name in ("git", "find") or reading.rule == "read.version"
+        if is_known or (name in RULES and reading.kind != "network"):
             call.program = self.system_program(name)
             if not call.variables.get("PATH") or self.search(word, call, shell) == call.program:
                 return reading

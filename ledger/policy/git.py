@@ -118,8 +118,8 @@ GIT_READS = (
         id="git.shortlog",
         programs="shortlog",
         options="""-# -s -n -e -c --summary --numbered --email --all --no-merges --since= --until=
-        --after= --before= --author= --format?""",
-        match=("git shortlog -sn HEAD",),
+        --after= --before= --author= --format? --grep=""",
+        match=("git shortlog -sn HEAD", "git shortlog --grep fix HEAD"),
         no_match=("git shortlog --output=b",),
     ),
     Rule(
@@ -139,7 +139,7 @@ GIT_READS = (
         --fixed-strings --perl-regexp --and --or --not --all-match --break --color? --no-color
         --full-name --max-depth= --only-matching --show-function --function-context --column
         -r --recursive --quiet --context= --after-context= --before-context= --max-count= --null
-        --text --no-index --exclude-standard --basic-regexp""",
+        --text --no-index --exclude-standard --basic-regexp --threads=""",
         pattern_options="-e -f",
         match=("git grep -n /api -- src",),
         no_match=("git grep -Osh x", "git grep --textconv x"),
@@ -149,16 +149,21 @@ GIT_READS = (
         programs="ls-files ls-tree check-ignore check-attr",
         options="""-a -c -d -i -k -l -m -n -o -q -r -s -t -u -v -z -x= --cached --deleted --modified
         --others --ignored --stage --unmerged --exclude= --exclude-standard --directory --eol --all
-        --error-unmatch --full-name --full-tree --name-only --long --abbrev? --verbose""",
+        --error-unmatch --full-name --full-tree --name-only --long --abbrev? --verbose
+        --no-index --no-empty-directory --non-matching""",
         operands=None,
-        match=("git ls-files -o --exclude-standard", "git ls-tree -r --name-only HEAD"),
+        match=(
+            "git ls-files -o --exclude-standard",
+            "git ls-tree -r --name-only HEAD",
+            "git check-ignore -v --no-index a",
+        ),
         no_match=("git ls-files -X /etc/passwd",),
     ),
     Rule(
         id="git.objects",
         programs="cat-file",
-        options="-p -t -s -e",
-        match=("git cat-file -p HEAD",),
+        options="-p -t -s -e --batch-check",
+        match=("git cat-file -p HEAD", "git cat-file --batch-check"),
         no_match=("git cat-file --filters HEAD:a",),
     ),
     Rule(
@@ -178,7 +183,8 @@ GIT_READS = (
     Rule(
         id="git.branch",
         programs="branch",
-        options=f"{_REFS} -a -r -v -l --all --remotes --verbose --list --show-current --abbrev?",
+        options=f"""{_REFS} -a -r -v -l --all --remotes --verbose --list --show-current --abbrev?
+        --no-abbrev""",
         operands=None,
         refine=_lists_refs,
         match=("git branch", "git branch -avv", "git branch --list 'a*'", "git branch --merged a"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -232,6 +233,9 @@ class _Interpreter:
             glob = self._glob(shell)
             call = await asyncio.to_thread(examine, simple, shell, glob, expanded=expanded)
         self._check(call.findings, shell.cwd, self._cleared(simple, context))
+        if call.argv and "xtrace" in shell.options:
+            trace = f"+ {shlex.join(call.argv)}\n"
+            await self._starter.write(context.streams.err, trace, shell.cwd)
         return call
 
     def _cleared(self, command: Command, context: _Context) -> Sequence[Finding]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -26,6 +27,8 @@ from ledger.vocabulary import Kind, SandboxLevel, Verdict
 MAX_REASONS = 8
 _READ_REASON = "Every stage only reads."
 _WRITING_KINDS = ("project", "write", "network")
+# An expansion that may have another value in the environment of writes and project code.
+_DIFFERS_FOR_WRITES = re.compile(r"~|\$(?!\?|TMPDIR/)")
 _DOES: dict[Kind, str] = {
     "read": "only reads",
     "long": "waits",
@@ -113,7 +116,7 @@ class Policy:
             planner = self._plan(script, Shell(folder, environment, work=work), literal_globs)
             if _writes(planner.findings):
                 environment = self.examiner.environment.project
-                if expands:
+                if expands and _DIFFERS_FOR_WRITES.search(command):
                     second = self._plan(
                         script, Shell(folder, environment, work=work), literal_globs
                     )

@@ -23,6 +23,7 @@ MAX_PATH_CHARACTERS = 4096
 _NOWHERE = "/dev/unresolvable"
 OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _INPUT_STREAMS = ("/dev/null", "/dev/stdin")
+_SYSTEM_TEMP = re.compile(r"(/private)?(/var)?/tmp(?=/|\Z)")
 _GIT_FILE = r"/(hooks(/|\Z)|(config|config\.worktree|commondir)\Z)"
 _OWN_GIT_FILE = re.compile(r"/\.git" + _GIT_FILE)
 _ANY_GIT_FILE = re.compile(_GIT_FILE)
@@ -68,14 +69,14 @@ def resolve(cwd: str, path: str, work: Work | None = None) -> str:
 
 
 class Paths:
-    def __init__(self, boundary: Boundary, scratch: Iterable[str], programs: Iterable[str]) -> None:
+    def __init__(self, boundary: Boundary, scratch: str, programs: Iterable[str]) -> None:
         self.workspace = str(boundary.workspace)
         self.is_secret = boundary.is_secret
-        self._protected = [str(path) for path in boundary.protected]
-        self._scratch = tuple(scratch)
-        self._readable = (*self._scratch, *map(str, boundary.readable))
+        self._protected = [(str(path), self._top_entry(str(path))) for path in boundary.protected]
+        self._scratch = scratch
+        self._readable = (scratch, *map(str, boundary.readable))
         self._program_folders = frozenset(programs)
-        self._guarded: list[tuple[str, bool]] | None = None
+        self._guarded: list[tuple[str, str]] | None = None
 
     def look_again(self) -> None:
         """Protected files come, go and become links, so each plan and start looks afresh."""
@@ -85,7 +86,7 @@ class Paths:
         return within(real, self.workspace) or any(within(real, f) for f in self._readable)
 
     def is_scratch(self, real: str) -> bool:
-        return any(within(real, folder) for folder in self._scratch)
+        return within(real, self._scratch)
 
     def locate(self, cwd: str, text: str, access: Access, work: Work) -> str | None:
         """The resolved path that `text` touches; None for a stream, or a guess that is no path."""
@@ -111,7 +112,7 @@ class Paths:
         # `/api/v1` is a route or a pattern; `/tmp/new` and `../new` are paths.
         parent = os.path.dirname(real)
         is_new_path = slash and os.path.isdir(parent) and (parent != "/" or text[0] != "/")
-        return real if is_new_path or os.path.lexists(real) else None
+        return real if is_new_path or _exists(real) else None
 
     def check(self, text: str, real: str, access: Access, *, named: bool = True) -> None:
         """A secret file that a glob found, rather than one that was `named`, may be listed."""
@@ -141,10 +142,13 @@ class Paths:
         return is_read and not secret_by_other_means
 
     def outside(self, text: str) -> Refused:
+        is_ours = within(text, self.workspace) or within(text, os.path.dirname(self._scratch))
+        in_temp = None if is_ours else _SYSTEM_TEMP.match(text)
+        scratch = quoted("$TMPDIR" + (text[in_temp.end() :] if in_temp else ""))
         return Refused(
             "outside_workspace",
             f"{quoted(text)} leads outside the workspace ({self.workspace}). Use a path inside "
-            "it, or $TMPDIR for one command line's scratch files; quote it if it is a pattern. "
+            f"it, or {scratch} for scratch files; quote it if it is a pattern. "
             "The operator can list more `readable` paths in policy.toml.",
         )
 
@@ -159,22 +163,30 @@ class Paths:
         if inner and _ANY_GIT_FILE.search(lowered, inner.end()):
             return True
         if (guarded := self._guarded) is None:
-            guarded = self._guarded = [
-                (path + "/", os.path.lexists(listed))
-                for listed in self._protected
-                for path in {listed.lower(), self._resolve_listed(listed).lower()}
-            ]
+            guarded = self._guarded = self._find_guarded()
         folder = lowered + "/"
         takes_contents = access in ("replace", "change", "remove")
-        return any(
-            folder.startswith(path)
-            or (takes_contents and path.startswith(folder) and (exists or access == "replace"))
-            for path, exists in guarded
-        )
+        for path, listed in guarded:
+            holds_it = takes_contents and path.startswith(folder)
+            if folder.startswith(path) or (holds_it and (access == "replace" or _exists(listed))):
+                return True
+        return False
 
-    def _resolve_listed(self, path: str) -> str:
-        # The workspace is resolved already, which saves most of the look-ups.
-        return resolve(self.workspace, path.removeprefix(self.workspace + "/"))
+    def _find_guarded(self) -> list[tuple[str, str]]:
+        """Each protected path as listed and as resolved, in lower case, with the listed one."""
+        guarded = []
+        for listed, top in self._protected:
+            guarded.append((listed.lower() + "/", listed))
+            # Most are absent, and the workspace is resolved already, which saves most look-ups.
+            if _exists(top):
+                real = resolve(self.workspace, listed.removeprefix(self.workspace + "/"))
+                guarded.append((real.lower() + "/", listed))
+        return guarded
+
+    def _top_entry(self, path: str) -> str:
+        """The workspace's own entry that holds `path`; the root for a path outside."""
+        below = path.removeprefix(self.workspace + "/")
+        return "/" if below == path else f"{self.workspace}/{below.partition('/')[0]}"
 
     def check_links_below(self, root: str, stopped: Callable[[], bool]) -> None:
         """Refuse a tree in which a program that follows links would leave the workspace."""
@@ -195,6 +207,11 @@ class Paths:
                 if real not in seen and os.path.isdir(real):
                     seen.add(real)
                     pending.append(real)
+
+
+def _exists(path: str) -> bool:
+    """`lexists` without the cost of an exception."""
+    return os.access(path, os.F_OK, follow_symlinks=False)
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:

@@ -5,12 +5,16 @@ import re
 
 from ledger.policy.awk import refine_awk
 from ledger.policy.options import IS_BSD, Parsed
-from ledger.policy.rule import Reading, Rule, guesses
+from ledger.policy.rule import Reading, Rule, guesses, names
 from ledger.policy.sed import refine_sed
 
 _FILE_TESTS = frozenset(f"-{letter}" for letter in "abcdefgGhkLNOprsSuwx")
 _FILE_COMPARISONS = ("-nt", "-ot", "-ef")
 _JQ_MODULES = re.compile(r"\A\s*(?:#.*|module.*|)(?:import|include)|modulemeta", re.S)
+ABOUT_ITSELF = (("--version",), ("--help",))
+# These answer before they load a file. cargo, go and the package managers let the project pick
+# the program that answers.
+SELF_DESCRIBING = names("bash make gcc g++ cc clang cmake perl ruby node python python3")
 
 
 def _test(reading: Reading, parsed: Parsed, cwd: str) -> None:

@@ -56,6 +56,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     picks: str = ""
     # For what data cannot say. It corrects the reading, given the working folder.
     refine: Callable[[Reading, Parsed, str], None] | None = None
+    # Why it is never allowed or, for a read, why its other forms are project code.
     why: str = ""
     # Command lines that this rule must, and must not, put in its class.
     match: tuple[str, ...]
@@ -75,8 +76,13 @@ class Rule(Struct, frozen=True, kw_only=True):
                 stop_at_operand=self.stops_at_operand,
                 joins_values=self.joins_values,
             )
+        if parsed.unknown and self.why:
+            return project_code(argv, self.why)
         if parsed.unknown:
-            return unknown_option(argv, parsed.unknown)
+            reading = unknown_option(argv, parsed.unknown)
+            if _is_among("-e", self.pattern_options or ""):
+                reading.why += ". If it is the pattern, put -e before it"
+            return reading
         reading = Reading(self.kind, self.id, parsed.paths)
         files = parsed.operands
         if self.pattern_options is not None and not parsed.has(*self.pattern_options.split()):

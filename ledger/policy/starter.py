@@ -176,7 +176,7 @@ class Starter:
             call.argv, git, folder, bytes(probed), self._examiner.paths
         )
         if git.subcommand == "diff" and not self._is_confined:
-            scratch = self._examiner.environment.read["TMPDIR"]
+            scratch = self._examiner.environment.scratch
             if copy := await asyncio.to_thread(git_guard.copy_index, folder, scratch):
                 self._temporary_files.append(copy)
                 variables += (("GIT_INDEX_FILE", copy),)

@@ -68,7 +68,7 @@ def describe(
 ) -> Description:
     workspace = str(boundary.workspace)
     home = str(settings.term_mcp_home)
-    project = [workspace, f"{environment.temp}/tmp", f"{environment.cache}/home"]
+    project = [workspace, environment.scratch, f"{environment.cache}/home"]
     named = (*SYSTEM, *map(str, boundary.readable), *repository.git_folders)
     real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
     # What lies where a command can write is that command's to replace, so we never follow it.
@@ -79,7 +79,7 @@ def describe(
     }
     own = () if writes else (workspace, repository.root, environment.read["HOME"])
     readable = [*real.values(), *own]
-    writable = project if writes else [environment.read["TMPDIR"]]
+    writable = project if writes else [environment.scratch]
     visible = [*readable, *writable]
     hidden = [home, *map(str, settings.env_files), *secrets]
     if settings.audit_log:

@@ -53,6 +53,8 @@ class Environment:
         # Lasts as long as this process.
         temps = [environ.get("TMPDIR", ""), "/tmp", "/var/tmp"]
         self.temp = self._outside(settings, temps) / f"{TEMP_PREFIX}{os.urandom(6).hex()}"
+        # Project code can write here, so it holds nothing that a read loads: no HOME, no PATH.
+        self.scratch = f"{self.temp}/tmp"
         # Lasts as long as the workspace, so that build caches stay warm.
         caches = [environ.get("XDG_CACHE_HOME", ""), f"{self.user_home}/.cache", "/var/tmp"]
         name = f"{self.workspace.name[:40]}-{blake3(bytes(self.workspace)).hexdigest(12)}"
@@ -60,7 +62,9 @@ class Environment:
 
         entries = (environ.get("PATH") or _FALLBACK_PATH).split(":")
         self._path = list(dict.fromkeys(filter(os.path.isabs, entries)))
-        self._activated = environ.get("VIRTUAL_ENV", "")
+        self._virtualenvs = [f"{self.workspace}/{name}" for name in VIRTUALENV_NAMES]
+        self._virtualenvs += filter(os.path.isabs, [environ.get("VIRTUAL_ENV", "")])
+        self._by_virtualenv: dict[str, dict[str, str]] = {}
         listed = {name: environ[name] for name in pass_variables if name in environ}
         common = {
             # Where a host sets no locale, Python has already set LC_CTYPE to a UTF-8 one.
@@ -72,13 +76,13 @@ class Environment:
                 for name, value in listed.items()
                 if name not in PARSERS and value not in settings.secrets()
             },
+            "TMPDIR": self.scratch,
         }
         outside = [entry for entry in self._path if not _within(entry, self.workspace)]
         self.read: dict[str, str] = {
             **common,
             "PATH": ":".join(outside) or _FALLBACK_PATH,
             "HOME": f"{self.temp}/home",
-            "TMPDIR": f"{self.temp}/read",
         }
         downloads = {} if settings.allow_network else DOWNLOAD_HOMES
         self._project = {
@@ -86,7 +90,6 @@ class Environment:
             **common,
             "HOME": f"{self.cache}/home",
             "XDG_CACHE_HOME": f"{self.cache}/home/.cache",
-            "TMPDIR": f"{self.temp}/tmp",
         }
         if f"{self.user_home}/.local/bin" in self._path:
             self._project["PYTHONUSERBASE"] = f"{self.user_home}/.local"
@@ -94,13 +97,17 @@ class Environment:
     @property
     def project(self) -> dict[str, str]:
         """Looked up afresh, so a virtualenv that one command makes is found by the next."""
+        folder = next((f for f in self._virtualenvs if os.access(f"{f}/pyvenv.cfg", os.F_OK)), "")
+        if folder not in self._by_virtualenv:
+            self._by_virtualenv[folder] = self._project_with(folder)
+        return self._by_virtualenv[folder]
+
+    def _project_with(self, virtualenv: str) -> dict[str, str]:
         variables = dict(self._project)
         first = [f"{self.workspace}/node_modules/.bin"]
-        for folder in (*(f"{self.workspace}/{name}" for name in VIRTUALENV_NAMES), self._activated):
-            if os.path.isabs(folder) and os.path.isfile(f"{folder}/pyvenv.cfg"):
-                variables["VIRTUAL_ENV"] = folder
-                first.insert(0, f"{folder}/bin")
-                break
+        if virtualenv:
+            variables["VIRTUAL_ENV"] = virtualenv
+            first.insert(0, f"{virtualenv}/bin")
         variables["PATH"] = ":".join(dict.fromkeys([*first, *self._path]))
         return variables
 

@@ -134,7 +134,7 @@ class Launchers:
         self._scratch.prepare(writes=False)
         self._forget_secrets()
         settings, workspace = self._settings, self._boundary.workspace
-        anchors = [workspace, workspace / ".git", self._environment.read["TMPDIR"]]
+        anchors = [workspace, workspace / ".git", self._environment.scratch]
         anchors += [settings.term_mcp_home, *settings.env_files, *self._boundary.readable]
         self._anchors = _versions(map(str, anchors))
         if self._backend in ("bubblewrap", "seatbelt"):

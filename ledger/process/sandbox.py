@@ -79,6 +79,7 @@ class Sandbox:
         explainer = Explainer(
             settings=self._settings,
             protected=self._boundary.protected,
+            git_folders=self._boundary.git_folders,
             own_loopback=self.backend == "bubblewrap",
         )
         return explainer.explain(stderr, partial(self._launchers.describe, writes, network))

@@ -50,7 +50,7 @@ class Scratch:
             self._lock = os.open(temp, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             _sweep_temps(temp.parent)
-        for name in ("home", "read", "tmp"):
+        for name in ("home", "tmp"):
             (temp / name).mkdir(exist_ok=True)
         for path, mode in ((self.empty_file, 0o444), (self.locked_file, 0)):
             with suppress(FileExistsError):

@@ -259,3 +259,9 @@ async def test_a_wipe_or_a_protected_file_is_caught_once_names_are_known(make_te
     ):
         assert (await terminal.run(command)).refusal.codes == ("changed_at_start", code)
     assert (files / "a").exists() and (files / ".git/config").exists()
+
+
+async def test_set_x_traces_as_bash_does(terminal):
+    command = "set -eux; x=a; wc -l $x 'two words.txt'; set +x; pwd; bash -xc 'cd src'"
+    traced = terminal.bash(command).stderr.replace("+ x=a\n", "")
+    assert (await terminal.agrees_with_bash(command)).stderr == traced

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from ledger.policy.archives import ARCHIVES
 from ledger.policy.awk import side_effect
 from ledger.policy.changes import CHANGES
 from ledger.policy.git import GIT_READS
@@ -11,7 +12,7 @@ from ledger.policy.options import table
 from ledger.policy.reads import READS
 from ledger.policy.sed import script_effects
 
-RULES = (*READS, *CHANGES, *GIT_READS)
+RULES = (*READS, *ARCHIVES, *CHANGES, *GIT_READS)
 
 
 def test_every_rule_agrees_with_its_examples(make_policy):
@@ -35,7 +36,7 @@ def test_rules_name_only_options_that_they_list():
 
 
 def test_no_program_has_two_rules():
-    programs = [name for rule in (*READS, *CHANGES) for name in rule.programs.split()]
+    programs = [name for rule in (*READS, *ARCHIVES, *CHANGES) for name in rule.programs.split()]
     assert len(programs) == len(set(programs))
 
 
@@ -98,3 +99,8 @@ def test_awk_side_effects_are_found(program):
 )
 def test_plain_awk_programs_pass(program):
     assert side_effect(program) == ""
+
+
+def test_a_pattern_that_looks_like_an_option_gets_the_form_that_works(decide):
+    assert "put -e before it" in decide("rg -n --dry-run src").reasons[0]
+    assert decide("rg -n -e --dry-run src").verdict == "run"
