@@ -100,6 +100,7 @@ def build(arguments: list[str]) -> "typer.Typer":
 
 
 def main() -> None:
+    _steady_standard_streams()
     try:
         try:
             code = _invoke(context.take_env_file(sys.argv[1:]))
@@ -108,10 +109,15 @@ def main() -> None:
     except Problem as problem:
         _complain(f"term-mcp: {problem}\n")
         code = problem.exit_code
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would flush again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        # Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 141
+        # A closed pipe only means that the reader has had enough, as `head` does.
+        if not isinstance(error, BrokenPipeError):
+            place = error.filename or "A read or a write failed"
+            _complain(f"term-mcp: {place}: {error.strerror or error}.\n")
+            code = 1
     sys.exit(code)
 
 
@@ -137,3 +143,13 @@ def _invoke(arguments: list[str]) -> int:
 
 def _complain(text: str) -> None:
     sys.stderr.write(visible(text, keep="\n"))
+
+
+def _steady_standard_streams() -> None:
+    """A closed one would be the next file's number. One that is ASCII must still take any text."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,27 +5,28 @@ import math
 import os
 import sys
 import termios
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from cli import context, loop
 from cli.output import print_json, say
+from cli.relay import Relay
 from cli.review import review_text
 from ledger.commands import Approve, Cancel, Deny
 from ledger.engine import Engine
-from ledger.errors import LedgerDamaged, LedgerUnavailable, Refusal
+from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
 from ledger.events import RunFinished
 from ledger.files import read_user_bytes
 from ledger.lifecycle import Plan
 from ledger.request import Request
 from ledger.sessions import Session
 from ledger.story import Story
-from ledger.text import visible, without_terminal_escapes
-from ledger.vocabulary import OutputStream
+from ledger.text import visible
 from projections.audit_log import new_engine
 from projections.receipts import receipt_for
 from projections.review import review
@@ -70,17 +71,8 @@ def run(
         timeout_seconds=timeout,
     )
 
-    async def main(stop: asyncio.Event) -> int:
-        async with new_engine(settings) as engine:
-            return await _Terminal(engine, stop, json).run(request)
-
-    try:
-        code = loop.run(main, settings)
-    except (LedgerUnavailable, LedgerDamaged, Refusal) as problem:
-        # Exit 1 would pass for the command's own.
-        problem.exit_code = REFUSED
-        raise
-    raise typer.Exit(code)
+    terminal = _Terminal(new_engine(settings), json)
+    raise typer.Exit(loop.run(lambda stop: terminal.run(request, stop), settings))
 
 
 def exit_code_for(plan: Plan) -> int:
@@ -97,50 +89,58 @@ def exit_code_for(plan: Plan) -> int:
 
 
 class _Terminal:
-    def __init__(self, engine: Engine, stop: asyncio.Event, wants_receipt: bool) -> None:
+    def __init__(self, engine: Engine, wants_receipt: bool) -> None:
         self._engine = engine
-        self._stop = stop
         self._wants_receipt = wants_receipt
         self._by = context.operator()
-        self._pipe_closed = False
+        self._may_have_run = False
 
-    async def run(self, request: Request) -> int:
-        engine, listener = self._engine, None if self._wants_receipt else self._write
-        story = await engine.submit(request, self._by, Session.mint(), listener=listener)
-        async with _beside(self._cancel_when_stopped(story)):
-            if story.plan.status == "pending":
-                async with _beside(self._ask(story)):
-                    story = await engine.follow(story, self._by, math.inf, start=False)
-            story = await engine.follow(story, self._by, math.inf, listener=listener)
-        if self._pipe_closed:
-            raise BrokenPipeError
+    async def run(self, request: Request, stop: asyncio.Event) -> int:
+        try:
+            return await self._report(request, stop)
+        except (LedgerUnavailable, LedgerDamaged, Refusal) as problem:
+            # Exit 1 would pass for the command's own, and a script may retry a refusal.
+            was_refused = isinstance(problem, Refusal) or not self._may_have_run
+            problem.exit_code = REFUSED if was_refused else NO_OUTCOME
+            raise
+        finally:
+            try:
+                await self._engine.close()
+            except Problem as problem:
+                say(f"term-mcp: The newest events are not signed yet. {visible(str(problem))}")
+
+    async def _report(self, request: Request, stop: asyncio.Event) -> int:
+        relay = Relay(partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set))
+        try:
+            story = await self._follow(request, stop, relay)
+        finally:
+            await asyncio.to_thread(relay.finish)
+        if relay.failure:
+            raise relay.failure
         if self._wants_receipt and story.plan.end:
-            print_json(receipt_for((await engine.toolkit()).reader, story))
+            print_json(receipt_for((await self._engine.toolkit()).reader, story))
         blocked = story.plan.status == "blocked"
         for reason in reasons(story) if blocked else ending_reasons(story):
             say(f"term-mcp: {'blocked: ' * blocked}{visible(reason)}")
         return exit_code_for(story.plan)
 
-    def _write(self, stream: OutputStream, data: bytes) -> None:
-        target = sys.stdout if stream == "stdout" else sys.stderr
-        if target.isatty():
-            text = without_terminal_escapes(data.decode(errors="surrogateescape"))
-            data = visible(text, keep="\n\t\r").encode()
-        try:
-            target.buffer.write(data)
-            target.buffer.flush()
-        except OSError:
-            self._pipe_closed = True
-            self._stop.set()
+    async def _follow(self, request: Request, stop: asyncio.Event, relay: Relay) -> Story:
+        engine, by = self._engine, self._by
+        listener = None if self._wants_receipt else relay.write
+        story = await engine.submit(request, by, Session.mint(), listener=listener)
 
-    async def _cancel_when_stopped(self, story: Story) -> None:
-        await self._stop.wait()
-        reason = "Its output could not be written." if self._pipe_closed else "Interrupted."
-        try:
+        async def cancel_when_stopped() -> None:
+            await stop.wait()
+            reason = "Its output could not be written." if relay.failure else "Interrupted."
             with suppress(Refusal):
-                await self._engine.act(story.plan.id, Cancel(self._by, reason))
-        except (LedgerUnavailable, LedgerDamaged):
-            await self._engine.stop()
+                await engine.act(story.plan.id, Cancel(by, reason))
+
+        if story.plan.status == "pending":
+            answered = engine.follow(story, by, math.inf, start=False)
+            story = await _with_help(answered, cancel_when_stopped(), self._ask(story))
+        self._may_have_run = True
+        ended = engine.follow(story, by, math.inf, listener=listener)
+        return await _with_help(ended, cancel_when_stopped())
 
     async def _ask(self, story: Story) -> None:
         shown = review(story)
@@ -160,15 +160,22 @@ class _Terminal:
                 await self._engine.act(shown.plan_id, Deny(self._by, shown.approval_id))
 
 
-@asynccontextmanager
-async def _beside(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
+async def _with_help(
+    work: Coroutine[None, None, Story], *helpers: Coroutine[None, None, None]
+) -> Story:
+    """The result of `work`, or the first failure of it or of a helper that runs beside it."""
+    main = asyncio.create_task(work)
+    pending: set[asyncio.Task[Any]] = {main, *map(asyncio.create_task, helpers)}
     try:
-        yield
+        while not main.done():
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        return main.result()
     finally:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
 
 
 async def _read_line(prompt: str) -> str:

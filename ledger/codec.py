@@ -123,6 +123,8 @@ def _decode_unknown(data: bytes, error: Exception) -> Unknown:
         envelope = msgspec.structs.asdict(msgspec.json.decode(data, type=_Envelope))
     except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError):
         envelope = None
-    if envelope is None or envelope["type"] in TYPES:
+    # A later release may also add a word, such as a channel, to a type that we know.
+    has_new_word = str(error).startswith("Invalid enum value")
+    if envelope is None or (envelope["type"] in TYPES and not has_new_word):
         raise LedgerDamaged(f"the public body is malformed ({error})") from error
     return Unknown(name=envelope.pop("type"), **envelope)

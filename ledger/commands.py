@@ -9,8 +9,6 @@ from ledger.events import GrantCreated, PlanDrafted, PolicyDecided, RunFinished
 from ledger.output import Output
 from ledger.vocabulary import ApprovalChannel, Channel, SandboxBackend, SandboxLevel
 
-MAX_REASON_CHARACTERS = 4000
-
 
 class Caller(Struct, frozen=True):
     channel: Channel

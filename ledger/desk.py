@@ -1,10 +1,13 @@
 """A person's answers and controls, from a process that runs nothing. These only append."""
 
+from contextlib import closing
 from operator import methodcaller
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from ledger import grants
 from ledger.commands import (
-    MAX_REASON_CHARACTERS,
     Approve,
     Caller,
     Cancel,
@@ -13,9 +16,13 @@ from ledger.commands import (
     Pause,
     Resume,
 )
+from ledger.reader import Reader
 from ledger.settings import Settings
 from ledger.story import Story
+from ledger.text import original
 from ledger.writer import Writer
+
+MAX_REASON_CHARACTERS = 4000
 
 
 class Desk:
@@ -29,10 +36,13 @@ class Desk:
             return writer.transact(lambda t: grants.approve(t, plan_id, command, remember_ms))
 
     def deny(self, plan_id: str, approval_id: str, reason: str = "") -> Story:
-        return self._act(plan_id, Deny(self._by, approval_id, self._redacted(reason)))
+        reason = redacted_reason(self._settings, plan_id, reason)
+        return self._act(plan_id, Deny(self._by, approval_id, reason))
 
     def cancel(self, plan_id: str, reason: str = "") -> Story:
-        return self._act(plan_id, Cancel(self._by, self._redacted(reason)))
+        return self._act(
+            plan_id, Cancel(self._by, redacted_reason(self._settings, plan_id, reason))
+        )
 
     def pause(self, plan_id: str) -> Story:
         return self._act(plan_id, Pause(self._by))
@@ -55,9 +65,16 @@ class Desk:
     def _writer(self) -> Writer:
         return Writer(self._settings.term_mcp_home)
 
-    def _redacted(self, reason: str) -> str:
-        if not reason:
-            return ""
-        from ledger.redaction.redactor import Redactor
 
-        return Redactor.for_workspace(self._settings).text(reason)[:MAX_REASON_CHARACTERS]
+def redacted_reason(settings: Settings, plan_id: str, reason: str) -> str:
+    """Free of the secrets of the plan's own workspace, wherever the answer is given from."""
+    if not reason:
+        return ""
+    from ledger.redaction.redactor import Redactor
+
+    with closing(Reader.open(settings.term_mcp_home)) as reader:
+        story = reader.story(plan_id)
+    if draft := story.private(story.plan.terms):
+        settings = replace(settings, workspace_root=Path(original(draft.workspace)))
+    redactor = Redactor.for_workspace(settings, reader.home.key_texts())
+    return redactor.text(reason)[:MAX_REASON_CHARACTERS]

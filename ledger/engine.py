@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from ledger import grants, sessions
 from ledger.clock import wall_clock_ms
 from ledger.commands import (
-    MAX_REASON_CHARACTERS,
     Approve,
     Caller,
     Cancel,
@@ -25,6 +24,7 @@ from ledger.commands import (
     Expire,
     Propose,
 )
+from ledger.desk import MAX_REASON_CHARACTERS, redacted_reason
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.ids import new_id
 from ledger.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
@@ -166,6 +166,9 @@ class Engine:
         toolkit = await self.toolkit()
         if isinstance(command, Deny | Cancel):
             reason = toolkit.redactor.text(command.reason)[:MAX_REASON_CHARACTERS]
+            if reason and command.by.channel == "console":
+                # Only the console answers for other workspaces, which have other secrets.
+                reason = await asyncio.to_thread(redacted_reason, self.settings, plan_id, reason)
             command = replace(command, by=self._clean(command.by), reason=reason)
         story = await toolkit.store.transact(lambda transaction: transaction.act(plan_id, command))
         return toolkit.watcher.publish(story)

@@ -10,14 +10,17 @@ import msgspec
 
 from ledger.bodies import Act, Draft, Ruling
 from ledger.codec import Event, decode_private, map_text
-from ledger.commands import Approve, Caller
-from ledger.errors import NotFound, Refusal
+from ledger.commands import Approve, Caller, Cancel
+from ledger.errors import BadInput, NotFound, Refusal
 from ledger.events import GrantCreated, GrantRevoked, PlanDrafted, Unknown
 from ledger.home import read_key
 from ledger.ids import id_from
+from ledger.lifecycle import Plan
 from ledger.story import Story
 from ledger.text import storable
 from ledger.transaction import Transaction
+
+MAX_REMEMBERED_DAYS = 366
 
 
 def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> str:
@@ -26,7 +29,7 @@ def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> st
         (terms.mode, terms.sandbox, terms.allow_network),
         (draft.command, draft.stdin, draft.cwd, draft.workspace, draft.literal_globs),
         (draft.timeout_ms, draft.max_output_bytes),
-        [(stage.program, stage.argv) for stage in ruling.stages],
+        [(stage.program, stage.argv, stage.paths) for stage in ruling.stages],
     )
     return id_from(hmac.digest(key, b"grant\n" + msgspec.json.encode(covered), "sha256"))
 
@@ -52,10 +55,26 @@ def find(
     return standing(reader.stream(name))
 
 
+def revocation(transaction: Transaction, plan: Plan) -> Cancel | None:
+    """What ends a plan whose grant was revoked after it was approved and before it started."""
+    approval = plan.approval
+    if approval and approval.grant_id:
+        for event in transaction.read().stream(approval.grant_id, approval.index):
+            if isinstance(event.public, GrantRevoked) and event.private is not None:
+                by = Caller(event.public.channel, decode_private(event.public, event.private).actor)
+                return Cancel(by, "The remembered approval was revoked.")
+    return None
+
+
 def approve(
     transaction: Transaction, plan_id: str, command: Approve, remember_ms: int | None = None
 ) -> Story:
     """Approve one version of a plan and, with `remember_ms`, its like for that long."""
+    if remember_ms and remember_ms > MAX_REMEMBERED_DAYS * 86_400_000:
+        raise BadInput(
+            f"An approval can be remembered for up to {MAX_REMEMBERED_DAYS} days. Nothing was "
+            "approved. To allow a command for good, add a rule to policy.toml."
+        )
     story = transaction.story(plan_id)
     plan, draft = story.plan, story.private(story.plan.terms)
     if remember_ms and draft and draft.redacted:

@@ -30,6 +30,10 @@ class Home:
             self.path.chmod(0o700)
         self.owners.mkdir(mode=0o700, exist_ok=True)
 
+    def key_texts(self) -> list[str]:
+        """For redaction."""
+        return [read_key(path).decode() for path in (self.signing_key, self.receipt_key)]
+
     def is_alive(self, owner: str) -> bool:
         """Whether a process still holds that owner's lock. A pid could have been reused."""
         try:

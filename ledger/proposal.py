@@ -1,5 +1,6 @@
 """A request and its decision, in the redacted form that is recorded."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -20,23 +21,30 @@ MAX_INTENT_CHARACTERS = 4000
 T = TypeVar("T")
 
 
-def redacted(body: T, redactor: Redactor) -> T:
+def redacted(body: T, redact: Callable[[str], str]) -> T:
     """`body` itself where no string in it holds a secret, which one scan usually shows."""
     try:
-        text = msgspec.json.encode(body).decode()
+        # Each string gets a line of its own.
+        text = msgspec.json.encode(body).replace(b'"', b"\n").decode()
     except UnicodeEncodeError:
-        return map_text(body, redactor.command)
+        return map_text(body, redact)
     # An escape could disguise a secret from the scan.
-    if "\\" not in text and redactor.command(text) == text:
-        return body
-    return map_text(body, redactor.command)
+    return body if "\\" not in text and redact(text) == text else map_text(body, redact)
+
+
+def redacted_folder(folder: str, workspace: str, redactor: Redactor) -> str:
+    """The workspace's own path stays whole: plans are found by it, and the operator chose it."""
+    if folder == workspace:
+        return folder
+    kept = workspace if folder.startswith(f"{workspace}/") else ""
+    return kept + redactor.command(folder[len(kept) :])
 
 
 def ruling_for(decision: Decision, redactor: Redactor) -> Ruling:
     ruling = Ruling(
         rule=decision.rule, reasons=decision.reasons, words=decision.words, stages=decision.stages
     )
-    return redacted(ruling, redactor)
+    return redacted(ruling, redactor.command)
 
 
 def proposal(
@@ -50,21 +58,22 @@ def proposal(
     sandbox: SandboxLevel,
     redactor: Redactor,
 ) -> Propose:
-    most_bytes = settings.max_output_bytes
-    exact = Draft(
-        command=request.command,
-        stdin=request.stdin,
-        cwd=decision.cwd,
-        workspace=str(settings.workspace_root),
+    most_bytes, workspace = settings.max_output_bytes, str(settings.workspace_root)
+    command = redactor.command(request.command)
+    stdin = request.stdin and redactor.command(request.stdin)
+    cwd = redacted_folder(decision.cwd, workspace, redactor)
+    draft = Draft(
+        command=command,
+        stdin=stdin,
+        cwd=cwd,
+        workspace=workspace,
         timeout_ms=decision.timeout_ms,
         max_output_bytes=min(request.max_output_bytes or most_bytes, most_bytes),
         literal_globs=request.literal_globs,
+        redacted=(command, stdin, cwd) != (request.command, request.stdin, decision.cwd),
     )
-    draft = redacted(exact, redactor)
-    if draft != exact:
-        draft = msgspec.structs.replace(draft, redacted=True)
     why = redactor.text(request.intent)[:MAX_INTENT_CHARACTERS] if request.intent else ""
-    origin = request.origin and redacted(request.origin, redactor)
+    origin = request.origin and redacted(request.origin, redactor.command)
     return Propose(
         by=by,
         session_id=session_id,

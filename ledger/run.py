@@ -131,7 +131,8 @@ class Run:
             changes=changed,
         )
         outcome = replace(
-            redacted(outcome, self._toolkit.redactor),
+            # Expanded arguments can come from files, and nobody approves an outcome.
+            redacted(outcome, self._toolkit.redactor.text),
             stdout=output.stdout.digest(),
             stderr=output.stderr.digest(),
         )

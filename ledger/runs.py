@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from ledger import grants
 from ledger.codec import map_text
 from ledger.commands import Caller, Finish, Propose, Start
 from ledger.errors import LedgerUnavailable, Problem, Refusal
@@ -17,7 +18,7 @@ from ledger.events import RunStarted
 from ledger.lifecycle import STARTABLE, Plan
 from ledger.output import Output
 from ledger.policy.judge import Judgement
-from ledger.proposal import proposal, ruling_for
+from ledger.proposal import proposal, redacted_folder, ruling_for
 from ledger.request import Request
 from ledger.run import Listener, Run, record_finish
 from ledger.settings import Settings
@@ -83,7 +84,7 @@ class Runs:
         listener: Listener | None,
     ) -> Story:
         """Commit a proposal, and with it the start if nothing stands in the way."""
-        is_free = not (self._slots.locked() or self._stopping or self.owns(plan_id))
+        is_free = self._has_room() and not (self._stopping or self.owns(plan_id))
         if starter and is_free and prepared.judgement.decision.verdict == "run":
             return await self._launch(plan_id, propose, prepared, starter, listener)
         story = await self.toolkit.store.transact(propose)
@@ -103,7 +104,7 @@ class Runs:
         def current(transaction: Transaction) -> Story:
             return transaction.story(plan_id)
 
-        must_wait = self._slots.locked()
+        must_wait = not self._has_room()
         started = self._launch(plan_id, current, prepared, by, listener, version)
         if must_wait:
             # Whoever follows the plan hears of a failure through its watch.
@@ -131,6 +132,10 @@ class Runs:
             run.stop("server_stopped")
         if self._tasks:
             await asyncio.wait(self._tasks.values())
+
+    def _has_room(self) -> bool:
+        # The semaphore would not yet count a task that was made in this turn of the loop.
+        return len(self._tasks) < self._settings.max_processes
 
     def _is_orphan(self, start: RunStarted) -> bool:
         if start.engine == self._id:
@@ -161,17 +166,25 @@ class Runs:
         judgement = self._judge(request)
         now, then = judgement.decision, plan.decision
         ruling = map_text(ruling_for(now, self.toolkit.redactor), storable)
+        workspace = str(settings.workspace_root)
         comparisons = {
             "mode": (plan.terms.mode, settings.approval_mode),
             "network setting": (plan.terms.allow_network, settings.allow_network),
             "sandbox level": (plan.terms.sandbox, self.toolkit.sandbox.level),
-            "workspace": (draft.workspace, storable(str(settings.workspace_root))),
+            "workspace": (draft.workspace, storable(workspace)),
             "verdict": (then.verdict, then.verdict if now.verdict == "run" else now.verdict),
             "class": ((then.kind, then.writes, then.network), (now.kind, now.writes, now.network)),
-            "folder": (draft.cwd, storable(self.toolkit.redactor.command(now.cwd))),
+            "folder": (
+                draft.cwd,
+                storable(redacted_folder(now.cwd, workspace, self.toolkit.redactor)),
+            ),
             "list of programs and arguments": (
                 [(stage.program, stage.argv) for stage in recorded.stages],
                 [(stage.program, stage.argv) for stage in ruling.stages],
+            ),
+            "list of files, once links are followed,": (
+                [stage.paths for stage in recorded.stages],
+                [stage.paths for stage in ruling.stages],
             ),
         }
         for name, (planned, current) in comparisons.items():
@@ -197,6 +210,8 @@ class Runs:
             is_ready = plan.status in STARTABLE and not plan.is_overdue(transaction.now_ms)
             if not is_ready or self._stopping or version not in (None, plan.version):
                 return story, False
+            if revocation := grants.revocation(transaction, plan):
+                return transaction.apply(story, revocation), False
             start = Start(
                 by=by,
                 version=plan.version,

@@ -80,19 +80,26 @@ class Store:
         try:
             while self._queue or self._signing_due:
                 if self._queue:
-                    await self._commit()
+                    batch, self._queue = self._queue, []
+                    await self._commit(batch)
                 if self._signing_due:
                     await self._sign()
         finally:
             self._draining = None
         self._schedule_signing()
 
-    async def _commit(self) -> None:
-        batch, self._queue = self._queue, []
+    async def _commit(self, batch: list[tuple[Work[Any], "asyncio.Future[Any]"]]) -> None:
         try:
             results = await self._connection.call(self.writer.commit, [work for work, _ in batch])
-        except Exception as error:
-            results = [error] * len(batch)
+        except Problem as problem:
+            results = [problem] * len(batch)
+        except Exception as bug:
+            # The commit was rolled back. Each work tries alone, so that one bug costs one plan.
+            if len(batch) > 1:
+                for one in batch:
+                    await self._commit([one])
+                return
+            results = [bug]
         for (_, future), result in zip(batch, results, strict=True):
             if future.cancelled():
                 continue

@@ -8,7 +8,6 @@ from msgspec import Struct
 from ledger.bodies import SettingsInForce
 from ledger.codec import map_text
 from ledger.events import SettingsRecorded
-from ledger.home import read_key
 from ledger.policy.boundary import Boundary
 from ledger.policy.judge import Policy
 from ledger.policy.operator import OperatorPolicy
@@ -48,8 +47,7 @@ async def open_toolkit(
         sandbox = await Sandbox.open(settings, boundary)
         resources.push_async_callback(sandbox.close)
         policy = Policy(settings, operator_policy, boundary, sandbox.environment, sandbox.level)
-        keys = [read_key(path).decode() for path in (home.signing_key, home.receipt_key)]
-        redactor = Redactor.for_workspace(settings, keys)
+        redactor = Redactor.for_workspace(settings, home.key_texts())
         recorded = SettingsRecorded(
             release=VERSION,
             mode=settings.approval_mode,

@@ -2,16 +2,17 @@
 
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import lru_cache
 from typing import cast, get_args
 
 from msgspec import Struct
 
+from ledger.codec import Event, decode_private
 from ledger.errors import BadInput
-from ledger.events import RunFinished
+from ledger.events import IntentStated, PlanDrafted, RunFinished
 from ledger.output import Changes
 from ledger.story import Story
 from ledger.text import storable
@@ -55,10 +56,8 @@ class Filters(Struct, frozen=True, kw_only=True):
         draft = story.private(plan.terms)
         if draft is None or (self.workspace and draft.workspace != storable(self.workspace)):
             return False
-        if self.grep and not (search := searcher(self.grep))(draft.command):
-            intent = story.private(plan.intent)
-            if not (intent and intent.why and search(intent.why)):
-                return False
+        if self.grep and not mentions(story.events, self.grep):
+            return False
         if not self.path:
             return True
         if not (isinstance(plan.end, RunFinished) and plan.end.files_changed):
@@ -70,7 +69,22 @@ class Filters(Struct, frozen=True, kw_only=True):
         return bool(outcome and outcome.changes and _touches(outcome.changes, wanted))
 
 
-@cache
+def mentions(events: Iterable[Event], pattern: str) -> bool:
+    """In the command or the stated intent of any version."""
+    search = searcher(pattern)
+    for event in events:
+        public, private = event.public, event.private
+        if private and isinstance(public, PlanDrafted):
+            if search(decode_private(public, private).command):
+                return True
+        elif private and isinstance(public, IntentStated):
+            why = decode_private(public, private).why
+            if why and search(why):
+                return True
+    return False
+
+
+@lru_cache(32)
 def searcher(pattern: str) -> Callable[[str], object]:
     """RE2 takes linear time, whatever the pattern."""
     import re2

@@ -7,14 +7,13 @@ from typing import Any
 from msgspec import Struct
 
 from ledger import grants
-from ledger.codec import decode_private
 from ledger.errors import BadInput, NotFound
 from ledger.events import GrantCreated, IntentStated
 from ledger.reader import Reader
 from ledger.story import Story
 from ledger.text import storable
 from projections import index
-from projections.filters import Filters, searcher
+from projections.filters import Filters, mentions
 from projections.status import iso_time
 
 _PAGE_PLANS = 2000
@@ -69,12 +68,14 @@ class History:
         limit = _FIRST_PAGE_PLANS
         while True:
             rows = self._query(
-                f"SELECT first_index, id, intent_index FROM plans WHERE first_index {after} ? "
+                f"SELECT first_index, id, revised FROM plans WHERE first_index {after} ? "
                 f"{where} ORDER BY first_index {order} LIMIT {limit}",
                 (position, *values),
             )
-            for _, name, intent_index in rows:
-                if filters.grep and not self._may_match(filters.grep, intent_index):
+            for first, name, is_revised in rows:
+                # A plan's intent and draft are neighbours: most plans need not be folded whole.
+                pattern = not is_revised and filters.grep
+                if pattern and not mentions(self.reader.events(first, first + 2), pattern):
                     continue
                 if filters.matches(story := self.reader.story(name)):
                     yield story
@@ -140,17 +141,6 @@ class History:
             if len(names) == most:
                 break
         return names
-
-    def _may_match(self, pattern: str, intent_index: int) -> bool:
-        """Looks at a version's intent and draft, which are neighbours, before folding the rest."""
-        search = searcher(pattern)
-        for event in self.reader.events(intent_index, intent_index + 2):
-            body = event.private and decode_private(event.public, event.private)
-            if (text := getattr(body, "command", None) or getattr(body, "why", "")) and search(
-                text
-            ):
-                return True
-        return False
 
     def _query(self, statement: str, values: tuple[object, ...]) -> list[Any]:
         return index.query(self.reader, statement, values, self._progress)

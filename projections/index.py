@@ -9,13 +9,14 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from blake3 import blake3
 
 from ledger import events as e
-from ledger.codec import decode_private
+from ledger.codec import Event, decode_private
 from ledger.home import FileLock
-from ledger.lifecycle import Plan, evolve
+from ledger.lifecycle import STEPS, Plan, evolve
 from ledger.reader import Reader, storage_problem
 from projections.status import shown_status
 
@@ -28,7 +29,7 @@ CREATE TABLE position (size INTEGER, head BLOB);
 INSERT INTO position VALUES (0, NULL);
 CREATE TABLE plans (
     first_index INTEGER PRIMARY KEY, id TEXT, session_id TEXT, at_ms INTEGER, workspace INTEGER,
-    status TEXT, intent_index INTEGER, wrote INTEGER);
+    status TEXT, revised INTEGER, wrote INTEGER);
 CREATE INDEX plans_by_session ON plans (session_id);
 CREATE INDEX plans_by_status ON plans (status);
 CREATE TABLE approvals (id TEXT PRIMARY KEY, plan_id TEXT) WITHOUT ROWID;
@@ -134,7 +135,9 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             expires_at_ms = public.expires_at_ms if isinstance(public, e.GrantCreated) else 0
             db.execute("REPLACE INTO grants VALUES (?, ?)", (name, expires_at_ms))
             continue
-        earlier = [] if name in plans or public.seq == 0 else reader.stream(name, limit=public.seq)
+        if type(public) not in STEPS and not isinstance(public, e.Unknown):
+            continue
+        earlier = [] if name in plans or public.seq == 0 else _plan_so_far(reader, public)
         for step in (*earlier, event):
             public = step.public
             if public.seq == 0 and isinstance(public, e.IntentStated):
@@ -154,8 +157,14 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
     )
 
 
+def _plan_so_far(reader: Reader, public: e.Public[Any]) -> list[Event]:
+    """Empty where the stream is not a plan's."""
+    is_plan = isinstance(reader.stream(public.stream, limit=1)[0].public, e.IntentStated)
+    return reader.stream(public.stream, limit=public.seq) if is_plan else []
+
+
 def _row(plan: Plan, first: e.IntentStated, workspace: int) -> tuple[object, ...]:
     assert plan.intent
     wrote = isinstance(plan.end, e.RunFinished) and bool(plan.end.files_changed)
     place = (first.index, plan.id, plan.intent.session_id, first.at_ms, workspace)
-    return (*place, shown_status(plan), plan.intent.index, wrote)
+    return (*place, shown_status(plan), plan.version > 1, wrote)

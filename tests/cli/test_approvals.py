@@ -56,6 +56,11 @@ def test_the_queue_spells_out_what_could_hide(ask):
     assert listing.replace("\n", "").isprintable()
 
 
+def test_an_ascii_terminal_gets_escapes(ask):
+    ask("touch café")
+    assert "touch caf\\xe9" in term_mcp("approvals", PYTHONIOENCODING="ascii").stdout
+
+
 def test_a_revision_shows_what_changed_and_voids_the_old_id(ask, story):
     first = ask("touch a")
     second = ask("touch b", revise=first.id, cwd="src")
@@ -76,7 +81,8 @@ def test_listing_records_an_overdue_request_as_expired(ask, story):
 
 def test_remember_and_revoke(ask):
     approval_id = ask("touch a").request.approval_id
-    assert term_mcp("approve", approval_id, "--remember", "soon").returncode == 2
+    for duration in ("soon", "9999999d"):
+        assert term_mcp("approve", approval_id, "--remember", duration).returncode == 2
     assert term_mcp("approve", approval_id, "--remember", "1h").returncode == 0
     (grant,) = json.loads(term_mcp("grants", "--json").stdout)
     assert grant["command"] == "touch a" and "touch a" in term_mcp("grants").stdout

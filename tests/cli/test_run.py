@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.cli.terminal import terminal
-from tests.support import TERM_MCP, term_mcp
+from tests.support import TERM_MCP, eventually, term_mcp
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -120,3 +120,26 @@ def test_nothing_runs_when_the_ledger_cannot_be_written(workspace, monkeypatch):
     assert result.returncode == 126 and "Nothing runs without a record" in result.stderr
     assert not (workspace / "made").exists()
     assert term_mcp("ledger", "verify").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "stderr"),
+    [
+        ("run pwd >&-", 0, ""),
+        ("run pwd <&- 2>&-", 0, ""),
+        ("run pwd >/dev/full", 1, "No space left"),
+        ("run --json pwd >/dev/full", 1, "No space left"),
+    ],
+)
+def test_closed_and_full_streams(line, code, stderr):
+    result = subprocess.run(["sh", "-c", f'"$0" {line}', TERM_MCP], capture_output=True, text=True)
+    assert result.returncode == code and stderr in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_reader_that_stalls_does_not_hold_up_the_timeout(monkeypatch):
+    monkeypatch.setenv("APPROVAL_MODE", "trusted")
+    with background("seq 1 100000; sleep 100", "--timeout", "1") as process:
+        eventually(lambda: "timed_out" in term_mcp("export").stdout)
+        assert process.stdout.read().split()[-1] == "100000"
+        assert process.wait() == 124

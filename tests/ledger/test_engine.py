@@ -5,7 +5,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from ledger.codec import type_name
-from ledger.commands import Approve, Cancel, Deny, Expire, Pause, Resume
+from ledger.commands import Approve, Caller, Cancel, Deny, Expire, Pause, Resume
+from ledger.desk import Desk
 from ledger.engine import Engine
 from ledger.errors import BadInput, LedgerUnavailable, NotFound, Refusal
 from ledger.request import Request
@@ -13,7 +14,7 @@ from ledger.sessions import Session
 from ledger.text import original
 from projections.status import reasons
 from projections.verification import verify_ledger
-from tests.ledger.samples import AGENT, PERSON
+from tests.ledger.samples import AGENT, PERSON, add_run
 
 pytestmark = pytest.mark.anyio
 WAIT_S = 60
@@ -365,3 +366,69 @@ async def test_an_outcome_that_cannot_be_recorded_is_not_told(engines, monkeypat
     with pytest.raises(LedgerUnavailable, match="could not be recorded"):
         await engine.follow(story, AGENT, WAIT_S)
     assert (await engine.follow(story, AGENT, WAIT_S)).plan.status == "lost"
+
+
+async def test_two_calls_in_one_turn_do_not_share_the_last_slot(engines, workspace):
+    engine = await engines(APPROVAL_MODE="trusted", MAX_PROCESSES=1)
+    await engine.toolkit()
+    stories = await asyncio.gather(submit(engine, "sleep 100"), submit(engine, "touch made"))
+    assert [story.plan.status for story in stories] == ["running", "cleared"]
+
+
+async def test_a_secret_that_expansion_brings_in_is_not_stored(engines, workspace):
+    (workspace / ".env").write_text("DB_PASSWORD='correct horse, battery'\n")
+    (workspace / "note").write_text("correct horse, battery\0")
+    story = await run(await engines(), "xargs -0 echo < note")
+    assert story.private(story.plan.end).stages[0].argv == ("echo", "[REDACTED]")
+
+
+async def test_an_approval_does_not_follow_a_link_that_was_moved(engines, workspace):
+    engine = await engines(APPROVAL_MODE="confirm")
+    (workspace / "build").mkdir()
+    (workspace / "out").symlink_to("build")
+    story = await approve(engine, await submit(engine, "rm out/app.py"), remember_ms=60_000)
+    (workspace / "out").unlink()
+    (workspace / "out").symlink_to("src")
+    with pytest.raises(Refusal, match="links"):
+        await engine.follow(story, AGENT, WAIT_S)
+    assert (await submit(engine, "rm out/app.py")).plan.status == "pending"
+
+
+async def test_revoking_a_grant_ends_the_plans_stocked_up_under_it(engines, workspace):
+    engine = await engines(APPROVAL_MODE="confirm")
+    await approve(engine, await submit(engine, "touch made"), remember_ms=60_000)
+    story = await submit(engine, "touch made", start=False)
+    Desk(engine.settings, PERSON).revoke(story.plan.approval.grant_id)
+    story = await engine.follow(story, AGENT, WAIT_S)
+    assert story.plan.status == "cancelled" and "revoked" in reasons(story)[-1]
+    assert not (workspace / "made").exists()
+
+
+async def test_a_workspace_named_like_its_password_still_finds_its_plans(engines, tmp_path):
+    folder = tmp_path / "shop2024x"
+    folder.mkdir()
+    (folder / ".env").write_text("POSTGRES_PASSWORD=shop2024x\n")
+    engine = await engines(WORKSPACE_ROOT=folder, APPROVAL_MODE="confirm")
+    story = await approve(engine, await submit(engine, "touch made"))
+    assert (await engine.follow(story, AGENT, WAIT_S)).plan.status == "succeeded"
+
+
+async def test_a_reason_is_redacted_for_the_plans_own_workspace(engines, workspace, tmp_path):
+    (workspace / ".env").write_text(f"DEPLOY_TOKEN={SECRET}\n")
+    (tmp_path / "elsewhere").mkdir()
+    server = await engines(APPROVAL_MODE="confirm")
+    console = await engines(WORKSPACE_ROOT=tmp_path / "elsewhere")
+    first, second = [(await submit(server, "touch made")).plan.id for _ in range(2)]
+    for story in (
+        Desk(console.settings, PERSON).cancel(first, f"not {SECRET}"),
+        await console.act(second, Cancel(Caller("console", "operator"), f"not {SECRET}")),
+    ):
+        assert story.private(story.plan.end).reason == "not [REDACTED]"
+
+
+async def test_a_bug_in_one_append_spares_the_others_in_its_commit(engines):
+    store = (await (await engines()).toolkit()).store
+    broken = store.transact(lambda t: 1 / 0)
+    assert (await store.transact(lambda t: add_run(t, store.writer.id))).plan.end
+    with pytest.raises(ZeroDivisionError):
+        await broken

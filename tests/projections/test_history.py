@@ -11,7 +11,7 @@ from projections import index
 from projections.filters import Filters, parse_filters
 from projections.history import History
 from projections.times import duration_ms, moment_ms
-from tests.ledger.samples import PERSON, add_plan, add_run
+from tests.ledger.samples import PERSON, add_plan, add_run, propose
 
 DAY_MS = 86_400_000
 FIRST_DAY_MS = round(datetime(2026, 3, 1, 12).timestamp() * 1000)
@@ -146,3 +146,12 @@ def test_an_unclear_time_is_refused(text):
 def test_a_bad_filter_names_the_fix(typed):
     with pytest.raises(BadInput, match=r"backslash|succeeded"):
         parse_filters(**typed)
+
+
+def test_a_revision_does_not_hide_the_earlier_command(history, home):
+    (story,) = history.queue(FIRST_DAY_MS)
+    revision = propose("rm y", "ask", session_id=story.plan.intent.session_id, engine="engine")
+    with Writer(home, lambda: story.plan.request.at_ms) as writer:
+        writer.transact(lambda t: t.act(story.plan.id, revision))
+    for pattern in ("rm x", "rm y"):
+        assert commands(history, Filters(grep=pattern)) == ["rm y"]
