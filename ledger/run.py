@@ -18,6 +18,7 @@ from ledger.policy.interpreter import Execution, interpret
 from ledger.policy.judge import Judgement
 from ledger.process import changes
 from ledger.process.capture import Capture
+from ledger.process.launcher.wire import GRACE_SECONDS
 from ledger.proposal import redacted
 from ledger.story import Story
 from ledger.toolkit import Toolkit
@@ -91,10 +92,15 @@ class Run:
         return self._finish(engine, execution, duration_ms, changed)
 
     async def _interpret(self) -> Execution | None:
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(self._decision.timeout_ms / 1000, self.stop, "timeout")
+        timeout_s = self._decision.timeout_ms / 1000
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
+        self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
         try:
-            return await interpret(self._judgement, self._job)
+            execution = await interpret(self._judgement, self._job)
+            if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
+                # We were suspended, and the launcher kept the limit for us.
+                self.stop("timeout")
+            return execution
         except Problem as problem:
             self._notes["launch_failed"] = str(problem)
             return None

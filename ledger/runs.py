@@ -6,7 +6,8 @@ outcome that closes it.
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -32,6 +33,7 @@ from ledger.writer import Work
 MAX_REDACTED_PLANS = 256
 _OUTCOME_RETRY_DELAYS_S = (0.05, 0.25, 1.0)
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -132,6 +134,10 @@ class Runs:
             run.stop("server_stopped")
         if self._tasks:
             await asyncio.wait(self._tasks.values())
+
+    def _transact(self, work: Work[T]) -> Awaitable[T]:
+        store = self.toolkit.store
+        return store.transact_alone(work) if len(self._tasks) == 1 else store.transact(work)
 
     def _has_room(self) -> bool:
         # The semaphore would not yet count a task that was made in this turn of the loop.
@@ -239,7 +245,7 @@ class Runs:
         watcher = self.toolkit.watcher
         try:
             async with self._slots:
-                story, is_ours = await self.toolkit.store.transact(begin)
+                story, is_ours = await self._transact(begin)
                 if not started.done():
                     started.set_result(story)
                 if is_ours:
@@ -280,9 +286,7 @@ class Runs:
         delays_s = iter(_OUTCOME_RETRY_DELAYS_S)
         while True:
             try:
-                return await self.toolkit.store.transact(
-                    lambda t: record_finish(t, plan_id, finish)
-                )
+                return await self._transact(lambda t: record_finish(t, plan_id, finish))
             except LedgerUnavailable as error:
                 if (delay_s := next(delays_s, None)) is None:
                     raise LedgerUnavailable(

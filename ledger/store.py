@@ -15,6 +15,7 @@ from ledger.writer import Work, Writer
 
 # Leaves room for the commit itself within the promised second.
 SIGN_AFTER_S = 0.8
+QUICK_COMMIT_S = 0.002
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -61,6 +62,21 @@ class Store:
         self._queue.append((work, future))
         self._wake()
         return future
+
+    async def transact_alone(self, work: Work[T]) -> T:
+        """For a caller that knows of nobody else whom the event loop should be serving.
+
+        Where the lock is free and the disk is quick, this commits on the loop's own thread: the
+        hop to the other and back would cost a third as much as the commit.
+        """
+        writer = self.writer
+        is_quick = writer.last_commit_s < QUICK_COMMIT_S
+        if self._draining or self._fatal or not (is_quick and writer.lock.take_if_free()):
+            return await self.transact(work)
+        try:
+            return writer.transact(work)
+        finally:
+            self._schedule_signing()
 
     async def close(self) -> None:
         self._fatal = self._fatal or LedgerUnavailable("term-mcp is shutting down. Nothing ran.")

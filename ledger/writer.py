@@ -6,6 +6,7 @@ instant, so every write, first open and close happens under one `flock`.
 
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -52,6 +53,7 @@ class Writer:
         # Names this writer's liveness lock, and the stream of the engine that uses it.
         self.id = new_id()
         self.has_unsigned = False
+        self.last_commit_s = 0.0
         self._clock = clock
         self._size, self._head = 0, ZERO_HASH
         self._active: dict[str, Story] = {}
@@ -89,6 +91,7 @@ class Writer:
     def commit(self, works: Sequence[Work[Any]]) -> list[Any]:
         """Run the works in one durable commit. Each gives its result or its Problem."""
         results: list[Any] = []
+        began_s = time.monotonic()
         try:
             with self.lock:
                 try:
@@ -106,6 +109,7 @@ class Writer:
                     raise
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(self.home, error) from error
+        self.last_commit_s = time.monotonic() - began_s
         self.has_unsigned |= transaction.size > self._size
         self._size, self._head = transaction.size, transaction.head
         return results

@@ -93,6 +93,8 @@ class Examiner:
         self.paths = Paths(boundary, environment.scratch, self._read_folders)
         self._git_folders = [str(folder) for folder in boundary.git_folders]
         self._system_programs: dict[str, str] = {}
+        # By program: what `git_guard.PROBE` prints where the repository adds nothing.
+        self.usual_git_probes: dict[str, bytes] = {}
 
     def simple(self, simple: Simple, shell: Shell, glob: Globber, *, expanded: bool) -> Call:
         argv: Argv

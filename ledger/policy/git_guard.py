@@ -16,6 +16,8 @@ VARIABLES = (
 )
 # Filters have names of the repository's choosing, so git must be asked for them.
 PROBE = ("config", "-z", "--get-regexp", r"^(filter\.|core\.worktree$|blame\.ignorerevsfile$)")
+_PROBED_WORDS = (b"filter", b"worktree", b"blame", b"include")
+_MAX_PLAIN_CONFIG_BYTES = 1 << 16
 READS_WORK_TREE = names(
     "status diff diff-index diff-files blame ls-files grep check-ignore check-attr"
 )
@@ -41,6 +43,27 @@ _OPTIONS = {
     **dict.fromkeys(("diff", "diff-index", "diff-files"), (*_NO_DRIVERS, _NO_SUBMODULES)),
     **dict.fromkeys(("log", "show", "whatchanged", "diff-tree", "reflog", "stash"), _NO_DRIVERS),
 }
+
+
+def adds_nothing_to_probe(workspace: str) -> bool:
+    """Whether `PROBE`, run at the workspace's top, would print only the system's and our settings.
+
+    git's section and key names cannot be escaped or split, so a search for them is enough.
+    """
+    # These would make git read another file instead of this one, or beside it.
+    elsewhere = ("HEAD", ".git/commondir", ".git/config.worktree")
+    if any(os.access(f"{workspace}/{name}", os.F_OK) for name in elsewhere):
+        return False
+    try:
+        descriptor = os.open(f"{workspace}/.git/config", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            text = os.read(descriptor, _MAX_PLAIN_CONFIG_BYTES).lower()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    is_whole = 0 < len(text) < _MAX_PLAIN_CONFIG_BYTES
+    return is_whole and not any(word in text for word in _PROBED_WORDS)
 
 
 def harmless(

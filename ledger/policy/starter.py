@@ -13,7 +13,7 @@ from ledger.policy.decision import StageEnd
 from ledger.policy.examiner import Call, Prefix
 from ledger.policy.judge import Judgement
 from ledger.policy.paths import resolve
-from ledger.policy.rule import Argv
+from ledger.policy.rule import Argv, GitCall
 from ledger.policy.streams import Sink, Streams
 from ledger.policy.tree import Refused, too_large
 from ledger.process.spawn import Redirect, Runner, Spawn
@@ -159,28 +159,43 @@ class Starter:
         git = call.git
         assert git
         folder = resolve(cwd, git.folder)
-        probed = bytearray()
+        probed = b""
         if git.subcommand in git_guard.READS_WORK_TREE:
-            probe = Spawn(
-                program=call.program,
-                argv=(*call.argv[: git.subcommand_index], *git_guard.PROBE),
-                cwd=cwd,
-                variables=tuple(call.variables.items()),
-                redirects=(Redirect(0, "read", "/dev/null"), Redirect(2, "append", "/dev/null")),
-            )
-            # 1 is no match. 128 is a fault, which the real call will meet and report.
-            if (await self._run([probe], probed))[0] not in (0, 1, 128):
-                self.check_running()
-                raise Refused("project_code", "git could not list its configuration. Try again.")
-        argv, variables = git_guard.harmless(
-            call.argv, git, folder, bytes(probed), self._examiner.paths
-        )
+            probed = await self._probe_git(call, git, cwd)
+        argv, variables = git_guard.harmless(call.argv, git, folder, probed, self._examiner.paths)
         if git.subcommand == "diff" and not self._is_confined:
             scratch = self._examiner.environment.scratch
             if copy := await asyncio.to_thread(git_guard.copy_index, folder, scratch):
                 self._temporary_files.append(copy)
                 variables += (("GIT_INDEX_FILE", copy),)
         return argv, variables
+
+    async def _probe_git(self, call: Call, git: GitCall, cwd: str) -> bytes:
+        """The probe doubles the cost of a git read, so the usual answer is kept."""
+        usual = self._examiner.usual_git_probes
+        is_usual = (
+            not (self._writes or call.variables)
+            and (cwd, git.subcommand_index) == (self._examiner.paths.workspace, 1)
+            and git_guard.adds_nothing_to_probe(cwd)
+        )
+        if is_usual and call.program in usual:
+            return usual[call.program]
+        probe = Spawn(
+            program=call.program,
+            argv=(*call.argv[: git.subcommand_index], *git_guard.PROBE),
+            cwd=cwd,
+            variables=tuple(call.variables.items()),
+            redirects=(Redirect(0, "read", "/dev/null"), Redirect(2, "append", "/dev/null")),
+        )
+        probed = bytearray()
+        (exit_code,) = await self._run([probe], probed)
+        # 1 is no match. 128 is a fault, which the real call will meet and report.
+        if exit_code not in (0, 1, 128):
+            self.check_running()
+            raise Refused("project_code", "git could not list its configuration. Try again.")
+        if is_usual and exit_code != 128:
+            usual[call.program] = bytes(probed)
+        return bytes(probed)
 
 
 def _hold(held: bytearray, data: bytes) -> None:

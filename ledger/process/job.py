@@ -1,7 +1,9 @@
 """One command's processes, from its first pipeline until nothing of it is left."""
 
 import asyncio
+import math
 import signal
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from ledger.process.connection import PATIENCE_SECONDS, Connection, LauncherFailed
@@ -23,6 +25,8 @@ class Job:
         on_output: Callable[[OutputStream, bytes], None],
     ) -> None:
         self.stopped = False
+        # By `time.monotonic`. Past it the launcher kills the job unasked.
+        self.deadline = math.inf
         self._id = job_id
         self._connect = connect
         self._shared = shared
@@ -54,7 +58,10 @@ class Job:
         self._captured.clear()
         self._capture_bytes = capture_bytes
         plain = [_plain(spawn) for spawn in spawns]
-        self._connection.send(wire.RUN, self._id, plain, capture_bytes > 0, self._unsent_stdin)
+        seconds_left = self.deadline - time.monotonic()
+        self._connection.send(
+            wire.RUN, self._id, plain, capture_bytes > 0, self._unsent_stdin, seconds_left
+        )
         self._unsent_stdin = b""
         self._running = len(spawns)
         self._end = asyncio.get_running_loop().create_future()

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.cli.terminal import terminal
+from tests.ledger.process.harness import sleepers, unique_seconds
 from tests.support import TERM_MCP, eventually, term_mcp
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -143,3 +144,18 @@ def test_a_reader_that_stalls_does_not_hold_up_the_timeout(monkeypatch):
         eventually(lambda: "timed_out" in term_mcp("export").stdout)
         assert process.stdout.read().split()[-1] == "100000"
         assert process.wait() == 124
+
+
+@pytest.mark.parametrize("noise", ["", "yes |"])
+def test_a_suspended_owners_command_still_ends_at_its_limit(workspace, monkeypatch, noise):
+    monkeypatch.setenv("APPROVAL_MODE", "trusted")
+    seconds = unique_seconds()
+    (workspace / "job.sh").write_text(f"sleep {seconds} & sleep 1; {noise} cat; wait\n")
+    with background("sh job.sh", "--timeout", "3", "--json") as process:
+        eventually(lambda: sleepers(seconds))
+        process.send_signal(signal.SIGSTOP)
+        try:
+            eventually(lambda: not sleepers(seconds))
+        finally:
+            process.send_signal(signal.SIGCONT)
+        assert json.loads(process.stdout.read())["status"] == "timed_out"

@@ -49,6 +49,7 @@ else:
 HOLD_SECONDS = 0.01
 RETRY_SECONDS = 0.05
 SWEEP_SECONDS = 1.0
+ALARM_SECONDS = 0.5
 # Enough reads to empty the largest pipe, but a child that writes for ever cannot hold us.
 MAX_DRAIN_READS = 17
 MAX_PAUSE_ROUNDS = 20
@@ -65,6 +66,7 @@ class Job:
         self.exit_codes: list[int] = []
         self.groups: set[int] = set()
         self.stopping = False
+        self.deadline = 0.0
 
 
 class Launcher:
@@ -82,6 +84,8 @@ class Launcher:
         self._wakeup, wakeup_write = os.pipe()
         os.set_blocking(wakeup_write, False)
         signal.set_wakeup_fd(wakeup_write, warn_on_full_buffer=False)
+        self._is_alarm_set = False
+        signal.signal(signal.SIGALRM, self._on_alarm)
         self._poller = select.poll()
         self._poller.register(channel, select.POLLIN)
         self._poller.register(self._wakeup, select.POLLIN)
@@ -137,8 +141,12 @@ class Launcher:
             elif job := self._jobs.get(job_id):
                 self._control(verb, job)
 
-    def _run(self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes) -> None:
+    def _run(
+        self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes, seconds_left: float
+    ) -> None:
         job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, Job(job_id))
+        job.deadline = time.monotonic() + seconds_left
+        self._arm_alarm()
         job.exit_codes = [CANNOT_RUN] * len(spawns)
         links: list[int] = []
         try:
@@ -165,6 +173,23 @@ class Launcher:
             os.close(fd)
         if not job.running:
             self._finish(job)
+
+    def _arm_alarm(self) -> None:
+        if not self._is_alarm_set:
+            self._is_alarm_set = True
+            signal.setitimer(signal.ITIMER_REAL, ALARM_SECONDS)
+
+    def _on_alarm(self, *_: object) -> None:
+        """Kill what is overdue, for a server that is suspended or stalled and cannot ask.
+
+        A signal gets through even while `_flush` waits for that server. This changes no job.
+        """
+        self._is_alarm_set = False
+        for job in list(self._jobs.values()):
+            if job.deadline <= time.monotonic():
+                self._signal(job, signal.SIGKILL)
+            else:
+                self._arm_alarm()
 
     def _pipe(self, job: Job, kind: int) -> int:
         # We keep the write end too, so a child that closes its own costs no wake-up.

@@ -86,7 +86,7 @@ def input_from(data: bytes, folder: str) -> int:
 
 def _become_child(copies: list[tuple[int, int]]) -> None:
     signal.set_wakeup_fd(-1)
-    for number in CAUGHT_SIGNALS:
+    for number in (*CAUGHT_SIGNALS, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
     os.setpgid(0, 0)
     for source, fd in copies:

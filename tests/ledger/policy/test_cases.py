@@ -320,6 +320,29 @@ async def test_no_read_runs_a_program_from_gits_config(terminal, files, setting,
         mark.unlink()
 
 
+@pytest.mark.parametrize("place", ["config", "included", "common"])
+async def test_a_filter_added_after_a_git_read_is_not_run_either(terminal, files, place):
+    mark = files.parent / "mark"
+    await terminal.run("git status")
+    (files / ".gitattributes").write_text("* filter=any\n")
+    spy = f'[FILTER "any"]\nclean = {script(files / "spy", f"touch {mark}")}\n'
+    config = files / ".git" / "config"
+    if place == "common":
+        shutil.copytree(files / ".git", files / "common")
+        (files / ".git" / "commondir").write_text("../common\n")
+        config = files / "common" / "config"
+    elif place == "included":
+        git(files, "config", "include.path", "more")
+        config = files / ".git" / "more"
+    with config.open("a") as file:
+        file.write(spy)
+    os.utime(files / "b.txt", (1, 1))
+    await terminal.run("git status")
+    assert not mark.exists()
+    terminal.bash("git status")
+    assert mark.exists()
+
+
 async def test_guarded_git_reads_answer_as_plain_git_does(terminal, files):
     (files / "a").write_text("stashed\n")
     git(files, "stash")
