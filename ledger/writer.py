@@ -34,10 +34,12 @@ _PRAGMAS = (
     "fullfsync = ON",
     "mmap_size = 0",
     "secure_delete = ON",
-    # A commit into a reused WAL costs half as much as one that grows the file.
-    "wal_autocheckpoint = 256",
-    "journal_size_limit = 8388608",
+    "wal_autocheckpoint = 4096",
+    "journal_size_limit = 25165824",
 )
+# A commit into a reused WAL costs half as much as one that grows the file, so small commits empty
+# it early. Counting commits, not pages, spares large ones a checkpoint each.
+_COMMITS_A_WAL = 64
 
 
 class Writer:
@@ -55,6 +57,7 @@ class Writer:
         self.has_unsigned = False
         self.last_commit_s = 0.0
         self._clock = clock
+        self._commits = 0
         self._size, self._head = 0, ZERO_HASH
         self._active: dict[str, Story] = {}
         self._resources = ExitStack()
@@ -107,6 +110,11 @@ class Writer:
                     self._active.clear()
                     self.reader.db.rollback()
                     raise
+                self._commits += 1
+                if not self._commits % _COMMITS_A_WAL:
+                    # The commit stands, whether or not this works.
+                    with suppress(sqlite3.Error):
+                        self.reader.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(self.home, error) from error
         self.last_commit_s = time.monotonic() - began_s
