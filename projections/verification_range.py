@@ -26,7 +26,7 @@ from projections.verification_source import NO_END, Source
 
 # The start of the year 9999: a later time could not be shown.
 LAST_MS = 253_370_764_800_000
-_BATCH_ROWS = 64
+_BATCH_ROWS = 256
 _NO_OUTPUT = (NO_END, b"", b"")
 _CITING = frozenset({e.ApprovalGranted, e.PlanErased, e.Unknown})
 # Outside plans: event type -> the types that it may follow in its stream. None is the start.
