@@ -24,7 +24,7 @@ from projections.filters import Filters
 
 if TYPE_CHECKING:
     from ledger.policy.operator import OperatorPolicy
-    from projections.verification import Report
+    from projections.verification.verifier import Report
 
 AtOption = Annotated[
     int | None,
@@ -81,7 +81,7 @@ def verify(against: AgainstOption = None, as_json: JsonFlag = False) -> None:
     Example: term-mcp ledger verify --against monday.checkpoint
     """
     from cli.findings import print_verification
-    from projections.verification import verify_ledger
+    from projections.verification.verifier import verify_ledger
 
     home, kept = context.settings().term_mcp_home, kept_checkpoint(against)
     with progress_bar("Verifying") as bar:

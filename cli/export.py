@@ -20,13 +20,13 @@ from ledger.files import read_user_text
 from ledger.reader import Reader
 from ledger.signing import load_signer
 from ledger.text import visible
-from projections.destination import export_file
-from projections.exports import Format, write_export
+from projections.exports.destination import export_file
+from projections.exports.formats import Format, write_export
 from projections.filters import Filters
 from projections.narrative import counted
 
 if TYPE_CHECKING:
-    from projections.bundle_check import BundleReport
+    from projections.exports.bundle_check import BundleReport
 
 _MAX_KEY_FILE_BYTES = 4096
 
@@ -96,7 +96,7 @@ def verify(
 
     Example: term-mcp verify week.jsonl --key verifier.key
     """
-    from projections.bundle_check import check_bundle
+    from projections.exports.bundle_check import check_bundle
 
     with input_file(bundle, "bundle") as file, progress_bar("Verifying") as bar:
         trusted = _own_key() if key is None else _given_key(key)

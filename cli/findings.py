@@ -15,7 +15,7 @@ from projections.narrative import counted
 from projections.record import plan_record
 from projections.replay import Replay
 from projections.tally import Tally
-from projections.verification import Report
+from projections.verification.verifier import Report
 
 if TYPE_CHECKING:
     from ledger.policy.operator import OperatorPolicy

@@ -21,7 +21,7 @@ from ledger.home import FileLock, Home
 from ledger.reader import Reader, storage_problem
 from ledger.story import Story
 from ledger.text import original
-from projections.destination import require_outside_home
+from projections.exports.destination import require_outside_home
 from projections.proven import SignedLedger, has_receipt, signed_ledger
 
 _ENDINGS = (e.RunFinished, e.RunLost, e.ApprovalDenied, e.ApprovalExpired, e.PlanCancelled)

@@ -19,12 +19,12 @@ from ledger.request import Request
 from ledger.sessions import Session
 from ledger.settings import load_settings
 from ledger.story import Story
-from projections.bundle import write_bundle
-from projections.bundle_check import BundleReport, check_bundle
+from projections.exports.bundle import write_bundle
+from projections.exports.bundle_check import BundleReport, check_bundle
 from projections.filters import Filters
 from projections.replay import open_replay
 from projections.status import ShownStatus, shown_status
-from projections.verification import Report, verify_ledger
+from projections.verification.verifier import Report, verify_ledger
 
 AGENT = Caller("cli", "demo agent")
 OPERATOR = Caller("cli", "demo operator")

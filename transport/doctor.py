@@ -24,7 +24,7 @@ from ledger.process.environment import Environment
 from ledger.process.sandbox import Sandbox
 from ledger.settings import PARSERS, SECRET_NAMES, Settings, check_workspace
 from projections.narrative import counted
-from projections.verification import Progress, verify_ledger
+from projections.verification.verifier import Progress, verify_ledger
 
 READ_PROGRAMS = "cat ls head tail wc find grep sed awk sort uniq cut diff stat du git"
 LOW_DISK_BYTES = 100 << 20

@@ -1,0 +1,1 @@
+"""The team mirror: signed events copied to PostgreSQL and audited there."""

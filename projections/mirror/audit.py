@@ -11,8 +11,8 @@ from projections.mirror.connection import Mirror, one_row
 from projections.mirror.fleet import Mirrored
 from projections.mirror.source import MirrorSource, checkpoint_name
 from projections.replay import Replay
-from projections.verification import Progress, verify
-from projections.verification_range import Fault, stored_hashes
+from projections.verification.ranges import Fault, stored_hashes
+from projections.verification.verifier import Progress, verify
 
 _PAGE_HASHES = 16_384
 _EXTENT = """

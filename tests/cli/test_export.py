@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from ledger.errors import BadInput
-from projections.destination import export_file
+from projections.exports.destination import export_file
 from tests.ledger import samples
-from tests.projections.export_samples import exported, key_of, make_ledger, record
+from tests.projections.exports.samples import exported, key_of, make_ledger, record
 from tests.support import TERM_MCP, term_mcp
 
 

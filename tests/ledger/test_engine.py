@@ -13,7 +13,7 @@ from ledger.request import Request
 from ledger.sessions import Session
 from ledger.text import original
 from projections.status import reasons
-from projections.verification import verify_ledger
+from projections.verification.verifier import verify_ledger
 from tests.ledger.samples import AGENT, PERSON, add_run
 
 pytestmark = pytest.mark.anyio

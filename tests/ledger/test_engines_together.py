@@ -22,7 +22,7 @@ from ledger.reader import Reader
 from ledger.request import Request
 from ledger.sessions import Session
 from projections.history import History
-from projections.verification import verify_ledger
+from projections.verification.verifier import verify_ledger
 from tests.ledger.samples import AGENT, APPROVAL_TIMEOUT_MS, PERSON
 
 ENGINES = 3

@@ -14,7 +14,7 @@ from ledger import sessions
 from ledger.checkpoint import Signer
 from projections.proven import signed_ledger
 from tests.ledger import samples
-from tests.projections.export_samples import exported, key_of, parsed, record
+from tests.projections.exports.samples import exported, key_of, parsed, record
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from ledger.reader import Reader
 from ledger.writer import Writer
 from projections.filters import Filters
 from projections.history import History
-from projections.verification import verify_ledger
+from projections.verification.verifier import verify_ledger
 from tests.support import TERM_MCP
 
 SERVERS = 4

@@ -14,7 +14,7 @@ from ledger.errors import LedgerDamaged, LedgerUnavailable, Refusal
 from ledger.events import Public
 from ledger.reader import Reader
 from ledger.writer import Writer
-from projections.verification import verify_ledger
+from projections.verification.verifier import verify_ledger
 from tests.ledger.samples import PERSON, add_plan, add_run, start
 from tests.support import ROOT
 

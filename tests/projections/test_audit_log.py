@@ -17,7 +17,7 @@ from ledger.sessions import Session
 from projections.audit_file import AuditFile
 from projections.audit_log import new_engine
 from tests.ledger import samples
-from tests.projections.export_samples import exported, make_ledger, parsed, record
+from tests.projections.exports.samples import exported, make_ledger, parsed, record
 from tests.support import TERM_MCP, eventually, term_mcp
 
 

@@ -15,7 +15,7 @@ from ledger.clock import wall_clock_ms
 from ledger.errors import BadInput
 from ledger.home import read_key
 from ledger.text import visible
-from projections.bundle import write_bundle
+from projections.exports.bundle import write_bundle
 from projections.filters import Filters, parse_filters
 from projections.history import History
 from projections.index import HOUR_MS

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ledger.clock import wall_clock_ms
 from ledger.errors import Problem
 from ledger.text import visible
-from projections.verification import verify_ledger
+from projections.verification.verifier import verify_ledger
 from transport.console.reading import in_thread
 
 

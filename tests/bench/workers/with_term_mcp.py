@@ -19,7 +19,7 @@ from ledger.redaction.redactor import Redactor
 from ledger.settings import load_settings
 from ledger.store import Store
 from ledger.story import Story
-from projections.bundle import write_bundle
+from projections.exports.bundle import write_bundle
 from projections.filters import Filters
 
 # Last on the path, so that only `tests` comes from the checkout.

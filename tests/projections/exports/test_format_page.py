@@ -14,10 +14,10 @@ from ledger import events, vocabulary
 from ledger.codec import TYPES
 from ledger.lifecycle import STEPS
 from ledger.reader import SCHEMA
+from projections.exports.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
 from projections.receipts import Receipt, ReceiptPolicy
-from projections.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
-from tests.projections import stranger
-from tests.projections.export_samples import exported, key_of, make_ledger, parsed
+from tests.projections.exports import stranger
+from tests.projections.exports.samples import exported, key_of, make_ledger, parsed
 from tests.support import ROOT
 
 

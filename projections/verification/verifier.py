@@ -1,7 +1,7 @@
 """Whether a ledger is what its checkpoints signed, and every step in it a legal one.
 
-Ranges of events are checked apart (`verification_range`), on other cores where that pays
-(`verification_workers`). This module joins their findings, with the tree (`verification_tree`).
+Ranges of events are checked apart (`ranges`), on other cores where that pays
+(`workers`). This module joins their findings, with the tree (`tree`).
 """
 
 from collections import Counter
@@ -17,16 +17,16 @@ from ledger.errors import LedgerDamaged
 from ledger.events import LedgerCreated, Unknown
 from ledger.merkle import TILE_SIZE
 from projections.tally import Tally
-from projections.verification_range import (
+from projections.verification.ranges import (
     Fault,
     Findings,
     check_range,
     stored_hashes,
     stream_publics,
 )
-from projections.verification_source import Source
-from projections.verification_sqlite import LedgerSource, open_source
-from projections.verification_tree import TreeCheck
+from projections.verification.source import Source
+from projections.verification.sqlite import LedgerSource, open_source
+from projections.verification.tree import TreeCheck
 
 RANGE_EVENTS = 64 * TILE_SIZE
 # Below this, starting workers takes longer than it saves.
@@ -219,7 +219,7 @@ def _findings_from_elsewhere(
     source: Source, starts: range
 ) -> Generator[Findings | None, None, None]:
     if isinstance(source, LedgerSource) and starts.stop >= PARALLEL_FROM_EVENTS:
-        from projections.verification_workers import findings_from_workers, usable_workers
+        from projections.verification.workers import findings_from_workers, usable_workers
 
         if (count := usable_workers()) > 1:
             yield from findings_from_workers(source.reader.home.path, starts, count)

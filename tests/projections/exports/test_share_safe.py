@@ -18,7 +18,7 @@ from ledger.engine import Engine
 from ledger.request import Request
 from ledger.sessions import Session
 from ledger.settings import load_settings
-from tests.projections.export_samples import FORMATS, checked, exported, record
+from tests.projections.exports.samples import FORMATS, checked, exported, record
 
 FIELDS = (
     "workspace", "agent", "approver", "denier", "canceller", "host", "reader", "revoker", "eraser",

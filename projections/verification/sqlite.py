@@ -12,7 +12,7 @@ from ledger.errors import LedgerDamaged
 from ledger.home import Home
 from ledger.reader import Reader, Row, storage_problem
 from ledger.signing import read_note_file, signer_for
-from projections.verification_source import NO_END
+from projections.verification.source import NO_END
 
 _ROWS = "SELECT idx, stream, hash, public, private FROM events"
 # A damaged schema can put bytes that are not UTF-8 into SQLite's own message.

@@ -7,11 +7,11 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from ledger.story import Story
-from projections.bundle import write_bundle
+from projections.exports.bundle import write_bundle
+from projections.exports.selection import EVERYTHING, Exported, selected
 from projections.filters import Filters
 from projections.index import Progress
 from projections.proven import SignedLedger, has_receipt, signed_ledger
-from projections.selection import EVERYTHING, Exported, selected
 
 Format = Literal["receipts", "bundle", "csv", "html"]
 
@@ -33,11 +33,11 @@ def write_export(
         if share_safe:
             stories = map(Story.public_only, stories)
         if form == "csv":
-            from projections.spreadsheet import write_csv
+            from projections.exports.spreadsheet import write_csv
 
             plans = write_csv(out, stories, share_safe=share_safe)
         elif form == "html":
-            from projections.report import write_report
+            from projections.exports.report import write_report
 
             plans = write_report(out, ledger, stories, filters, share_safe=share_safe)
         else:

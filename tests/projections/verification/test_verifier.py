@@ -13,9 +13,9 @@ from ledger.bodies import Act, Intent
 from ledger.merkle import TILE_SIZE
 from ledger.reader import Reader
 from ledger.writer import Writer
-from projections import verification, verification_workers
-from projections.verification import verify, verify_ledger
-from projections.verification_sqlite import open_source
+from projections.verification import verifier, workers
+from projections.verification.sqlite import open_source
+from projections.verification.verifier import verify, verify_ledger
 from tests.ledger.samples import PERSON, add_plan, add_run
 from tests.projections import audited
 from tests.projections.audited import BEGAN_MS, Mirror, forge, forge_unknown, indexes, rechain, sql
@@ -50,12 +50,12 @@ def copies(pristine, home):
 
 @pytest.fixture(autouse=True)
 def short_ranges(monkeypatch):
-    monkeypatch.setattr(verification, "RANGE_EVENTS", TILE_SIZE)
+    monkeypatch.setattr(verifier, "RANGE_EVENTS", TILE_SIZE)
 
 
 def in_parallel(monkeypatch):
-    monkeypatch.setattr(verification, "PARALLEL_FROM_EVENTS", 0)
-    monkeypatch.setattr(verification_workers, "usable_workers", lambda: 2)
+    monkeypatch.setattr(verifier, "PARALLEL_FROM_EVENTS", 0)
+    monkeypatch.setattr(workers, "usable_workers", lambda: 2)
 
 
 def size(home):
@@ -97,7 +97,7 @@ def test_a_sound_ledger_passes_with_its_head_and_its_plans(home, plans):
 
 def test_the_length_of_a_range_changes_nothing(home, plans, monkeypatch):
     report = verify_ledger(home)
-    monkeypatch.setattr(verification, "RANGE_EVENTS", 64 * TILE_SIZE)
+    monkeypatch.setattr(verifier, "RANGE_EVENTS", 64 * TILE_SIZE)
     assert verify_ledger(home) == report
 
 
@@ -459,7 +459,7 @@ def test_workers_do_all_the_work_and_import_nothing_from_the_current_folder(
         (tmp_path / package / "__init__.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
     in_parallel(monkeypatch)
-    monkeypatch.setattr(verification, "check_range", None)
+    monkeypatch.setattr(verifier, "check_range", None)
     reports = []
     thread = threading.Thread(target=lambda: reports.append(verify_ledger(home)))
     thread.start()
@@ -488,7 +488,7 @@ def test_writing_erasing_and_pruning_after_the_snapshot(home, plans, monkeypatch
     before = verify_ledger(home)
     if has_workers:
         in_parallel(monkeypatch)
-        monkeypatch.setattr(verification, "check_range", None)
+        monkeypatch.setattr(verifier, "check_range", None)
     with open_source(home) as source:
         source.size()
         with Writer(home) as writer:

@@ -17,9 +17,9 @@ from ledger.errors import LedgerDamaged, Problem
 from ledger.lifecycle import STEPS, Plan, evolve, violation
 from ledger.output import Captured, Output, matches_digest
 from ledger.story import Story
-from projections import bundle_lines as lines
 from projections import strict_json
-from projections.open_plans import OpenPlans
+from projections.exports import bundle_lines as lines
+from projections.exports.open_plans import OpenPlans
 from projections.proven import has_receipt, missing_body
 from projections.receipts import PRUNED, Receipt, full_receipt
 from projections.strict_json import Malformed

@@ -14,12 +14,13 @@ from ledger.codec import ZERO_HASH, event_hash, seal
 from ledger.errors import LedgerDamaged, NotFound, Problem
 from ledger.ids import new_id
 from ledger.writer import Writer
-from projections import bundle, strict_json
-from projections.bundle_check import check_bundle
-from projections.bundle_lines import to_base64
+from projections import strict_json
+from projections.exports import bundle
+from projections.exports.bundle_check import check_bundle
+from projections.exports.bundle_lines import to_base64
 from tests.ledger import samples
-from tests.projections import stranger
-from tests.projections.export_samples import (
+from tests.projections.exports import stranger
+from tests.projections.exports.samples import (
     checked,
     exported,
     joined,
@@ -114,7 +115,7 @@ def test_a_ledger_of_many_tiles_proves_any_plan(home):
 def test_plans_that_wait_on_disk_give_the_same_bundle_and_verdict(home, plans, monkeypatch):
     data = exported(home, "bundle")
     report = checked(data, home)
-    monkeypatch.setattr("projections.open_plans.PLANS_IN_MEMORY", 0)
+    monkeypatch.setattr("projections.exports.open_plans.PLANS_IN_MEMORY", 0)
     assert exported(home, "bundle") == data and checked(data, home) == report
 
 

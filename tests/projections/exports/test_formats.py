@@ -14,15 +14,22 @@ from ledger.errors import LedgerDamaged
 from ledger.output import Changes
 from ledger.reader import Reader
 from ledger.writer import Writer
-from projections import report_summary
-from projections.exports import write_export
+from projections.exports import report_summary
+from projections.exports.formats import write_export
+from projections.exports.report_chart import MAX_BARS, Timeline, chart
+from projections.exports.spreadsheet import PRIVATE_COLUMNS, as_text
 from projections.filters import Filters
 from projections.history import History
 from projections.receipts import receipt_for
-from projections.report_chart import MAX_BARS, Timeline, chart
-from projections.spreadsheet import PRIVATE_COLUMNS, as_text
 from tests.ledger import samples
-from tests.projections.export_samples import FORMATS, checked, exported, make_ledger, parsed, record
+from tests.projections.exports.samples import (
+    FORMATS,
+    checked,
+    exported,
+    make_ledger,
+    parsed,
+    record,
+)
 
 
 @pytest.fixture
@@ -153,7 +160,7 @@ def test_new_events_are_signed_first_except_on_a_read_only_copy(home, plans, mon
 
 
 def test_progress_only_moves_forward(home, monkeypatch):
-    monkeypatch.setattr("projections.bundle._PROGRESS_EVENTS", 10)
+    monkeypatch.setattr("projections.exports.bundle._PROGRESS_EVENTS", 10)
     record(home, lambda t, engine: [samples.add_run(t, engine) for _ in range(20)])
     for filters in (Filters(), Filters(statuses=("succeeded",))):
         seen = []

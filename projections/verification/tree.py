@@ -6,8 +6,8 @@ from hashlib import sha256
 from ledger import merkle
 from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
 from ledger.merkle import TILE_SIZE
-from projections.verification_range import Fault, stored_hashes
-from projections.verification_source import NO_END, Source
+from projections.verification.ranges import Fault, stored_hashes
+from projections.verification.source import NO_END, Source
 
 KEPT = "The kept checkpoint"
 

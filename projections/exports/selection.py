@@ -38,7 +38,7 @@ def selected(ledger: SignedLedger, filters: Filters, progress: Progress | None) 
 
 def verified(ledger: SignedLedger, progress: Progress | None) -> "Replay":
     from projections.replay import Replay
-    from projections.verification_sqlite import LedgerSource
+    from projections.verification.sqlite import LedgerSource
 
     replay = Replay.of(LedgerSource(ledger.reader), phase(progress, 0, VERIFYING_PERCENT))
     replay.report.require_ok()

@@ -16,8 +16,8 @@ import msgspec
 
 from ledger.home import Home
 from ledger.reader import Reader, connect
-from projections.verification_range import Findings, check_range
-from projections.verification_sqlite import LedgerSource
+from projections.verification.ranges import Findings, check_range
+from projections.verification.sqlite import LedgerSource
 
 # Each takes about 25 MiB.
 MAX_WORKERS = 4

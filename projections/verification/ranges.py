@@ -22,7 +22,7 @@ from ledger.lifecycle import ACTIVE, CLOSED, STEPS, Plan, evolve, violation
 from ledger.output import matches_digest
 from ledger.reader import Row
 from projections.tally import Tally
-from projections.verification_source import NO_END, Source
+from projections.verification.source import NO_END, Source
 
 # The start of the year 9999: a later time could not be shown.
 LAST_MS = 253_370_764_800_000

@@ -16,10 +16,18 @@ from ledger.events import IntentStated
 from ledger.lifecycle import Plan
 from ledger.merkle import TILE_SIZE
 from ledger.story import Story
-from projections import bundle_lines as lines
+from projections.exports import bundle_lines as lines
+from projections.exports.open_plans import OpenPlans
+from projections.exports.selection import (
+    EVERYTHING,
+    VERIFYING_PERCENT,
+    Exported,
+    phase,
+    selected,
+    verified,
+)
 from projections.filters import Filters
 from projections.index import Progress
-from projections.open_plans import OpenPlans
 from projections.proven import (
     SignedLedger,
     has_receipt,
@@ -28,7 +36,6 @@ from projections.proven import (
     signed_ledger,
 )
 from projections.receipts import full_receipt, signed
-from projections.selection import EVERYTHING, VERIFYING_PERCENT, Exported, phase, selected, verified
 from projections.strict_json import MAX_LINE_BYTES
 
 _PROGRESS_EVENTS = 8192

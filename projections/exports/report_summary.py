@@ -5,7 +5,7 @@ from collections import Counter, deque
 from ledger.events import RunFinished
 from ledger.output import Changes
 from ledger.story import Story
-from projections.report_chart import GROUP_OF, Timeline
+from projections.exports.report_chart import GROUP_OF, Timeline
 from projections.status import reason_codes, shown_status
 from projections.tally import Tally
 

@@ -11,12 +11,12 @@ import msgspec
 from ledger.events import ApprovalDenied, RunFinished
 from ledger.story import Story
 from ledger.text import visible
-from projections.bundle_lines import to_base64
+from projections.exports.bundle_lines import to_base64
+from projections.exports.report_chart import GROUP_OF, chart, moment
+from projections.exports.report_summary import MAX_PATHS, Latest, Summary
 from projections.filters import Filters
 from projections.narrative import Step, counted, duration, steps
 from projections.proven import SignedLedger
-from projections.report_chart import GROUP_OF, chart, moment
-from projections.report_summary import MAX_PATHS, Latest, Summary
 from projections.status import reasons, shown_status
 
 MAX_FILE_ROWS = 50

@@ -19,8 +19,8 @@ from ledger.reader import Reader
 from ledger.signing import load_signer
 from ledger.story import Story
 from ledger.writer import Writer
-from projections.bundle_check import check_bundle
-from projections.exports import Format, write_export
+from projections.exports.bundle_check import check_bundle
+from projections.exports.formats import Format, write_export
 from projections.filters import Filters
 from tests.ledger import samples
 from tests.ledger.samples import AGENT, PERSON, add_plan, add_run

@@ -1,0 +1,1 @@
+"""Checking that a ledger is what its checkpoints signed."""
