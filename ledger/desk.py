@@ -1,10 +1,6 @@
 """A person's answers and controls, from a process that runs nothing. These only append."""
 
-from contextlib import closing
 from operator import methodcaller
-from pathlib import Path
-
-from msgspec.structs import replace
 
 from ledger import grants
 from ledger.commands import (
@@ -16,13 +12,10 @@ from ledger.commands import (
     Pause,
     Resume,
 )
-from ledger.reader import Reader
+from ledger.reasons import redacted_reason
 from ledger.settings import Settings
 from ledger.story import Story
-from ledger.text import original
 from ledger.writer import Writer
-
-MAX_REASON_CHARACTERS = 4000
 
 
 class Desk:
@@ -64,17 +57,3 @@ class Desk:
 
     def _writer(self) -> Writer:
         return Writer(self._settings.term_mcp_home)
-
-
-def redacted_reason(settings: Settings, plan_id: str, reason: str) -> str:
-    """Free of the secrets of the plan's own workspace, wherever the answer is given from."""
-    if not reason:
-        return ""
-    from ledger.redaction.redactor import Redactor
-
-    with closing(Reader.open(settings.term_mcp_home)) as reader:
-        story = reader.story(plan_id)
-    if draft := story.private(story.plan.terms):
-        settings = replace(settings, workspace_root=Path(original(draft.workspace)))
-    redactor = Redactor.for_workspace(settings, reader.home.key_texts())
-    return redactor.text(reason)[:MAX_REASON_CHARACTERS]

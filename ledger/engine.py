@@ -24,12 +24,12 @@ from ledger.commands import (
     Expire,
     Propose,
 )
-from ledger.desk import MAX_REASON_CHARACTERS, redacted_reason
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.ids import new_id
 from ledger.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.output import Output
 from ledger.policy.operator import load_operator_policy
+from ledger.reasons import MAX_REASON_CHARACTERS, redacted_reason
 from ledger.request import Request
 from ledger.sessions import Session
 from ledger.settings import Settings, check_workspace

@@ -101,4 +101,4 @@ def test_every_link_within_the_project_resolves(page):
 
 def test_the_readme_links_to_every_page():
     linked = set(re.findall(r"\]\(docs/([^)#]+)", (ROOT / "README.md").read_text()))
-    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+    assert linked == {page.name for page in ROOT.glob("docs/*")}

@@ -104,6 +104,9 @@ class Rule(Struct, frozen=True, kw_only=True):
                 reading.paths.append((value.rstrip("*"), "list"))
         if self.refine:
             self.refine(reading, parsed, cwd)
+        if reading.kind != "read" and reading.rule.startswith("read."):
+            # `sed -i` is judged by sed's rule, but must not be recorded as a read.
+            reading.rule = reading.kind + reading.rule.removeprefix("read")
         return reading
 
 

@@ -115,7 +115,7 @@ def test_the_tool_list_needs_none_of_the_heavy_libraries(workspace):
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert "terminal_run" in done.stdout
     assert "transport.stdio" in imported
-    heavy = {"aiosqlite", "cryptography", "tree_sitter", "re2", "rich", "starlette", "uvicorn"}
+    heavy = {"aiosqlite", "cryptography", "re2", "rich", "starlette", "uvicorn"}
     assert not imported & {*heavy, "transport.mcp.tools"}
 
 

@@ -104,3 +104,10 @@ def test_plain_awk_programs_pass(program):
 def test_a_pattern_that_looks_like_an_option_gets_the_form_that_works(decide):
     assert "put -e before it" in decide("rg -n --dry-run src").reasons[0]
     assert decide("rg -n -e --dry-run src").verdict == "run"
+
+
+@pytest.mark.parametrize(
+    ("command", "rule"), [("sed -n p a", "read.sed"), ("sed -i s/a/b/ a", "write.sed")]
+)
+def test_a_rule_is_named_for_what_the_stage_does(decide, command, rule):
+    assert decide(command).rule == rule
