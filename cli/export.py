@@ -20,10 +20,10 @@ from ledger.files import read_user_text
 from ledger.reader import Reader
 from ledger.signing import load_signer
 from ledger.text import visible
+from projections.amounts import counted
 from projections.exports.destination import export_file
 from projections.exports.formats import Format, write_export
 from projections.filters import Filters
-from projections.narrative import counted
 
 if TYPE_CHECKING:
     from projections.exports.bundle_check import BundleReport

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, TextIO
 
 import typer
 
-from cli.output import print_json, uses_colour
+from cli.output import GREEN, RED, paint, print_json, uses_colour
 from cli.progress import progress_bar
-from cli.timeline import GREEN, RED, Timeline, paint
+from cli.timeline import Timeline
 from ledger.text import visible
+from projections.amounts import counted
 from projections.filters import Filters
-from projections.narrative import counted
 from projections.record import plan_record
 from projections.replay import Replay
 from projections.tally import Tally
@@ -54,21 +54,7 @@ def print_replay(
         from projections.hindsight import Hindsight
 
         hindsight = Hindsight(replay, policy)
-    with progress_bar("Replaying", enabled=quiet or not sys.stdout.isatty()) as bar:
-        if quiet and not hindsight:
-            tally = replay.tally(filters, at=at, progress=bar)
-        else:
-            tally, timeline = Tally(), Timeline(last_index=report.sound, brief=True)
-            for story in replay.sound_stories(filters, at=at, progress=bar):
-                differences = hindsight.differences(story) if hindsight else []
-                if hindsight and not differences:
-                    continue
-                tally.count(story.plan)
-                if as_json and not quiet:
-                    print_json(plan_record(story) | ({"rejudged": differences} if policy else {}))
-                elif not quiet:
-                    notes = [_difference(d, story.plan.version) for d in differences]
-                    print("\n".join(timeline.lines(story, notes)), end="\n\n")
+    tally = print_plans(replay, filters, at=at, hindsight=hindsight, quiet=quiet, as_json=as_json)
     if as_json and quiet:
         judged = hindsight and hindsight.counts
         print_json({"plans": tally.plans, "tally": tally, "policy": judged, "verified": report})
@@ -81,6 +67,35 @@ def print_replay(
         _print_facts([*_replay_facts(tally, hindsight, at), *_report_facts(report)], stream)
     if not report.ok:
         raise typer.Exit(1)
+
+
+def print_plans(
+    replay: Replay,
+    filters: Filters,
+    *,
+    at: int | None,
+    quiet: bool,
+    as_json: bool,
+    hindsight: "Hindsight | None" = None,
+    labels: dict[str, object] | None = None,
+) -> Tally:
+    """`quiet` only counts them. `labels` are added to each plan's JSON."""
+    with progress_bar("Replaying", enabled=quiet or not sys.stdout.isatty()) as bar:
+        if quiet and not hindsight:
+            return replay.tally(filters, at=at, progress=bar)
+        tally, timeline = Tally(), Timeline(last_index=replay.report.sound, brief=True)
+        for story in replay.sound_stories(filters, at=at, progress=bar):
+            differences = hindsight.differences(story) if hindsight else []
+            if hindsight and not differences:
+                continue
+            tally.count(story.plan)
+            if as_json and not quiet:
+                rejudged = {"rejudged": differences} if hindsight else {}
+                print_json(plan_record(story) | rejudged | (labels or {}))
+            elif not quiet:
+                notes = [_difference(d, story.plan.version) for d in differences]
+                print("\n".join(timeline.lines(story, notes)), end="\n\n")
+        return tally
 
 
 def _difference(difference: "Difference", versions: int) -> str:

@@ -12,11 +12,12 @@ from msgspec import to_builtins
 from cli import context
 from cli.audit import AgainstOption, AtOption, QuietFlag, kept_checkpoint
 from cli.filters import with_filters
-from cli.output import JsonFlag, print_json, say, uses_colour
+from cli.output import BOLD, JsonFlag, paint, print_json, say, uses_colour
 from cli.progress import progress_bar
 from ledger.checkpoint import parse_note
 from ledger.errors import BadInput, LedgerDamaged, Problem
 from ledger.text import visible
+from projections.amounts import counted
 from projections.filters import Filters
 from projections.times import duration_ms
 
@@ -74,7 +75,7 @@ def push(
         elif pushed and (is_first or pushed.events or pushed.private_bodies):
             bodies = f" and {pushed.private_bodies:,} private bodies" if with_private else ""
             held = f"The mirror holds {pushed.size:,} of {pushed.origin}."
-            print(f"Pushed {pushed.events:,} event{'s' * (pushed.events != 1)}{bodies}. {held}")
+            print(f"Pushed {counted(pushed.events, 'event')}{bodies}. {held}")
         sys.stdout.flush()
         is_first = False
 
@@ -206,15 +207,12 @@ def _print_story(
 def _print_records(
     ledger: "Mirrored", verified: "Replay", filters: Filters, at: int | None, quiet: bool
 ) -> None:
-    from projections.record import plan_record
+    from cli.findings import print_plans
 
     labels, report = _labels(ledger), verified.report
+    tally = print_plans(verified, filters, at=at, quiet=quiet, as_json=True, labels=labels)
     if quiet:
-        tally = verified.tally(filters, at=at)
         print_json(labels | {"plans": tally.plans, "tally": tally, "verified": report})
-    else:
-        for story in verified.sound_stories(filters, at=at):
-            print_json(plan_record(story) | labels)
     for remark in ledger.warnings + ([f"FAILED: {report.error}"] if report.error else []):
         say(visible(f"{ledger.machine} {ledger.origin}: {remark}"))
 
@@ -224,8 +222,6 @@ def _labels(ledger: "Mirrored") -> dict[str, object]:
 
 
 def _heading(ledger: "Mirrored") -> str:
-    from cli.timeline import BOLD, paint
-
     name = paint(visible(f"{ledger.machine}  {ledger.origin}"), BOLD, uses_colour(sys.stdout))
     return "\n".join([name, *_remarks(ledger)])
 

@@ -10,6 +10,7 @@ from cli import context
 from cli.output import say
 from ledger.errors import BadInput
 from transport import hosts
+from transport.http.address import base_url
 
 
 def config(
@@ -41,7 +42,7 @@ def config(
                 "Over HTTP the server decides the workspace and the mode. Set WORKSPACE_ROOT and "
                 "APPROVAL_MODE for `term-mcp serve`."
             )
-        entry = hosts.http_entry(name, url or hosts.served_url(settings))
+        entry = hosts.http_entry(name, url or f"{base_url(settings)}/mcp")
         advice += (
             f" Give it and `term-mcp serve` the same {hosts.TOKEN_VARIABLE} in their "
             "environments; `term-mcp token` makes one."

@@ -8,6 +8,7 @@ import msgspec
 import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+GREEN, RED, YELLOW, CYAN, BOLD, DIM = "32", "31", "33", "36", "1", "2"
 
 
 def print_json(value: object) -> None:
@@ -21,3 +22,7 @@ def say(message: str) -> None:
 
 def uses_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR")
+
+
+def paint(text: str, style: str, enabled: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if enabled else text

@@ -10,8 +10,6 @@ from ledger.settings import Settings
 from ledger.text import visible
 from ledger.vocabulary import SandboxLevel
 
-_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
 
 def serve(
     host: Annotated[str | None, typer.Option(help="Listen here instead of on HOST.")] = None,
@@ -45,12 +43,12 @@ def serve(
 
 
 def _banner(given: Settings, settings: Settings, sandbox: SandboxLevel) -> str:
-    from transport.http.access import bracketed
+    from transport.http.address import base_url
 
     def shown(name: str, configured: str | None, in_force: str | None) -> str:
         return f"as set in {name}" if configured else f"{in_force}  (until this server stops)"
 
-    url = f"http://{bracketed(_ANY_ADDRESS.get(settings.host, settings.host))}:{settings.port}"
+    url = base_url(settings)
     network = "on" if settings.allow_network else "off"
     rows = {
         "Workspace": visible(str(settings.workspace_root)),

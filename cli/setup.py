@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli import context
-from cli.output import JsonFlag, print_json
+from cli.output import BOLD, GREEN, RED, YELLOW, JsonFlag, paint, print_json, uses_colour
 from cli.progress import progress_bar
 from ledger.errors import BadInput
 from ledger.text import storable, visible
@@ -73,9 +73,6 @@ def demo(json: JsonFlag = False) -> None:
 
 
 def _print_checks(checks: list["Check"]) -> None:
-    from cli.output import uses_colour
-    from cli.timeline import GREEN, RED, YELLOW, paint
-
     for check in checks:
         style = {"ok": GREEN, "warning": YELLOW, "failed": RED}[check.status]
         status = paint(f"{check.status:<8}", style, uses_colour(sys.stdout))
@@ -83,7 +80,7 @@ def _print_checks(checks: list["Check"]) -> None:
 
 
 def _print_demo(result: "Demo", stories: list["Story"]) -> None:
-    from cli.timeline import BOLD, Timeline
+    from cli.timeline import Timeline
 
     ledger, bundle = result.ledger, result.bundle
     timeline = Timeline(last_index=ledger.events, brief=True)

@@ -5,14 +5,15 @@ from typing import Annotated
 import typer
 
 from cli import context
-from cli.output import JsonFlag, print_json
-from cli.timeline import BOLD, Timeline
+from cli.output import BOLD, JsonFlag, print_json
+from cli.timeline import Timeline
 from ledger.clock import wall_clock_ms
 from ledger.lifecycle import ACTIVE, STARTABLE
 from ledger.output import Output
 from ledger.story import Story
 from ledger.text import visible
-from projections.narrative import counted, steps
+from projections.amounts import counted
+from projections.narrative import steps
 from projections.record import plan_record
 
 

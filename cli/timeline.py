@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
-from cli.output import uses_colour
+from cli.output import BOLD, CYAN, DIM, GREEN, RED, YELLOW, paint, uses_colour
 from cli.review import one_line
 from ledger.story import Story
 from ledger.text import visible
-from projections.narrative import Step, counted, steps
+from projections.amounts import counted
+from projections.narrative import Step, steps
 from projections.status import shown_status
 
-GREEN, RED, YELLOW, CYAN, BOLD, DIM = "32", "31", "33", "36", "1", "2"
 _STATUS_STYLES = {
     "succeeded": GREEN,
     **dict.fromkeys(("failed", "timed_out", "blocked", "denied", "lost"), RED),
@@ -24,10 +24,6 @@ _STATUS_STYLES = {
 _FINE_PRINT = frozenset({"Session", "Limits", "Stages", "Ran", "Workspace", "Approval"})
 _BRIEF_LINES = 8
 _LABEL_WIDTH = 10
-
-
-def paint(text: str, style: str, enabled: bool) -> str:
-    return f"\x1b[{style}m{text}\x1b[0m" if enabled else text
 
 
 class Timeline:

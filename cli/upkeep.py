@@ -23,6 +23,7 @@ from ledger.settings import Settings
 from ledger.text import visible
 from ledger.writer import Writer
 from projections import index
+from projections.amounts import counted
 from projections.status import iso_time
 from projections.times import moment_ms
 
@@ -123,7 +124,7 @@ def prune(
     before_ms = moment_ms(before, datetime.now())
     with Writer.existing(context.settings().term_mcp_home) as writer:
         old = upkeep.outputs_before(writer.reader, before_ms)
-        what = f"{old.size_bytes:,} bytes of output from {old.runs:,} run{'s' * (old.runs != 1)}"
+        what = f"{old.size_bytes:,} bytes of output from {counted(old.runs, 'run')}"
         if old.runs:
             _confirm(f"Delete {what} that ended before {iso_time(before_ms)}?", yes)
             writer.transact(lambda t: upkeep.prune(t, old.before_index, context.operator()))

@@ -88,10 +88,13 @@ class History:
         pending = self.plans(Filters(statuses=("pending_approval",)))
         return [story for story in pending if not story.plan.is_overdue(now_ms)]
 
+    def with_deadline(self) -> list[Story]:
+        """The plans that expire unless they are answered or started."""
+        return list(self.plans(Filters(statuses=("pending_approval", "approved"))))
+
     def overdue(self, now_ms: int) -> list[Story]:
         """The plans whose expiry nobody has recorded yet."""
-        waiting = self.plans(Filters(statuses=("pending_approval", "approved")))
-        return [story for story in waiting if story.plan.is_overdue(now_ms)]
+        return [story for story in self.with_deadline() if story.plan.is_overdue(now_ms)]
 
     def grants(self, now_ms: int) -> list[Grant]:
         found = []

@@ -16,6 +16,7 @@ from ledger.output import Changes
 from ledger.policy.decision import Stage
 from ledger.story import Story
 from ledger.text import visible
+from projections.amounts import counted, duration
 
 StageName = Literal[
     "intent", "plan", "policy", "approval", "process", "receipt", "erasure", "unknown"
@@ -47,18 +48,6 @@ def steps(story: Story) -> list[Step]:
         safe = tuple([(label, visible(value, keep="\n\t")) for label, value in details if value])
         told.append(Step(public.index, public.at_ms, stage, visible(text), safe))
     return told
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def duration(milliseconds: int) -> str:
-    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
-        if milliseconds >= (size if unit == "s" else 2 * size):
-            whole, tenth = divmod((milliseconds * 10 + size // 2) // size, 10)
-            return f"{whole:,}.{tenth} {unit}" if tenth else f"{whole:,} {unit}"
-    return f"{milliseconds} ms"
 
 
 def _lines(lines: Iterable[str]) -> str:

@@ -32,6 +32,11 @@ def shown_status(plan: Plan) -> ShownStatus:
     return cast(ShownStatus, _SHOWN.get(plan.status, plan.status))
 
 
+def answer_to(plan: Plan) -> e.ApprovalGranted | e.ApprovalDenied | None:
+    """How its request for approval was answered, if it was."""
+    return plan.end if isinstance(plan.end, e.ApprovalDenied) else plan.approval
+
+
 def reason_codes(plan: Plan) -> list[str]:
     """Built-in codes, from public bodies alone."""
     codes = list(plan.decision.codes) if plan.decision else []

@@ -92,11 +92,6 @@ def http_entry(name: str, url: str) -> str:
     return _render(name, "http", {host.url_field: url, "headers": headers})
 
 
-def served_url(settings: Settings) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host).strip("[]")
-    return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}/mcp"
-
-
 class _JavaScript(str):
     """An expression that DeepSeek Harness evaluates when it loads its configuration."""
 

@@ -8,16 +8,17 @@ from typing import BinaryIO
 
 import msgspec
 
-from ledger.events import ApprovalDenied, RunFinished
+from ledger.events import RunFinished
 from ledger.story import Story
 from ledger.text import visible
+from projections.amounts import counted, duration
 from projections.exports.bundle_lines import to_base64
 from projections.exports.report_chart import GROUP_OF, chart, moment
 from projections.exports.report_summary import MAX_PATHS, Latest, Summary
 from projections.filters import Filters
-from projections.narrative import Step, counted, duration, steps
+from projections.narrative import Step, steps
 from projections.proven import SignedLedger
-from projections.status import reasons, shown_status
+from projections.status import answer_to, reasons, shown_status
 
 MAX_FILE_ROWS = 50
 _MAX_STEPS = 20
@@ -207,7 +208,7 @@ def _reason(story: Story) -> str:
 
 def _answer(story: Story) -> str:
     plan = story.plan
-    answer = plan.end if isinstance(plan.end, ApprovalDenied) else plan.approval
+    answer = answer_to(plan)
     if not (answer and plan.request):
         return "<em>None</em>"
     (step,) = (step for step in steps(story) if step.index == answer.index)

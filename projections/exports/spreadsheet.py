@@ -6,10 +6,10 @@ from codecs import BOM_UTF8, getwriter
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from ledger.events import ApprovalDenied, RunFinished
+from ledger.events import RunFinished
 from ledger.story import Story
 from ledger.text import visible
-from projections.status import iso_time, reason_codes, reasons, shown_status
+from projections.status import answer_to, iso_time, reason_codes, reasons, shown_status
 
 PUBLIC_COLUMNS = (
     "asked_at", "plan_id", "session_id", "status", "exit_code", "signal", "duration_ms",
@@ -49,7 +49,7 @@ def _public_cells(story: Story) -> tuple[object, ...]:
     plan, first = story.plan, story.events[0].public
     intent, terms, decision, end = plan.intent, plan.terms, plan.decision, plan.end
     ran = end if isinstance(end, RunFinished) else None
-    answer = end if isinstance(end, ApprovalDenied) else plan.approval
+    answer = answer_to(plan)
     return (
         iso_time(first.at_ms),
         plan.id,
@@ -79,7 +79,7 @@ def _private_cells(story: Story) -> tuple[str, ...]:
     ruling = story.private(plan.decision)
     if not (intent and draft and ruling):
         return ("",) * len(PRIVATE_COLUMNS)
-    answer = story.private(end if isinstance(end, ApprovalDenied) else plan.approval)
+    answer = story.private(answer_to(plan))
     outcome = story.private(end) if isinstance(end, RunFinished) and end.files_changed else None
     paths: tuple[str, ...] = ()
     if changes := outcome and outcome.changes:

@@ -6,7 +6,8 @@ from ledger.lifecycle import STEPS
 from ledger.output import Changes, FolderChanges
 from ledger.reader import Reader
 from ledger.writer import Writer
-from projections.narrative import duration, steps
+from projections.amounts import duration
+from projections.narrative import steps
 from tests.ledger.samples import add_run
 from tests.projections import audited
 

@@ -17,13 +17,12 @@ from ledger.errors import Problem, Refusal
 from ledger.reader import storage_problem
 from ledger.story import Story
 from ledger.text import original, visible
-from projections.filters import Filters
+from projections.history import History
 from transport.console.reading import from_history
 
 LOOK_EVERY_S = 0.25
 KEEP_ALIVE_S = 15
 _RETRY_MS = 5000
-_AWAITING = Filters(statuses=("pending_approval", "approved"))
 
 
 class Pulse:
@@ -88,7 +87,7 @@ class Pulse:
     async def _count(self) -> None:
         home = self._engine.settings.term_mcp_home
         try:
-            stories = await from_history(home, lambda history: list(history.plans(_AWAITING)))
+            stories = await from_history(home, History.with_deadline)
             now_ms = wall_clock_ms()
             standing = [story for story in stories if not story.plan.is_overdue(now_ms)]
             pending = (story for story in standing if story.plan.status == "pending")

@@ -10,9 +10,10 @@ from ledger.output import Captured, Output
 from ledger.story import Story
 from ledger.text import visible, without_terminal_escapes
 from projections import narrative
+from projections.amounts import duration
 from projections.receipts import Receipt
 from projections.review import review, review_lines
-from projections.status import ending_reasons, reasons, shown_status
+from projections.status import answer_to, ending_reasons, reasons, shown_status
 
 ERASED = "(erased)"
 # Of each stream, until the user asks for all of it.
@@ -127,7 +128,7 @@ def _steps(story: Story, receipt: Receipt | None) -> list[Step]:
     assert plan.intent and plan.terms and plan.decision
     intent, draft = story.private(plan.intent), story.private(plan.terms)
     ruling, decision = story.private(plan.decision), plan.decision
-    limit = f"up to {narrative.duration(draft.timeout_ms)}, in {_folder(story)}" if draft else ""
+    limit = f"up to {duration(draft.timeout_ms)}, in {_folder(story)}" if draft else ""
     risk = "" if decision.risk == "blocked" else f"{decision.risk} risk, "
     rule = f"rule {ruling.rule}" if ruling and ruling.rule else f"class {decision.kind}"
     standings: dict[str, Standing] = {
@@ -163,7 +164,7 @@ def _approval(story: Story) -> Standing:
         return "wait", "Waiting", f"through {', '.join(plan.request.channels)}"
     if plan.status == "expired":
         return "calm", "Expired", "never used" if plan.approval else "never answered"
-    answer = plan.end if isinstance(plan.end, e.ApprovalDenied) else plan.approval
+    answer = answer_to(plan)
     if answer is None:
         return "calm", "Withdrawn", ""
     act = story.private(answer)
@@ -181,7 +182,7 @@ def _process(plan: Plan) -> Standing:
         state: State = "bad" if end else "wait" if plan.status == "paused" else "live"
         return state, plan.status.capitalize(), sandbox
     summary = "Did not exit" if end.exit_code is None else f"Exit code {end.exit_code}"
-    detail = f"{narrative.duration(end.duration_ms)}, {sandbox}"
+    detail = f"{duration(end.duration_ms)}, {sandbox}"
     return _ENDED.get(end.status, "bad"), f"Signal {end.signal}" if end.signal else summary, detail
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ledger.settings import Settings
+from transport.http.address import bracketed
 
 Role = Literal["operator", "agent"]
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
@@ -23,10 +24,6 @@ def with_tokens(settings: Settings) -> Settings:
         auth_token=settings.auth_token or secrets.token_urlsafe(32),
         operator_token=settings.operator_token or secrets.token_urlsafe(32),
     )
-
-
-def bracketed(host: str) -> str:
-    return f"[{host.strip('[]')}]" if ":" in host else host
 
 
 class Access:

@@ -9,20 +9,17 @@ import logging
 import secrets
 import time
 from base64 import b64decode
-from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
 
 from msgspec import Raw
+from starlette.types import Receive, Scope, Send
 
 from ledger.engine import Engine
+from transport.http import replies
 from transport.mcp import wire
 from transport.mcp.call import Call, Peer
 from transport.mcp.dispatcher import Dispatcher, withdrawn_id
 from transport.mcp.wire import Message, Request, RpcError
 
-Event = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Event]]
-Send = Callable[[Event], Awaitable[None]]
 Headers = dict[bytes, bytes]
 
 _SESSION = b"mcp-session-id"
@@ -118,7 +115,7 @@ class McpEndpoint:
         # The legacy requests in flight that have no session, with all we know of their sender.
         self._sessionless: dict[Peer, tuple[str, bytes | None]] = {}
 
-    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: Headers = dict(scope["headers"])
         message = None
         try:
@@ -145,7 +142,7 @@ class McpEndpoint:
         self,
         message: Message | list[Raw],
         headers: Headers,
-        scope: Event,
+        scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
@@ -270,10 +267,4 @@ def _status(error_code: int | None, is_modern: bool) -> int:
 async def _respond(
     send: Send, status: int, body: bytes | None, *headers: tuple[bytes, bytes]
 ) -> None:
-    described = [
-        *headers,
-        (b"content-length", b"%d" % len(body or b"")),
-        *([_JSON] if body else []),
-    ]
-    await send({"type": "http.response.start", "status": status, "headers": described})
-    await send({"type": "http.response.body", "body": body or b""})
+    await replies.reply(send, status, (*headers, _JSON) if body else headers, body or b"")

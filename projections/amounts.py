@@ -1,0 +1,13 @@
+"""Counts and durations in words."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(milliseconds: int) -> str:
+    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
+        if milliseconds >= (size if unit == "s" else 2 * size):
+            whole, tenth = divmod((milliseconds * 10 + size // 2) // size, 10)
+            return f"{whole:,}.{tenth} {unit}" if tenth else f"{whole:,} {unit}"
+    return f"{milliseconds} ms"
