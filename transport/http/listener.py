@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from ledger.errors import BadInput
 
 MAX_HEAD_BYTES = 64 * 1024
+HEAD_TIMEOUT_S = 30
 # Longer than clients keep an idle connection, so that neither side sends into a closing one.
 _KEEP_ALIVE_S = 120
 # At shutdown: how long replies get to finish, and then how long their handlers get to notice.
@@ -70,21 +71,43 @@ async def listen(
 
 
 class _BoundedProtocol(HttpToolsProtocol):
-    """httptools itself would buffer a request line or headers of any size."""
+    """uvicorn itself would wait for ever for headers, and buffer them at any size."""
 
     # Since the last headers or piece of a body, so that trailers count too.
     _head_bytes = 0
+    _head_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_head_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_head_timer()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+        # Any byte stops uvicorn's idle timer, even one of a body that was refused already.
+        if self.cycle is None or self.cycle.response_complete:
+            self._start_head_timer()
 
     def on_headers_complete(self) -> None:
+        self._stop_head_timer()
         self._head_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def _start_head_timer(self) -> None:
+        if self._head_timer is None:
+            self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
