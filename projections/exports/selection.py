@@ -40,6 +40,7 @@ def verified(ledger: SignedLedger, progress: Progress | None) -> "Replay":
     from projections.replay import Replay
     from projections.verification.sqlite import LedgerSource
 
+    # `SignedLedger` has already held the checkpoint file against this snapshot.
     replay = Replay.of(LedgerSource(ledger.reader), phase(progress, 0, VERIFYING_PERCENT))
     replay.report.require_ok()
     return replay

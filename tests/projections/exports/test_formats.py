@@ -1,6 +1,7 @@
 import csv
 import io
 import re
+import shutil
 import sqlite3
 from contextlib import closing
 from html.parser import HTMLParser
@@ -93,6 +94,22 @@ def test_a_receipt_rebuilt_without_the_projections_is_identical(home, plans):
     assert [exported(home, form) for form in FORMATS] == files
     assert through_the_index() == receipts
     assert [r.signature for r in receipts] == [r["signature"] for r in parsed(files[0])]
+
+
+@pytest.mark.parametrize("fault", ["missing", "garbled", "newer"])
+def test_nothing_is_exported_unless_the_checkpoint_file_agrees(home, plans, tmp_path, fault):
+    if fault == "missing":
+        (home / "checkpoint").unlink()
+    elif fault == "garbled":
+        (home / "checkpoint").write_text("not a note\n")
+    else:
+        later = shutil.copytree(home, tmp_path / "later")
+        record(later, samples.add_run)
+        shutil.copy(later / "checkpoint", home)
+    for form in FORMATS:
+        for plan in (None, plans.cut):
+            with pytest.raises(LedgerDamaged):
+                exported(home, form, plan=plan)
 
 
 def test_one_plan_is_exported_without_reading_the_rest(home, plans):
