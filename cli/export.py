@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from projections.exports.bundle_check import BundleReport
 
 _MAX_KEY_FILE_BYTES = 4096
+_BY_ENDING: dict[str, Format] = {".csv": "csv", ".html": "html"}
 
 
 class _EscapedJson:
@@ -48,8 +49,9 @@ def export(
         bool, typer.Option("--share-safe", help="Leave out commands, paths, names and output.")
     ] = False,
     form: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="What to write.")
-    ] = "receipts",
+        Format | None,
+        typer.Option("--format", case_sensitive=False, help="Default: receipts, or as -o ends."),
+    ] = None,
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="Replaced whole, with mode 0600.")
     ] = "-",
@@ -63,6 +65,7 @@ def export(
     Example: term-mcp export --share-safe --format bundle --since 7d -o week.jsonl
     """
     home = context.settings().term_mcp_home
+    form = form or _BY_ENDING.get(Path(output).suffix.lower(), "receipts")
     with (
         export_file(output, home) as out,
         progress_bar("Exporting", enabled=not out.isatty()) as bar,
@@ -75,7 +78,8 @@ def export(
     if not done.plans:
         say(f"No {'closed ' if form == 'receipts' else ''}plan was found to export.")
     elif output != "-":
-        say(f"Wrote {counted(done.plans, 'plan')} to {visible(output)}.")
+        what = "receipt" if form == "receipts" else "plan"
+        say(f"Wrote {counted(done.plans, what)} to {visible(output)}.")
 
 
 def verify(

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from projections.filters import parse_filters
 
@@ -17,7 +19,7 @@ _OPTIONS = {
     "plan": ("ID", "This plan."),
     "status": ("LIST", "Plans with one of these statuses, such as blocked,denied."),
     "grep": ("REGEX", "Plans whose command or stated intent matches."),
-    "path": ("PATH", "Runs that changed this file, folder or glob."),
+    "path": ("PATH", "Runs that changed this file, folder or glob, from here or the workspace."),
 }
 
 
@@ -27,6 +29,8 @@ def with_filters(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def filtered(**options: Any) -> None:
         filters = parse_filters(**{name: options.pop(name) for name in _OPTIONS})
+        if filters.path:
+            filters = replace(filters, typed_in=os.getcwd())
         command(filters=filters, **options)
 
     signature = inspect.signature(command)

@@ -64,7 +64,12 @@ def print_replay(
         if not (report.ok or quiet or as_json):
             mark = f"━━━ Trust ends here, before event {report.index} ━━━"
             print(paint(mark, RED, uses_colour(stream)), end="\n\n")
-        _print_facts([*_replay_facts(tally, hindsight, at), *_report_facts(report)], stream)
+        facts = list(_replay_facts(tally, hindsight, at))
+        if filters.reads_private and report.tally and report.tally.erased:
+            facts.append(
+                ("Erased", f"{counted(report.tally.erased, 'plan')} could not be searched")
+            )
+        _print_facts([*facts, *_report_facts(report)], stream)
     if not report.ok:
         raise typer.Exit(1)
 

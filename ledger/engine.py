@@ -34,7 +34,6 @@ from ledger.request import Request
 from ledger.sessions import Session
 from ledger.settings import Settings, check_workspace
 from ledger.story import Story
-from ledger.text import original
 from ledger.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -187,12 +186,7 @@ class Engine:
         """A plan of this workspace. One of any other is not found."""
         reader = (await self.toolkit()).reader
         story = reader.story(plan_id)
-        draft, intent = story.private(story.plan.terms), story.plan.intent
-        assert intent
-        place = (
-            original(draft.workspace) if draft else sessions.workspace_of(reader, intent.session_id)
-        )
-        if place != self._workspace:
+        if sessions.workspace_of_plan(reader, story) != self._workspace:
             raise NotFound(f"There is no plan {plan_id[:80]}. Check the id.")
         return story
 

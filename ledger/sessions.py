@@ -9,6 +9,7 @@ from ledger.errors import NotFound
 from ledger.events import ReceiptRead, SessionOpened
 from ledger.ids import new_id
 from ledger.reader import Reader
+from ledger.story import Story
 from ledger.text import original
 from ledger.transaction import Transaction
 
@@ -30,6 +31,13 @@ def workspace_of(reader: Reader, session_id: str) -> str | None:
         if isinstance(event.public, SessionOpened) and event.private is not None:
             return original(decode_private(event.public, event.private).workspace)
     return None
+
+
+def workspace_of_plan(reader: Reader, story: Story) -> str | None:
+    """An erased plan is placed by its session."""
+    if draft := story.private(story.plan.terms):
+        return original(draft.workspace)
+    return workspace_of(reader, story.plan.intent.session_id) if story.plan.intent else None
 
 
 def unknown_session(session_id: str) -> NotFound:

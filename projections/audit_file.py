@@ -20,7 +20,6 @@ from ledger.files import atomic_file
 from ledger.home import FileLock, Home
 from ledger.reader import Reader, storage_problem
 from ledger.story import Story
-from ledger.text import original
 from projections.exports.destination import require_outside_home
 from projections.proven import SignedLedger, has_receipt, signed_ledger
 
@@ -107,7 +106,10 @@ class AuditFile:
             if not _ends_a_plan(public) or public.at_ms <= after_ms:
                 continue
             story = ledger.story(public.stream)
-            if has_receipt(story.plan) and _workspace_of(ledger.reader, story) == self._workspace:
+            if (
+                has_receipt(story.plan)
+                and sessions.workspace_of_plan(ledger.reader, story) == self._workspace
+            ):
                 yield story
 
     def _open(self) -> BinaryIO:
@@ -152,14 +154,6 @@ def _position(reader: Reader, size: int) -> _Position:
 def _ends_a_plan(public: e.Public[Any]) -> bool:
     is_block = isinstance(public, e.PolicyDecided) and public.verdict == "block"
     return is_block or isinstance(public, _ENDINGS)
-
-
-def _workspace_of(reader: Reader, story: Story) -> str | None:
-    if draft := story.private(story.plan.terms):
-        return original(draft.workspace)
-    return (
-        sessions.workspace_of(reader, story.plan.intent.session_id) if story.plan.intent else None
-    )
 
 
 def _recover(file: BinaryIO, offset: int) -> set[str]:

@@ -35,6 +35,12 @@ class Filters(Struct, frozen=True, kw_only=True):
     grep: str | None = None
     # A changed file, a folder above one, or a glob.
     path: str | None = None
+    # The folder that `path` may be relative to, besides each plan's workspace.
+    typed_in: str | None = None
+
+    @property
+    def reads_private(self) -> bool:
+        return bool(self.workspace or self.grep or self.path)
 
     def matches(self, story: Story) -> bool:
         plan, asked_ms = story.plan, story.events[0].public.at_ms
@@ -49,7 +55,7 @@ class Filters(Struct, frozen=True, kw_only=True):
             )
         ):
             return False
-        return self._matches_private(story) if self.workspace or self.grep or self.path else True
+        return self._matches_private(story) if self.reads_private else True
 
     def _matches_private(self, story: Story) -> bool:
         plan = story.plan
@@ -63,10 +69,14 @@ class Filters(Struct, frozen=True, kw_only=True):
         if not (isinstance(plan.end, RunFinished) and plan.end.files_changed):
             return False
         outcome = story.private(plan.end)
-        wanted = posixpath.relpath(
-            posixpath.join(draft.workspace, storable(self.path)), draft.workspace
+        changes, workspace = outcome and outcome.changes, draft.workspace
+        starts = [workspace]
+        if self.typed_in and storable(self.typed_in).startswith(f"{workspace}/"):
+            starts.append(storable(self.typed_in))
+        paths = (posixpath.join(start, storable(self.path)) for start in starts)
+        return bool(
+            changes and any(_touches(changes, posixpath.relpath(p, workspace)) for p in paths)
         )
-        return bool(outcome and outcome.changes and _touches(outcome.changes, wanted))
 
 
 def mentions(events: Iterable[Event], pattern: str) -> bool:

@@ -121,7 +121,10 @@ class History:
     def find_approval(self, prefix: str) -> tuple[str, str]:
         """The plan's id and the approval's."""
         plan_ids = {approval_id: plan_id for plan_id, approval_id in self._approvals(prefix)}
-        hint = "`term-mcp approvals` lists those that wait."
+        hint = (
+            f"`term-mcp approvals` lists those that wait in {self.reader.home.path}; the server "
+            "may have another TERM_MCP_HOME."
+        )
         if not plan_ids and self._plan_ids(prefix, most=1):
             hint = f"That is a plan's id, which could cover a version you have not seen. {hint}"
         approval_id = _only(list(plan_ids), "approval", prefix, hint)

@@ -137,6 +137,11 @@ def _finish(event: e.RunFinished, outcome: Outcome | None) -> Telling:
     return ", ".join(parts), details + (_changes(outcome.changes) if outcome.changes else [])
 
 
+def _is_cache(path: str) -> bool:
+    """These go last, so that a shortened list shows the files that a person cares about."""
+    return any(name.endswith(("cache", "cache__")) for name in path.split("/")[:-1])
+
+
 def _changes(changes: Changes) -> Details:
     folders = (
         f"{f.path}/: {f.created:,} created, {f.modified:,} modified, {f.deleted:,} deleted"
@@ -147,9 +152,9 @@ def _changes(changes: Changes) -> Details:
         ("Another run wrote meanwhile, so some changes may be its own.", changes.overlapped),
     )
     return [
-        ("Created", _lines(changes.created)),
-        ("Modified", _lines(changes.modified)),
-        ("Deleted", _lines(changes.deleted)),
+        ("Created", _lines(sorted(changes.created, key=_is_cache))),
+        ("Modified", _lines(sorted(changes.modified, key=_is_cache))),
+        ("Deleted", _lines(sorted(changes.deleted, key=_is_cache))),
         ("Folders", _lines(folders)),
         ("Caution", _lines(doubt for doubt, holds in doubts if holds)),
     ]

@@ -99,6 +99,7 @@ class _Check:
         self._open = unfinished
         self._latest: Story | None = None
         self._withheld: int | None = None
+        self._needs_upgrade: str | None = None
         self._claimed_pruned, self._pruned_before = -1, 0
 
     def add(self, line: bytes) -> None:
@@ -220,7 +221,9 @@ class _Check:
         story, self._latest = self._latest, None
         if story is None or not has_receipt(story.plan):
             if story and story.plan.has_unknown:
-                raise Malformed("is a receipt that only a newer term-mcp can recompute. Upgrade")
+                # A forged event looks just as new, until the next link or proof exposes it.
+                self._needs_upgrade = story.plan.id
+                return
             raise Malformed("is a receipt that does not follow the last event of a closed plan")
         plan_id = story.plan.id
         try:
@@ -261,6 +264,11 @@ class _Check:
 
     def _end(self, count: int) -> None:
         self._require_proof()
+        if self._needs_upgrade:
+            raise _Fault(
+                f"Plan {self._needs_upgrade[:80]} has a receipt that only a newer term-mcp can "
+                "recompute. Upgrade"
+            )
         if count != self.report.events:
             raise _Fault(f"The end line counts {count} events, but there are {self.report.events}")
         for story in self._open:

@@ -122,7 +122,7 @@ def _heading(summary: Summary, filters: Filters, share_safe: bool) -> str:
             facts.append(f"Filter: {name[:-3]} {moment(value)}.")
         elif value and name == "statuses":
             facts.append(f"Filter: status {', '.join(value)}.")
-        elif value:
+        elif value and name != "typed_in":
             # A filter's text is as private as what it matches.
             facts.append(f"Filter: {name} {'(withheld)' if share_safe else _code(value)}.")
     form = "Share-safe: no commands, paths or names" if share_safe else "Holds commands and paths"

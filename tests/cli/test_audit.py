@@ -205,3 +205,12 @@ def test_a_corrupt_database_gets_a_message_from_every_command(home, plans):
         result = term_mcp(*command)
         assert result.returncode == 1
         assert "malformed" in result.stdout + result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_changed_file_is_found_from_its_folder_until_it_is_erased(workspace):
+    term_mcp("run", "touch src/made", APPROVAL_MODE="trusted")
+    query = ("ledger", "replay", "--path", "made")
+    assert "touch src/made" in term_mcp(*query, cwd=workspace / "src").stdout
+    assert "touch src/made" not in term_mcp(*query, cwd=workspace).stdout
+    term_mcp("ledger", "erase", records()[0]["plan_id"], "--yes")
+    assert "1 plan could not be searched" in term_mcp(*query, cwd=workspace / "src").stdout

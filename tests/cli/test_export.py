@@ -146,3 +146,11 @@ def test_dev_stdout_appends_where_the_shell_would(home, plans, tmp_path):
     with open(tmp_path / "all", "ab") as file:
         subprocess.run([TERM_MCP, "export", "-o", "/dev/stdout"], stdout=file, check=True)
     assert (tmp_path / "all").read_bytes() == b"earlier\n" + exported(home, "receipts")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.HTML", "<!doctype html"), ("a.jsonl", '{"schema_version"')]
+)
+def test_the_files_ending_picks_the_format(plans, tmp_path, name, start):
+    assert term_mcp("export", "-o", tmp_path / name).returncode == 0
+    assert (tmp_path / name).read_text().lower().startswith(start)

@@ -23,7 +23,7 @@ _STREAMS = ("stdout", "stderr")
 _NEXT = {
     "blocked": "Nothing ran, and the same command would be blocked again. Change it as the "
     "reasons say, or tell the user what you need.",
-    "denied": "Nothing ran. Do not try it another way; follow the reason, or ask the user.",
+    "denied": "Nothing ran. Follow the reason, or ask the user; do not work around the denial.",
     "expired": "Nothing ran. If the user still wants it, send the command again.",
     "timed_out": "If it needs longer, send the command again with a larger timeout_seconds.",
     "lost": "It may have run in part or in full. Check its effects before you send it again.",

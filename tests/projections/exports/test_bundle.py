@@ -186,6 +186,11 @@ def test_the_changed_event_is_named(home, plans):
     assert rejected(joined(lines), key_of(home)).index == 1
 
 
+def test_a_forged_type_is_not_mistaken_for_a_newer_release(home, plans):
+    forged = exported(home, "bundle").replace(b"approval.denied", b"approval.waived")
+    assert "chain is broken" in rejected(forged, key_of(home)).error
+
+
 def test_an_older_checkpoint_does_not_cover_newer_events(home, plans):
     older = parsed(exported(home, "bundle"))[0]
     record(home, samples.add_run)
