@@ -1,10 +1,8 @@
 """Commands that check the ledger and read it back."""
 
 import os
-import sqlite3
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +16,7 @@ from ledger import signing
 from ledger.checkpoint import MAX_NOTE_BYTES, BadCheckpoint, VerifierKey, parse_note
 from ledger.errors import BadInput, LedgerDamaged, NotFound
 from ledger.files import read_user_text
-from ledger.reader import ARCHIVE_ADVICE, Reader, storage_problem
+from ledger.reader import ARCHIVE_ADVICE, Reader, reading
 from ledger.text import visible
 from projections.filters import Filters
 
@@ -98,7 +96,7 @@ def checkpoint(as_json: JsonFlag = False) -> None:
     from ledger.writer import Writer
 
     home = context.settings().term_mcp_home
-    with _reading(home) as reader:
+    with reading(home) as reader:
         verifier = _verifier_key(reader)
         if os.access(home, os.W_OK) and reader.home.signing_key.exists():
             with Writer(home) as writer:
@@ -119,7 +117,7 @@ def key(as_json: JsonFlag = False) -> None:
 
     Example: term-mcp ledger key
     """
-    with _reading(context.settings().term_mcp_home) as reader:
+    with reading(context.settings().term_mcp_home) as reader:
         verifier = _verifier_key(reader)
     if as_json:
         print_json({"origin": verifier.origin, "key": str(verifier)})
@@ -152,18 +150,9 @@ def kept_checkpoint(given: str | None) -> str | None:
     return note
 
 
-@contextmanager
-def _reading(home: Path) -> Iterator[Reader]:
-    with closing(Reader.open(home)) as reader:
-        try:
-            if not (reader.size() or reader.home.checkpoint.exists()):
-                raise NotFound(_no_ledger(home))
-            yield reader
-        except sqlite3.Error as error:
-            raise storage_problem(reader.home, error) from error
-
-
 def _verifier_key(reader: Reader) -> VerifierKey:
+    if not (reader.size() or reader.home.checkpoint.exists()):
+        raise NotFound(_no_ledger(reader.home.path))
     if os.access(reader.home.signing_key, os.R_OK):
         return signing.load_signer(reader).key
     try:

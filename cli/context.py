@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,14 +61,9 @@ def desk() -> "Desk":
 
 @contextmanager
 def history() -> Iterator["History"]:
-    import sqlite3
-
     from cli.progress import progress_bar
-    from ledger.reader import Reader, storage_problem
+    from ledger.reader import reading
     from projections.history import History
 
-    with closing(Reader.open(settings().term_mcp_home)) as reader, progress_bar("Indexing") as bar:
-        try:
-            yield History(reader, bar)
-        except sqlite3.Error as error:
-            raise storage_problem(reader.home, error) from error
+    with reading(settings().term_mcp_home) as reader, progress_bar("Indexing") as bar:
+        yield History(reader, bar)

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO, cast
 
@@ -17,7 +16,7 @@ from cli.source import input_file
 from ledger.checkpoint import VerifierKey
 from ledger.errors import BadInput
 from ledger.files import read_user_text
-from ledger.reader import Reader
+from ledger.reader import reading
 from ledger.signing import load_signer
 from ledger.text import visible
 from projections.amounts import counted
@@ -146,7 +145,7 @@ def _verified_lines(report: "BundleReport") -> list[str]:
 
 
 def _own_key() -> VerifierKey:
-    with closing(Reader.open(context.settings().term_mcp_home)) as reader:
+    with reading(context.settings().term_mcp_home) as reader:
         if not reader.size():
             raise BadInput(
                 "This machine has no ledger, so there is no key to trust. Get the key from the "

@@ -150,14 +150,13 @@ def replay(
     Example: term-mcp fleet replay postgresql://auditor@db.example.com/audit --status blocked
     """
     failed = False
-    needs_bodies = filters.grep or filters.path or filters.workspace
-    if public and needs_bodies:
+    if public and filters.reads_private:
         raise BadInput("--grep, --path and --workspace read private bodies. Leave out --public.")
     with _fleet(url, only) as (mirror, ledgers):
         if at is not None and len(ledgers) > 1:
             raise BadInput("--at is an index in one ledger. Choose it with --ledger ORIGIN.")
         for ledger in ledgers:
-            if needs_bodies and (unseen := ledger.signed_size - ledger.private_size):
+            if filters.reads_private and (unseen := ledger.signed_size - ledger.private_size):
                 ledger.warnings.append(
                     f"The filter cannot see into {unseen:,} events pushed without private bodies."
                 )

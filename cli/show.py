@@ -40,7 +40,7 @@ def show(
     print("\n".join(timeline.lines(story)))
     for name, stream in (("stdout", output.stdout), ("stderr", output.stderr)) if output else ():
         if text := stream.text():
-            size = counted(len(stream.stored()) + stream.omitted_bytes, "byte")
+            size = counted(stream.total_bytes, "byte")
             print(timeline.paint(f"\n{name}, {size}", BOLD))
             for line in text.replace("\r\n", "\n").removesuffix("\n").split("\n"):
                 print(" ", visible(line, keep="\t"))

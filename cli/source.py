@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import BinaryIO
 
-from ledger.errors import BadInput
+from ledger.files import unreadable_file
 
 
 @contextmanager
@@ -18,6 +18,4 @@ def input_file(name: str, what: str) -> Iterator[BinaryIO]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise BadInput(
-            f"Cannot read the {what} {name}: {error.strerror}. Check its path and permissions."
-        ) from error
+        raise unreadable_file(what, name, error) from error

@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +17,7 @@ from ledger import upkeep
 from ledger.backup import back_up
 from ledger.errors import BadInput, LedgerUnavailable, Problem
 from ledger.home import Home
-from ledger.reader import Reader
+from ledger.reader import reading
 from ledger.settings import Settings
 from ledger.text import visible
 from ledger.writer import Writer
@@ -36,7 +35,7 @@ def rebuild(as_json: JsonFlag = False) -> None:
     Example: term-mcp ledger rebuild
     """
     path = context.settings().term_mcp_home
-    with closing(Reader.open(path)) as reader, progress_bar("Indexing") as bar:
+    with reading(path) as reader, progress_bar("Indexing") as bar:
         plans, events = index.rebuild(reader, bar), reader.size()
     summary = f"Rebuilt the index. Plans: {plans:,}. Events: {events:,}."
     _report(as_json, {"plans": plans, "events": events}, summary)
@@ -155,7 +154,7 @@ def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:
     if not home.archiving.exists():
         _confirm(f"Set the ledger in {home.path} aside and start a new one with new keys?", yes)
     folder = archiving.archive(home.path)
-    with closing(Reader.open(home.path)) as reader:
+    with reading(home.path) as reader:
         first = reader.genesis()
     _report(
         as_json,
@@ -173,7 +172,7 @@ def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:
 def _confirm(question: str, yes: bool) -> None:
     if yes:
         return
-    if not (sys.stdin and sys.stdin.isatty()):
+    if not sys.stdin.isatty():
         raise BadInput("This asks first, and there is no terminal to ask on. Add --yes to go on.")
     say(f"{visible(question)} [y/N]")
     if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):

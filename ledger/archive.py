@@ -12,13 +12,18 @@ import os
 import re
 import shutil
 import sqlite3
-from base64 import b64encode
 from contextlib import closing, suppress
 from datetime import datetime, timezone
 from hashlib import sha256
 from pathlib import Path
 
-from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey, parse_note
+from ledger.checkpoint import (
+    BadCheckpoint,
+    Checkpoint,
+    VerifierKey,
+    parse_note,
+    to_base64,
+)
 from ledger.errors import NotFound, Problem, Refusal
 from ledger.files import atomic_file, sync_folder
 from ledger.home import FileLock, Home
@@ -66,7 +71,7 @@ def archive(path: Path) -> Path:
 
 def _prepare(home: Home, draft: Path) -> None:
     last = _last_checkpoint(home)
-    previous = (last.origin, last.size, b64encode(last.root).decode()) if last else None
+    previous = (last.origin, last.size, to_base64(last.root)) if last else None
     Writer(draft, previous=previous).close()
     (draft / "old").mkdir(mode=0o700)
     with atomic_file(draft / "name") as file:

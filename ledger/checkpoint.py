@@ -39,7 +39,7 @@ class Checkpoint(Struct, frozen=True):
     root: bytes
 
     def text(self) -> str:
-        return f"{self.origin}\n{self.size}\n{b64encode(self.root).decode()}\n"
+        return f"{self.origin}\n{self.size}\n{to_base64(self.root)}\n"
 
 
 class VerifierKey(Struct, frozen=True):
@@ -59,7 +59,7 @@ class VerifierKey(Struct, frozen=True):
         return sha256(self.origin.encode() + b"\n" + _ED25519 + self.public).digest()[:4]
 
     def __str__(self) -> str:
-        return f"{self.origin}+{self.id().hex()}+{b64encode(_ED25519 + self.public).decode()}"
+        return f"{self.origin}+{self.id().hex()}+{to_base64(_ED25519 + self.public)}"
 
     def open(self, note: str) -> Checkpoint:
         """The checkpoint in `note`, if this key signed it. Other keys' signatures are ignored."""
@@ -84,7 +84,7 @@ class Signer:
 
     def sign(self, size: int, root: bytes) -> str:
         text = Checkpoint(self.key.origin, size, root).text()
-        signature = b64encode(self.key.id() + self._private.sign(text.encode())).decode()
+        signature = to_base64(self.key.id() + self._private.sign(text.encode()))
         return f"{text}\n— {self.key.origin} {signature}\n"
 
 
@@ -95,13 +95,23 @@ def parse_note(note: str) -> tuple[Checkpoint, str, list[tuple[str, bytes]]]:
     signatures = [_SIGNATURE.fullmatch(line) for line in lines.split("\n")[:-1]]
     if not (fields and signatures and all(signatures) and lines.endswith("\n")):
         raise BadCheckpoint("is not a signed checkpoint")
-    checkpoint = Checkpoint(fields[1], int(fields[2]), _from_base64(fields[3]))
-    return checkpoint, fields[0], [(s[1], _from_base64(s[2])) for s in signatures if s]
+    try:
+        checkpoint = Checkpoint(fields[1], int(fields[2]), from_base64(fields[3]))
+        return checkpoint, fields[0], [(s[1], from_base64(s[2])) for s in signatures if s]
+    except ValueError as error:
+        raise BadCheckpoint("holds malformed base64") from error
 
 
-def _from_base64(text: str) -> bytes:
-    # Spare bits in the last character would let a note change without changing what it says.
-    data = b64decode(text) if len(text) % 4 == 0 else b""
-    if b64encode(data).decode() != text:
-        raise BadCheckpoint("holds malformed base64")
+def to_base64(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def from_base64(text: str) -> bytes:
+    """Raises ValueError unless `text` is the one way to write its bytes.
+
+    Spare bits in the last character would let a text change without changing what it says.
+    """
+    data = b64decode(text)
+    if to_base64(data) != text:
+        raise ValueError("malformed base64")
     return data

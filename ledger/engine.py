@@ -3,7 +3,7 @@
     story = await engine.submit(request, by, session)  # recorded, and started if cleared
     story = await engine.follow(story, by, wait_s=45)   # through approval to its outcome
 
-Cancelling either call leaves the plan as it is. To stop a plan, `act` with a Cancel.
+Cancelling `follow` leaves the plan as it is. To stop a plan, `act` with a Cancel.
 """
 
 import asyncio
@@ -96,7 +96,7 @@ class Engine:
         With `start`, a plan that needs no approval starts in the same commit. A caller that is
         cancelled here never learns the plan's id, so the plan is cancelled too.
         """
-        runs = self._runs or await self._open()
+        runs = await self._open()
         by = self._clean(by)
         plan_id = (await self.story(revise)).plan.id if revise else new_id()
         propose, prepared = runs.prepare(request, by, session.id)
@@ -133,7 +133,7 @@ class Engine:
         """
         if story.plan.status in CLOSED:
             return story
-        runs = self._runs or await self._open()
+        runs = await self._open()
         watcher, loop = runs.toolkit.watcher, asyncio.get_running_loop()
         deadline = loop.time() + wait_s
         watch = watcher.hold(story if runs.owns(story.plan.id) else await self.story(story.plan.id))
@@ -197,7 +197,7 @@ class Engine:
 
     async def output(self, story: Story) -> Output | None:
         """Live output if this process runs the plan, else the stored. None if erased or pruned."""
-        runs = self._runs or await self._open()
+        runs = await self._open()
         if story.plan.status in CLOSED:
             return runs.toolkit.reader.output(story)
         return runs.live_output(story.plan.id) or runs.toolkit.reader.output(

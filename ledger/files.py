@@ -20,14 +20,18 @@ def file_stamp(path: str) -> Stamp:
     return status.st_ctime_ns, status.st_size, status.st_ino
 
 
+def unreadable_file(what: str, name: Path | str, error: OSError) -> BadInput:
+    return BadInput(
+        f"Cannot read the {what} {name}: {error.strerror}. Check its path and permissions."
+    )
+
+
 def read_user_bytes(path: Path, what: str, max_bytes: int) -> bytes:
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
-        raise BadInput(
-            f"Cannot read the {what} {path}: {error.strerror}. Check its path and permissions."
-        ) from error
+        raise unreadable_file(what, path, error) from error
     if len(data) > max_bytes:
         raise BadInput(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Trim it.")
     return data

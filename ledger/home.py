@@ -48,15 +48,11 @@ class Home:
             os.close(descriptor)
         return False
 
-    def live_owners(self) -> list[str]:
-        """Also clears away the dead ones, so call it under the write lock."""
-        alive = []
+    def clear_dead_owners(self) -> None:
+        """Call it under the write lock, which an owner holds while it takes its own."""
         for owner in os.listdir(self.owners):
-            if self.is_alive(owner):
-                alive.append(owner)
-            else:
+            if not self.is_alive(owner):
                 (self.owners / owner).unlink(missing_ok=True)
-        return alive
 
 
 class FileLock:

@@ -27,6 +27,10 @@ class Captured(Struct, frozen=True):
             return cls(data)
         return cls(data[: digest.cut_at], digest.omitted_bytes, data[digest.cut_at :])
 
+    @property
+    def total_bytes(self) -> int:
+        return len(self.head) + self.omitted_bytes + len(self.tail)
+
     def stored(self) -> bytes:
         return self.head + self.tail
 

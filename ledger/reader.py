@@ -227,6 +227,16 @@ class Reader:
         raise LedgerDamaged(f"Signed events from {position << level} on are gone. {ARCHIVE_ADVICE}")
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    """A reader for the length of a block, inside which SQLite's errors become Problems."""
+    with closing(Reader.open(path)) as reader:
+        try:
+            yield reader
+        except sqlite3.Error as error:
+            raise storage_problem(reader.home, error) from error
+
+
 def checked_event(index: int, public: bytes, private: bytes | None) -> Event:
     try:
         event = Event(decode_public(public), private)

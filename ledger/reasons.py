@@ -1,11 +1,10 @@
 """The reason that a person gives for a denial or a cancel, as it is stored."""
 
-from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ledger.reader import Reader
+from ledger.reader import reading
 from ledger.settings import Settings
 from ledger.text import original
 
@@ -18,7 +17,7 @@ def redacted_reason(settings: Settings, plan_id: str, reason: str) -> str:
         return ""
     from ledger.redaction.redactor import Redactor
 
-    with closing(Reader.open(settings.term_mcp_home)) as reader:
+    with reading(settings.term_mcp_home) as reader:
         story = reader.story(plan_id)
     if draft := story.private(story.plan.terms):
         settings = replace(settings, workspace_root=Path(original(draft.workspace)))

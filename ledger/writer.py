@@ -185,7 +185,7 @@ class Writer:
             self.signer = signing.load_signer(self.reader)
             signing.last_signed(self.reader, self.signer.key)
             signing.write_note_file(home, self.reader.note())
-            home.live_owners()
+            home.clear_dead_owners()
             alive = FileLock(home.owners / self.id)
             self._resources.callback(alive.close)
             self._resources.callback((home.owners / self.id).unlink, missing_ok=True)

@@ -5,9 +5,8 @@ costs one tile and O(log n) nodes, wherever it stands.
 """
 
 import os
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from ledger.home import read_key
 from ledger.lifecycle import Plan
 from ledger.merkle import TILE_LEVEL, TILE_SIZE
 from ledger.output import Output
-from ledger.reader import Reader, checked_event, storage_problem
+from ledger.reader import Reader, checked_event, reading
 from ledger.story import Story
 from projections.receipts import Receipt, full_receipt, public_receipt, signed
 
@@ -140,19 +139,16 @@ class SignedLedger:
 @contextmanager
 def signed_ledger(home: Path, *, sign_first: bool = False) -> Iterator[SignedLedger | None]:
     """None where nothing was ever recorded. `sign_first` does nothing on a read-only copy."""
-    with closing(Reader.open(home)) as reader:
-        try:
-            if not reader.size() and not reader.home.checkpoint.exists():
-                yield None
-                return
-            if sign_first:
-                _sign_tail(reader)
-            # The key file, unlike the first event, cannot be replaced by rewriting the database.
-            key = signing.load_signer(reader).key
-            with reader.snapshot():
-                yield SignedLedger(reader, key)
-        except sqlite3.Error as error:
-            raise storage_problem(reader.home, error) from error
+    with reading(home) as reader:
+        if not reader.size() and not reader.home.checkpoint.exists():
+            yield None
+            return
+        if sign_first:
+            _sign_tail(reader)
+        # The key file, unlike the first event, cannot be replaced by rewriting the database.
+        key = signing.load_signer(reader).key
+        with reader.snapshot():
+            yield SignedLedger(reader, key)
 
 
 def missing_body(story: Story) -> int | None:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import UNSET
 
+from ledger.checkpoint import to_base64
 from ledger.codec import Event
 from ledger.errors import NotFound, Problem
 from ledger.events import IntentStated
@@ -76,7 +77,7 @@ def write_bundle(
                     proven.previous.hex(),
                     proven.public.decode(),
                     UNSET if share_safe or private is None else private.decode(),
-                    list(map(lines.to_base64, ledger.proof(index))) if index == end - 1 else UNSET,
+                    list(map(to_base64, ledger.proof(index))) if index == end - 1 else UNSET,
                 )
                 out.write(_encode(line) + b"\n")
                 if due:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ledger import events as e
 from ledger import merkle
-from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
+from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey, from_base64, to_base64
 from ledger.codec import ZERO_HASH, Event, decode_private, decode_public, event_hash, private_digest
 from ledger.errors import LedgerDamaged, Problem
 from ledger.lifecycle import STEPS, Plan, evolve, violation
@@ -140,7 +140,7 @@ class _Check:
             raise _Fault(f"The checkpoint {fault}") from fault
         self.report.origin = self._checkpoint.origin
         self.report.checkpoint_size = self._checkpoint.size
-        self.report.checkpoint_root = lines.to_base64(self._checkpoint.root)
+        self.report.checkpoint_root = to_base64(self._checkpoint.root)
 
     def _event(self, line: lines.EventLine, checkpoint: Checkpoint) -> None:
         index, public = line.index, line.public.encode()
@@ -333,7 +333,7 @@ def _hash_from(text: str, index: int) -> bytes:
 
 def _proves(proof: list[str], leaf: bytes, index: int, checkpoint: Checkpoint) -> bool:
     try:
-        hashes = list(map(lines.from_base64, proof))
+        hashes = list(map(from_base64, proof))
     except ValueError:
         return False
     return all(len(sibling) == 32 for sibling in hashes) and merkle.is_included(

@@ -1,9 +1,8 @@
 """The lines of a bundle, as docs/format.md specifies them."""
 
-from base64 import b64decode, b64encode
-
 from msgspec import UNSET, Struct, UnsetType
 
+from ledger.checkpoint import from_base64, to_base64
 from ledger.output import Captured, StreamDigest, omission_marker
 from projections.receipts import Receipt
 
@@ -37,18 +36,6 @@ class Count(Struct, frozen=True, forbid_unknown_fields=True):
 
 class EndLine(Struct, frozen=True, forbid_unknown_fields=True):
     end: Count
-
-
-def to_base64(data: bytes) -> str:
-    return b64encode(data).decode()
-
-
-def from_base64(text: str) -> bytes:
-    """Raises ValueError unless `text` is the one way to write its bytes."""
-    data = b64decode(text)
-    if to_base64(data) != text:
-        raise ValueError("malformed base64")
-    return data
 
 
 def beside_receipt(stream: Captured) -> str | UnsetType:

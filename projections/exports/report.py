@@ -8,11 +8,11 @@ from typing import BinaryIO
 
 import msgspec
 
+from ledger.checkpoint import to_base64
 from ledger.events import RunFinished
 from ledger.story import Story
 from ledger.text import visible
 from projections.amounts import counted, duration
-from projections.exports.bundle_lines import to_base64
 from projections.exports.report_chart import GROUP_OF, chart, moment
 from projections.exports.report_summary import MAX_PATHS, Latest, Summary
 from projections.filters import Filters

@@ -1,6 +1,5 @@
 """The ledgers that a mirror holds, as it describes them. Nothing here is verified."""
 
-from base64 import b64encode
 from collections import defaultdict
 from contextlib import suppress
 from datetime import datetime
@@ -8,7 +7,7 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from ledger.checkpoint import BadCheckpoint, parse_note
+from ledger.checkpoint import BadCheckpoint, parse_note, to_base64
 from ledger.codec import decode_public
 from ledger.errors import LedgerDamaged, NotFound
 from ledger.events import LedgerCreated
@@ -85,7 +84,7 @@ def _claim(note: str | None) -> tuple[int, str]:
     """The size and root that a note states."""
     with suppress(BadCheckpoint):
         checkpoint = parse_note(note or "")[0]
-        return checkpoint.size, b64encode(checkpoint.root).decode()
+        return checkpoint.size, to_base64(checkpoint.root)
     return 0, ""
 
 

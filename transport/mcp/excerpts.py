@@ -30,10 +30,6 @@ class Page(Struct, frozen=True):
     next_offset: int
 
 
-def total_bytes(stream: Captured) -> int:
-    return len(stream.head) + stream.omitted_bytes + len(stream.tail)
-
-
 def excerpts(output: Output, most_bytes: int) -> tuple[Excerpt, Excerpt]:
     """The head and tail of stdout and of stderr. What one does not need goes to the other."""
     for_stderr = max(most_bytes // 2, most_bytes - _shown_bytes(output.stdout))
@@ -50,7 +46,7 @@ def page(stream: Captured, offset: int, limit: int) -> Page:
         if base > offset:
             text = omission_marker(base - offset).lstrip() + text
         return Page(text, min(offset, base + start), base + end)
-    return Page("", offset, total_bytes(stream))
+    return Page("", offset, stream.total_bytes)
 
 
 def matches(stream: Captured, offset: int, limit: int, search: Callable[[str], Any]) -> Page:
@@ -63,7 +59,7 @@ def matches(stream: Captured, offset: int, limit: int, search: Callable[[str], A
             if limit < 0 and found:
                 return Page("".join(found), offset, position)
             found.append(shown)
-    return Page("".join(found), offset, total_bytes(stream))
+    return Page("".join(found), offset, stream.total_bytes)
 
 
 def _shown_bytes(stream: Captured) -> int:
@@ -81,7 +77,7 @@ def _ends(stream: Captured, most_bytes: int) -> Excerpt:
         end = first.rfind(b"\n", max(0, end - _LINE_SEARCH_BYTES), end) + 1 or end
     if start:
         start = last.find(b"\n", start, min(start + _LINE_SEARCH_BYTES, len(last) - 1)) + 1 or start
-    omitted_bytes = total_bytes(stream) - end - (len(last) - start)
+    omitted_bytes = stream.total_bytes - end - (len(last) - start)
     text = _text(first[:end]) + omission_marker(omitted_bytes) + _text(last[start:])
     return Excerpt(text, omitted_bytes, end)
 

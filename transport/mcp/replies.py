@@ -10,7 +10,7 @@ from ledger.story import Story
 from ledger.text import storable, visible
 from projections.status import ending_reasons, iso_time, reasons, shown_status
 from transport.mcp.catalog import MAX_SHOWN_BYTES
-from transport.mcp.excerpts import Excerpt, Page, excerpts, total_bytes
+from transport.mcp.excerpts import Excerpt, Page, excerpts
 from transport.mcp.wire import Json, encode
 
 # A model may poll a long run many times, and gets the whole excerpt when it ends.
@@ -114,7 +114,7 @@ def page_reply(plan: Plan, name: str, stream: Captured, page: Page, notes: list[
         "stream": name,
         "offset": page.offset,
         "next_offset": page.next_offset,
-        "total_bytes": total_bytes(stream),
+        "total_bytes": stream.total_bytes,
         "output": page.text,
     }
     if stream.omitted_bytes:
@@ -125,7 +125,7 @@ def page_reply(plan: Plan, name: str, stream: Captured, page: Page, notes: list[
         )
     if notes:
         fields["reasons"] = notes
-    if page.next_offset < total_bytes(stream):
+    if page.next_offset < stream.total_bytes:
         fields["next"] = f"For more, repeat this call with offset {page.next_offset}."
     elif plan.end is None:
         fields["next"] = next_step(plan)

@@ -139,7 +139,7 @@ async def _output(call: Call, given: Reading) -> Json:
     if output is None:
         raise Refusal("no_output", f"The output of plan {plan.id} was deleted from the ledger.")
     stream = output.stdout if name == "stdout" else output.stderr
-    total_bytes, offset = excerpts.total_bytes(stream), given.offset or 0
+    total_bytes, offset = stream.total_bytes, given.offset or 0
     offset = min(offset, total_bytes) if offset >= 0 else max(0, total_bytes + offset)
     limit = min(given.limit or MAX_SHOWN_BYTES, MAX_SHOWN_BYTES)
     notes = []

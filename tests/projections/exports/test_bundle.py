@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ledger import events as e
 from ledger import merkle, upkeep
 from ledger.bodies import Act, Private
-from ledger.checkpoint import Signer
+from ledger.checkpoint import Signer, to_base64
 from ledger.codec import ZERO_HASH, event_hash, seal
 from ledger.errors import LedgerDamaged, NotFound, Problem
 from ledger.ids import new_id
@@ -17,7 +17,6 @@ from ledger.writer import Writer
 from projections import strict_json
 from projections.exports import bundle
 from projections.exports.bundle_check import check_bundle
-from projections.exports.bundle_lines import to_base64
 from tests.ledger import samples
 from tests.projections.exports import stranger
 from tests.projections.exports.samples import (

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from ledger.output import Captured, Output, omission_marker
 from projections.filters import searcher
-from transport.mcp.excerpts import excerpts, matches, page, total_bytes
+from transport.mcp.excerpts import excerpts, matches, page
 
 TEXT = st.text("ab\né😀", max_size=400)
 STREAMS = st.builds(Captured, TEXT.map(str.encode)) | st.builds(
@@ -19,15 +19,15 @@ def test_excerpts_fit_and_account_for_every_byte(stdout, stderr, most_bytes):
         head, _, tail = excerpt.text.partition(omission_marker(excerpt.omitted_bytes))
         assert stream.head.startswith(head.encode())
         assert stream.stored().endswith(tail.encode())
-        assert len((head + tail).encode()) + excerpt.omitted_bytes == total_bytes(stream)
+        assert len((head + tail).encode()) + excerpt.omitted_bytes == stream.total_bytes
     if not stdout.omitted_bytes + stderr.omitted_bytes:
-        fits = total_bytes(stdout) + total_bytes(stderr) <= most_bytes
+        fits = stdout.total_bytes + stderr.total_bytes <= most_bytes
         assert fits == (shown[0].omitted_bytes + shown[1].omitted_bytes == 0)
 
 
 def pages(stream, limit):
     offset = 0
-    while offset < total_bytes(stream):
+    while offset < stream.total_bytes:
         found = page(stream, offset, limit)
         assert found.next_offset > offset
         offset = found.next_offset
