@@ -1,6 +1,5 @@
 """`export` and `verify`."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import typer
 
 from cli import context
 from cli.filters import with_filters
-from cli.output import JsonFlag, print_json, say
+from cli.output import EscapedJson, JsonFlag, print_json, say
 from cli.progress import progress_bar
 from cli.source import input_file
 from ledger.checkpoint import VerifierKey
@@ -29,17 +28,6 @@ if TYPE_CHECKING:
 
 _MAX_KEY_FILE_BYTES = 4096
 _BY_ENDING: dict[str, Format] = {".csv": "csv", ".html": "html"}
-
-
-class _EscapedJson:
-    """JSON may hold C1 and bidi controls as they are. A terminal gets the same JSON, escaped."""
-
-    def __init__(self, terminal: BinaryIO) -> None:
-        self._terminal = terminal
-
-    def write(self, line: bytes) -> None:
-        shown = (c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in line.decode())
-        self._terminal.write("".join(shown).encode())
 
 
 @with_filters
@@ -70,7 +58,7 @@ def export(
         progress_bar("Exporting", enabled=not out.isatty()) as bar,
     ):
         is_json_on_screen = out.isatty() and form in ("receipts", "bundle")
-        target = cast(BinaryIO, _EscapedJson(out)) if is_json_on_screen else out
+        target = cast(BinaryIO, EscapedJson(out)) if is_json_on_screen else out
         done = write_export(home, target, form, filters, share_safe=share_safe, progress=bar)
     if done.unsigned_events:
         say(f"Left out: {counted(done.unsigned_events, 'event')} not yet signed.")

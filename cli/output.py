@@ -1,8 +1,9 @@
 """Data goes to stdout; everything else goes to stderr."""
 
+import json
 import os
 import sys
-from typing import Annotated, TextIO
+from typing import Annotated, BinaryIO, TextIO
 
 import msgspec
 import typer
@@ -11,9 +12,21 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 GREEN, RED, YELLOW, CYAN, BOLD, DIM = "32", "31", "33", "36", "1", "2"
 
 
+class EscapedJson:
+    """JSON may hold C1 and bidi controls as they are. A terminal gets the same JSON, escaped."""
+
+    def __init__(self, terminal: BinaryIO) -> None:
+        self._terminal = terminal
+
+    def write(self, line: bytes) -> None:
+        shown = (c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in line.decode())
+        self._terminal.write("".join(shown).encode())
+
+
 def print_json(value: object) -> None:
     sys.stdout.flush()
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    out = EscapedJson(sys.stdout.buffer) if sys.stdout.isatty() else sys.stdout.buffer
+    out.write(msgspec.json.encode(value) + b"\n")
 
 
 def say(message: str) -> None:

@@ -80,21 +80,29 @@ def test_receipts_validate_elsewhere_only_with_their_key(home, plans, tmp_path):
         assert done.returncode == 2 and "--key-env" in done.stderr and key not in done.stderr
 
 
+def line_on_a_terminal(*arguments):
+    ours, theirs = os.openpty()
+    try:
+        subprocess.run([TERM_MCP, *arguments], stdout=theirs, check=True)
+        printed = b""
+        while not printed.endswith(b"\n"):
+            printed += os.read(ours, 65_536)
+        return printed
+    finally:
+        os.close(ours)
+        os.close(theirs)
+
+
 def test_a_terminal_is_shown_no_control_character(home):
     record(home, lambda t, engine: samples.add_run(t, engine, "ls \u202e", b"\x1b[2J\r\xc2\x9b"))
     receipt = exported(home, "receipts").decode()
     shown = term_mcp("receipt", "show", "-", stdin=receipt).stdout
     assert "ls \\u202e" in shown and "\\e[2J\\r\\u009b" in shown
-    ours, theirs = os.openpty()
-    try:
-        subprocess.run([TERM_MCP, "export"], stdout=theirs, check=True)
-        printed = b""
-        while not printed.endswith(b"\n"):
-            printed += os.read(ours, 65_536)
-    finally:
-        os.close(ours)
-        os.close(theirs)
+    printed = line_on_a_terminal("export")
     assert printed.strip().decode().isprintable() and json.loads(printed) == json.loads(receipt)
+    printed = line_on_a_terminal("ledger", "replay", "--json")
+    assert printed.strip().decode().isprintable()
+    assert json.loads(printed) == json.loads(term_mcp("ledger", "replay", "--json").stdout)
 
 
 def test_with_nothing_recorded_no_ledger_is_made(home):
