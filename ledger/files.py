@@ -1,8 +1,9 @@
-"""Reading the files that users write, noticing changes, and writing files to survive a crash."""
+"""Files and folders: reading what users write, noticing changes, writing to survive a crash."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -66,3 +67,16 @@ def sync_folder(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def entries(folder: str, limit: int | None = None) -> list[os.DirEntry[str]]:
+    """Empty where the folder cannot be read."""
+    try:
+        with os.scandir(folder) as listing:
+            return list(islice(listing, limit))
+    except OSError:
+        return []

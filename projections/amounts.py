@@ -1,4 +1,9 @@
-"""Counts and durations in words."""
+"""Counts, durations and progress, as they are shown to people."""
+
+from collections.abc import Callable
+
+# Called with the events done and the events in all.
+Progress = Callable[[int, int], None]
 
 
 def counted(number: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from ledger.reader import Reader
 from ledger.story import Story
 from ledger.text import storable
 from projections import index
+from projections.amounts import Progress
 from projections.filters import Filters, mentions
 from projections.status import iso_time
 
@@ -46,7 +47,7 @@ class Grant(Struct, frozen=True):
 class History:
     """Blocks while the index catches up: from an event loop, use it in a thread."""
 
-    def __init__(self, reader: Reader, progress: index.Progress | None = None) -> None:
+    def __init__(self, reader: Reader, progress: Progress | None = None) -> None:
         self.reader = reader
         self._progress = progress
 

@@ -6,7 +6,7 @@ Its position commits with its rows. Whatever it points to is then folded from th
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ledger.codec import Event, decode_private
 from ledger.home import FileLock
 from ledger.lifecycle import STEPS, Plan, evolve
 from ledger.reader import Reader, storage_problem
+from projections.amounts import Progress
 from projections.status import shown_status
 
 SCHEMA_VERSION = 1
@@ -48,9 +49,6 @@ END;
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
-
-# Called with the events done and the events in all.
-Progress = Callable[[int, int], None]
 
 
 def workspace_key(stored_path: str) -> int:

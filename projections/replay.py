@@ -13,11 +13,12 @@ from ledger.errors import BadInput, LedgerDamaged
 from ledger.events import IntentStated
 from ledger.lifecycle import CLOSED, Plan, evolve
 from ledger.story import Story
+from projections.amounts import Progress
 from projections.filters import Filters
 from projections.tally import Tally
 from projections.verification.source import Source
 from projections.verification.sqlite import open_source
-from projections.verification.verifier import Progress, Report, unreadable, verify
+from projections.verification.verifier import Report, unreadable, verify
 
 # How many plans may wait behind an open one before the rest of that one is looked up.
 _WINDOW_PLANS = 64

@@ -23,8 +23,8 @@ from ledger.policy.operator import load_operator_policy
 from ledger.process.environment import Environment
 from ledger.process.sandbox import Sandbox
 from ledger.settings import PARSERS, SECRET_NAMES, Settings, check_workspace
-from projections.amounts import counted
-from projections.verification.verifier import Progress, verify_ledger
+from projections.amounts import Progress, counted
+from projections.verification.verifier import verify_ledger
 
 READ_PROGRAMS = "cat ls head tail wc find grep sed awk sort uniq cut diff stat du git"
 LOW_DISK_BYTES = 100 << 20

@@ -102,6 +102,10 @@ class _Patterns:
         return bool(self._name(path[path.rfind("/") + 1 :]) or self._path("/" + path))
 
 
+def nearest_root(start: Path) -> Path | None:
+    return next((f for f in (start, *start.parents) if os.path.exists(f / ".git")), None)
+
+
 def git_folders(start: Path) -> tuple[Path, ...]:
     """The git folder that serves `start`, then the shared one if `start` is in a worktree."""
     found = (git_folders_at(folder / ".git") for folder in (start, *start.parents))

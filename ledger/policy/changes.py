@@ -2,8 +2,9 @@
 
 import os
 
+from ledger.files import entries
 from ledger.policy.options import Parsed
-from ledger.policy.paths import OUTPUT_STREAMS, Access, entries, resolve, wipe
+from ledger.policy.paths import OUTPUT_STREAMS, Access, resolve, wipe
 from ledger.policy.rule import Argv, Reading, Rule
 
 _RECURSIVE = ("-r", "-R", "-a", "--recursive", "--archive")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ledger.files import within
 from ledger.policy import builtins
 from ledger.policy.archives import ARCHIVES
 from ledger.policy.boundary import Boundary, git_folders_at
@@ -16,7 +17,7 @@ from ledger.policy.changes import CHANGES, check_not_wiping, launched, needs_net
 from ledger.policy.decision import Stage
 from ledger.policy.find import Find, read_find
 from ledger.policy.git import read_git
-from ledger.policy.paths import Paths, resolve, wipe, within
+from ledger.policy.paths import Paths, resolve, wipe
 from ledger.policy.reads import ABOUT_ITSELF, READS, SELF_DESCRIBING
 from ledger.policy.rule import Argv, GitCall, Reading, guesses, project_code
 from ledger.policy.shell import Globber, Shell

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ledger.policy.boundary import git_folders
+from ledger.policy.boundary import git_folders, nearest_root
 from ledger.policy.paths import Paths, resolve
 from ledger.policy.rule import Argv, GitCall, names
 from ledger.policy.tree import Refused, quoted
@@ -119,4 +119,4 @@ def copy_index(folder: str, scratch: str) -> str | None:
 
 def _top(folder: str) -> str:
     start = Path(folder)
-    return str(next((f for f in (start, *start.parents) if os.path.exists(f / ".git")), start))
+    return str(nearest_root(start) or start)

@@ -6,7 +6,8 @@ import os
 import re
 from contextlib import suppress
 
-from ledger.policy.paths import MAX_PATH_CHARACTERS, Paths, entries, resolve
+from ledger.files import entries
+from ledger.policy.paths import MAX_PATH_CHARACTERS, Paths, resolve
 from ledger.policy.shell import is_pattern
 from ledger.policy.tree import quoted, too_large
 from ledger.policy.work import Work

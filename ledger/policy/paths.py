@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Literal
 
+from ledger.files import entries, within
 from ledger.policy.boundary import Boundary
 from ledger.policy.tree import Refused, quoted
 from ledger.policy.work import LOOKUP_STEPS, Work
@@ -28,10 +29,6 @@ _GIT_FILE = r"/(hooks(/|\Z)|(config|config\.worktree|commondir)\Z)"
 _OWN_GIT_FILE = re.compile(r"/\.git" + _GIT_FILE)
 _ANY_GIT_FILE = re.compile(_GIT_FILE)
 _INNER_GIT_FOLDER = re.compile(r"/\.git/(modules|worktrees)/.", re.S)
-
-
-def within(path: str, folder: str) -> bool:
-    return path.startswith(folder) and (folder == "/" or path[len(folder) :][:1] in ("", "/"))
 
 
 def resolve(cwd: str, path: str, work: Work | None = None) -> str:
@@ -212,14 +209,6 @@ class Paths:
 def _exists(path: str) -> bool:
     """`lexists` without the cost of an exception."""
     return os.access(path, os.F_OK, follow_symlinks=False)
-
-
-def entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as listing:
-            return list(listing)
-    except OSError:
-        return []
 
 
 def _is_interpreter_link(link: str, real: str) -> bool:

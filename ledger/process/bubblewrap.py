@@ -2,7 +2,8 @@
 
 import os
 
-from ledger.process.description import Description, identity, within
+from ledger.files import within
+from ledger.process.description import Description, identity
 
 _ISOLATION = (
     *("--unshare-all", "--cap-drop", "ALL"),

@@ -6,6 +6,7 @@ from glob import glob
 
 from msgspec import Struct
 
+from ledger.files import within
 from ledger.policy.boundary import GIT_FILES, Boundary
 from ledger.process.environment import Environment
 from ledger.process.repository import Repository
@@ -41,10 +42,6 @@ class Description(Struct, frozen=True, kw_only=True):
     hidden: tuple[str, ...]
     writes: bool
     network: bool
-
-
-def within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def identity(path: str) -> tuple[int, int] | None:

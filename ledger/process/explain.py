@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ledger.process.description import Description, within
+from ledger.files import within
+from ledger.process.description import Description
 from ledger.settings import Settings
 from ledger.text import visible
 

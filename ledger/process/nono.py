@@ -8,8 +8,9 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
 
+from ledger.files import within
 from ledger.process.connection import LauncherFailed
-from ledger.process.description import Description, within
+from ledger.process.description import Description
 
 _READABLE_DEVICES = ("/dev/random", "/dev/urandom")
 _WRITABLE_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/tty")

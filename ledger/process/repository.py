@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ledger.policy.boundary import git_folders
+from ledger.policy.boundary import git_folders, nearest_root
 
 GIT_SECONDS = 10
 _PATHS_A_CALL = 500
@@ -27,7 +27,7 @@ class Repository(Struct, frozen=True):
 
 def find_repository(workspace: Path, user_home: Path) -> Repository:
     """A command can write a `.git` that points anywhere, so the other end must point back."""
-    root = _nearest_root(workspace)
+    root = nearest_root(workspace)
     folders = git_folders(root) if root else ()
     if root is None or not folders:
         return Repository(str(workspace))
@@ -47,7 +47,7 @@ def find_repository(workspace: Path, user_home: Path) -> Repository:
 def by_repository(paths: Iterable[str]) -> dict[Path | None, list[str]]:
     groups: dict[Path | None, list[str]] = {}
     for path in paths:
-        groups.setdefault(_nearest_root(Path(path).parent), []).append(path)
+        groups.setdefault(nearest_root(Path(path).parent), []).append(path)
     return groups
 
 
@@ -78,10 +78,6 @@ def user_files(workspace: Path, user_home: Path, search_path: str) -> dict[str, 
     if os.path.isabs(ignore) and os.path.isfile(ignore) and os.access(ignore, os.R_OK):
         files[".gitignore"] = Path(ignore).read_bytes()
     return files
-
-
-def _nearest_root(start: Path) -> Path | None:
-    return next((f for f in (start, *start.parents) if os.path.exists(f / ".git")), None)
 
 
 def _names(file: Path, prefix: str, target: Path) -> bool:

@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ledger.files import Stamp, file_stamp
+from ledger.files import Stamp, entries, file_stamp
 from ledger.policy.boundary import git_folders
 from ledger.process.repository import by_repository, tracked
 
@@ -114,10 +114,10 @@ class SecretFiles:
                 seen.add(folder)
                 # Watch first, so that no file slips in between the listing and the watch.
                 self._watch(folder)
-                entries = _entries(folder)
-                budget -= len(entries)
-                descend = folder in self._roots or _SKIPPED_MARK not in entries
-                for name, entry in entries.items():
+                listing = {entry.name: entry for entry in entries(folder)}
+                budget -= len(listing)
+                descend = folder in self._roots or _SKIPPED_MARK not in listing
+                for name, entry in listing.items():
                     if not entry.is_dir(follow_symlinks=False):
                         if self._is_secret(entry.path):
                             found.add(entry.path)
@@ -150,14 +150,6 @@ class SecretFiles:
                 self._indexes[index] = file_stamp(index)
                 files -= tracked(root, paths, self._search_path)
         self.hidden = tuple(sorted(files, key=lambda path: (path.count("/"), path))[:MAX_HIDDEN])
-
-
-def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return {entry.name: entry for entry in entries}
-    except OSError:
-        return {}
 
 
 def _changed(stamps: dict[str, Stamp]) -> list[str]:

@@ -6,8 +6,9 @@ Each result maps the name that a path goes by to its real path, as it was when i
 import os
 from glob import escape, glob
 
+from ledger.files import within
 from ledger.process.connection import INTERPRETER, INTERPRETER_LIBRARY
-from ledger.process.description import SYSTEM, within
+from ledger.process.description import SYSTEM
 from ledger.process.environment import CERTIFICATES, DOWNLOAD_HOMES, TOOLCHAIN_HOMES, Environment
 
 _DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from urllib.parse import unquote
 
-from ledger.files import Stamp, file_stamp
+from ledger.files import Stamp, entries, file_stamp
 from ledger.redaction.rules import is_placeholder
 
 MIN_SECRET_LENGTH = 8
@@ -100,7 +100,7 @@ class EnvFiles:
             # Asked for by name, so that no limit below can pass over the commonest one.
             if os.path.lexists(commonest := os.path.join(folder, ".env")):
                 yield commonest
-            for entry in _entries(folder, MAX_SUBFOLDER_ENTRIES if depth else MAX_ROOT_ENTRIES):
+            for entry in entries(folder, MAX_SUBFOLDER_ENTRIES if depth else MAX_ROOT_ENTRIES):
                 name = entry.name
                 if not entry.is_dir(follow_symlinks=False):
                     if name != ".env" and _is_env_file(name.lower()):
@@ -116,14 +116,6 @@ class EnvFiles:
 def _is_env_file(name: str) -> bool:
     named = name.startswith((".env.", ".env-", ".env_", ".envrc")) or name.endswith(".env")
     return named and not name.removesuffix(".env").endswith(_TEMPLATE_ENDINGS)
-
-
-def _entries(folder: str, limit: int) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(islice(entries, limit))
-    except OSError:
-        return []
 
 
 def _any_differs(stamps: dict[str, Stamp]) -> bool:

@@ -17,6 +17,7 @@ from ledger.events import IntentStated
 from ledger.lifecycle import Plan
 from ledger.merkle import TILE_SIZE
 from ledger.story import Story
+from projections.amounts import Progress
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
 from projections.exports.selection import (
@@ -28,7 +29,6 @@ from projections.exports.selection import (
     verified,
 )
 from projections.filters import Filters
-from projections.index import Progress
 from projections.proven import (
     SignedLedger,
     has_receipt,

@@ -7,10 +7,10 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from ledger.story import Story
+from projections.amounts import Progress
 from projections.exports.bundle import write_bundle
 from projections.exports.selection import EVERYTHING, Exported, selected
 from projections.filters import Filters
-from projections.index import Progress
 from projections.proven import SignedLedger, has_receipt, signed_ledger
 
 Format = Literal["receipts", "bundle", "csv", "html"]

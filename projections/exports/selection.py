@@ -7,9 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.story import Story
+from projections.amounts import Progress
 from projections.filters import Filters
 from projections.history import History
-from projections.index import Progress
 from projections.proven import SignedLedger
 
 if TYPE_CHECKING:

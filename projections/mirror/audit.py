@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from ledger import merkle
 from ledger.checkpoint import BadCheckpoint, VerifierKey
+from projections.amounts import Progress
 from projections.mirror.connection import Mirror, one_row
 from projections.mirror.fleet import Mirrored
 from projections.mirror.source import MirrorSource, checkpoint_name
 from projections.replay import Replay
 from projections.verification.ranges import Fault, stored_hashes
-from projections.verification.verifier import Progress, verify
+from projections.verification.verifier import verify
 
 _PAGE_HASHES = 16_384
 _EXTENT = """

@@ -5,7 +5,7 @@ Ranges of events are checked apart (`ranges`), on other cores where that pays
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ledger.codec import decode_public
 from ledger.errors import LedgerDamaged
 from ledger.events import LedgerCreated, Unknown
 from ledger.merkle import TILE_SIZE
+from projections.amounts import Progress
 from projections.tally import Tally
 from projections.verification.ranges import (
     Fault,
@@ -31,9 +32,6 @@ from projections.verification.tree import TreeCheck
 RANGE_EVENTS = 64 * TILE_SIZE
 # Below this, starting workers takes longer than it saves.
 PARALLEL_FROM_EVENTS = 50_000
-
-# Called with the events done and the events in all.
-Progress = Callable[[int, int], None]
 
 
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from ledger.codec import Event
 from ledger.reader import Reader
+from projections.amounts import Progress
 from projections.history import History
-from projections.index import Progress
 
 T = TypeVar("T")
 
