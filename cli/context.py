@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ledger.config.settings import Settings, load_settings
 from ledger.errors import BadInput
-from ledger.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from ledger.commands import Caller
-    from ledger.desk import Desk
-    from projections.history import History
+    from ledger.engine.answers import Desk
+    from ledger.plan.actions import Caller
+    from projections.query.history import History
 
 env_file: Path | None = None
 
@@ -44,7 +44,7 @@ def operator() -> "Caller":
     """Whoever is at this terminal, as the system names them."""
     import pwd
 
-    from ledger.commands import Caller
+    from ledger.plan.actions import Caller
 
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
@@ -54,16 +54,16 @@ def operator() -> "Caller":
 
 
 def desk() -> "Desk":
-    from ledger.desk import Desk
+    from ledger.engine.answers import Desk
 
     return Desk(settings(), operator())
 
 
 @contextmanager
 def history() -> Iterator["History"]:
-    from cli.progress import progress_bar
-    from ledger.reader import reading
-    from projections.history import History
+    from cli.terminal.progress import progress_bar
+    from ledger.store.reader import reading
+    from projections.query.history import History
 
     with reading(settings().term_mcp_home) as reader, progress_bar("Indexing") as bar:
         yield History(reader, bar)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from msgspec.structs import replace
 
-from projections.filters import parse_filters
+from projections.query.filters import parse_filters
 
 _OPTIONS = {
     "since": ("TIME", "Plans asked for from then on: 2h, yesterday, a date or ISO 8601."),

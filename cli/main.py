@@ -95,7 +95,9 @@ def build(arguments: list[str]) -> "typer.Typer":
             groups[group] = typer.Typer(help=GROUPS[group], no_args_is_help=True)
             app.add_typer(groups[group], name=group)
         module, function = COMMANDS[name].split(":")
-        groups[group].command(command)(getattr(importlib.import_module(f"cli.{module}"), function))
+        groups[group].command(command)(
+            getattr(importlib.import_module(f"cli.commands.{module}"), function)
+        )
     return app
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings as hypothesis_settings
 
-from ledger.settings import PARSERS, load_settings
+from ledger.config.settings import PARSERS, load_settings
 from tests.support import git
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -11,16 +11,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ledger import commands as c
-from ledger import grants, sessions, upkeep
-from ledger.bodies import Origin, SettingsInForce
-from ledger.events import SettingsRecorded
+from ledger.engine import grants, sessions
+from ledger.format.bodies import Origin, SettingsInForce
+from ledger.format.events import SettingsRecorded
+from ledger.format.output import Captured, Changes, FolderChanges, Output
 from ledger.ids import new_id
-from ledger.lifecycle import Plan
-from ledger.output import Captured, Changes, FolderChanges, Output
-from ledger.story import Story
+from ledger.plan import actions as c
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
 from ledger.version import VERSION
-from ledger.writer import Writer
 from tests.ledger.samples import (
     AGENT,
     APPROVAL_TIMEOUT_MS,
@@ -55,8 +56,8 @@ def opening(t, engine, session):
     # Enough for the tree to have a stored node.
     for number in range(40):
         add_run(t, engine, f"cat {number}.txt", session=session)
-    upkeep.prune(t, t.size, PERSON)
-    upkeep.erase(t, add_run(t, engine, "echo erase-me", session=session).plan.id, PERSON)
+    deletion.prune(t, t.size, PERSON)
+    deletion.erase(t, add_run(t, engine, "echo erase-me", session=session).plan.id, PERSON)
 
 
 def runs(t, engine, session):
@@ -126,7 +127,7 @@ def write(target):
             late = writer.transact(lambda t: approvals(t, writer.id, session))
             writer.transact(lambda t: t.act(late.plan.id, c.Expire()))
             writer.transact(lambda t: add_plan(t, writer.id, "cat README.md", session=session))
-            upkeep.compact(writer)
+            deletion.compact(writer)
         for name in KEPT_FILES:
             shutil.copy(home / name, target)
         for name, form in (("receipts.jsonl", "receipts"), ("bundle.jsonl", "bundle")):

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from cli.main import COMMANDS, GROUPS
-from ledger.settings import PARSERS, load_settings
+from ledger.config.settings import PARSERS, load_settings
 from tests.cli.test_main import command_named
 from tests.support import ROOT, term_mcp
-from transport.recipe_format import shipped_paths
+from transport.recipes.schema import shipped_paths
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EVERYWHERE = {"--env-file", "--help"}

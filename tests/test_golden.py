@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from ledger.codec import TYPES, type_name
-from ledger.reader import Reader
+from ledger.format.codec import TYPES, type_name
+from ledger.store.reader import Reader
 from tests.golden import KEPT_FILES
 from tests.support import ROOT, term_mcp
 

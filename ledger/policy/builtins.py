@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 
 from ledger.policy.paths import resolve
-from ledger.policy.rule import Argv, names
-from ledger.policy.shell import Shell
-from ledger.policy.tree import USE_A_LOOP, quoted, unsupported
+from ledger.policy.programs.rule import Argv, names
+from ledger.shell.ast import USE_A_LOOP, quoted, unsupported
+from ledger.shell.state import Shell
 
 BUILTINS = frozenset(("cd", "export", "set", "exit", ":", "break", "continue", "source", "."))
 REFUSED_BUILTINS = {

@@ -1,31 +1,9 @@
-"""What policy concluded about a command. `Stage` and `StageEnd` are stored."""
+"""What policy concluded about a command."""
 
 from msgspec import Struct
 
-from ledger.vocabulary import Kind, Risk, Verdict
-
-
-class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One argv, with the facts that its verdict rests on."""
-
-    argv: tuple[str, ...]
-    kind: Kind
-    rule: str
-    program: str = ""
-    # Resolved.
-    paths: tuple[str, ...] = ()
-    # Positions in `paths` of those that it writes or merely mentions, which may be secret files.
-    unread: tuple[int, ...] = ()
-    # Its class, had it not read a path that the operator's policy could open to it.
-    kind_but_for_paths: Kind | None = None
-
-
-class StageEnd(Struct, frozen=True):
-    """A program that ran, with its arguments after expansion. -N is death by signal N."""
-
-    argv: tuple[str, ...]
-    cwd: str
-    exit_code: int
+from ledger.format.bodies import Stage
+from ledger.format.vocabulary import Kind, Risk, Verdict
 
 
 class Decision(Struct, frozen=True, kw_only=True):

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from ledger.files import entries
 from ledger.policy.paths import MAX_PATH_CHARACTERS, Paths, resolve
-from ledger.policy.shell import is_pattern
-from ledger.policy.tree import quoted, too_large
-from ledger.policy.work import Work
+from ledger.shell.ast import quoted, too_large
+from ledger.shell.budget import Work
+from ledger.shell.state import is_pattern
 
 MAX_ENTRIES = 500_000
 _CLASSES = {

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Literal
 
+from ledger.config.boundary import Boundary
 from ledger.files import entries, within
-from ledger.policy.boundary import Boundary
-from ledger.policy.tree import Refused, quoted
-from ledger.policy.work import LOOKUP_STEPS, Work
+from ledger.shell.ast import Refused, quoted
+from ledger.shell.budget import LOOKUP_STEPS, Work
 
 # read: its contents. list: its name and metadata. output: written through any link.
 # change: its mode, or all below it. replace: a new entry takes its place. remove: it goes.

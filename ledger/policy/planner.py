@@ -7,13 +7,13 @@ know. The interpreter holds the run to that picture.
 from functools import partial
 
 from ledger.policy import builtins
-from ledger.policy.examiner import Call, Examiner, Finding, child_shell, refused
-from ledger.policy.find import Find
+from ledger.policy.classify import Call, Examiner, Finding, child_shell, refused
 from ledger.policy.globs import check_start
-from ledger.policy.rule import Argv
-from ledger.policy.shell import Shell
-from ledger.policy.syntax import parse
-from ledger.policy.tree import (
+from ledger.policy.programs.find import Find
+from ledger.policy.programs.rule import Argv
+from ledger.policy.programs.xargs import Xargs
+from ledger.policy.wrappers import InlineScript
+from ledger.shell.ast import (
     UNKNOWN,
     Command,
     Group,
@@ -24,9 +24,9 @@ from ledger.policy.tree import (
     too_large,
     unsupported,
 )
-from ledger.policy.work import COMMAND_STEPS, Work
-from ledger.policy.wrappers import InlineScript
-from ledger.policy.xargs import Xargs
+from ledger.shell.budget import COMMAND_STEPS, Work
+from ledger.shell.parser import parse
+from ledger.shell.state import Shell
 
 MAX_INLINED = 4
 # Their scripts are read a character at a time.

@@ -6,10 +6,10 @@ from typing import get_args
 
 from msgspec import Struct
 
-from ledger.policy.boundary import SecretFiles
-from ledger.policy.decision import Stage
-from ledger.policy.operator import OperatorPolicy, OperatorRule
-from ledger.vocabulary import Kind, Mode, Risk, SandboxLevel, Verdict
+from ledger.config.boundary import SecretFiles
+from ledger.config.policy_file import OperatorPolicy, OperatorRule
+from ledger.format.bodies import Stage
+from ledger.format.vocabulary import Kind, Mode, Risk, SandboxLevel, Verdict
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)

@@ -5,9 +5,9 @@ import re
 from msgspec import Struct
 
 from ledger.policy.builtins import shell_options
-from ledger.policy.options import parse
-from ledger.policy.rule import Argv
-from ledger.policy.tree import quoted, unsupported
+from ledger.policy.programs.options import parse
+from ledger.policy.programs.rule import Argv
+from ledger.shell.ast import quoted, unsupported
 
 SHELLS = ("bash", "sh", "zsh", "dash")
 WRAPPERS = {

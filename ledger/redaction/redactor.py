@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 import re2
 
+from ledger.config.settings import Settings
 from ledger.redaction.rules import COMMAND_RULES, TEXT_RULES
 from ledger.redaction.stream import RedactingStream, Scanner, Span, masked
 from ledger.redaction.values import MIN_SECRET_LENGTH, EnvFiles, lines_of, secret_values
-from ledger.settings import Settings
 
 MAX_FILE_VALUE_CHARACTERS = 128 * 1024
 # A longer value is matched in parts, each well within the overlap of a long line's windows.

@@ -10,14 +10,14 @@ from typing import BinaryIO
 import msgspec
 from msgspec import UNSET
 
-from ledger.checkpoint import to_base64
-from ledger.codec import Event
 from ledger.errors import NotFound, Problem
-from ledger.events import IntentStated
-from ledger.lifecycle import Plan
-from ledger.merkle import TILE_SIZE
-from ledger.story import Story
-from projections.amounts import Progress
+from ledger.format.checkpoint import to_base64
+from ledger.format.codec import Event
+from ledger.format.events import IntentStated
+from ledger.format.merkle import TILE_SIZE
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
+from projections.display.amounts import Progress
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
 from projections.exports.selection import (
@@ -28,16 +28,16 @@ from projections.exports.selection import (
     selected,
     verified,
 )
-from projections.filters import Filters
-from projections.proven import (
+from projections.query.filters import Filters
+from projections.receipts.receipt import full_receipt, signed
+from projections.strict_json import MAX_LINE_BYTES
+from projections.verification.signed_ledger import (
     SignedLedger,
     has_receipt,
     missing_body,
     require_bodies,
     signed_ledger,
 )
-from projections.receipts import full_receipt, signed
-from projections.strict_json import MAX_LINE_BYTES
 
 _PROGRESS_EVENTS = 8192
 _encode = msgspec.json.Encoder().encode

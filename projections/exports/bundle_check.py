@@ -9,20 +9,27 @@ import msgspec
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from ledger import events as e
-from ledger import merkle
-from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey, from_base64, to_base64
-from ledger.codec import ZERO_HASH, Event, decode_private, decode_public, event_hash, private_digest
 from ledger.errors import LedgerDamaged, Problem
-from ledger.lifecycle import STEPS, Plan, evolve, violation
-from ledger.output import Captured, Output, matches_digest
-from ledger.story import Story
+from ledger.format import events as e
+from ledger.format import merkle
+from ledger.format.checkpoint import BadCheckpoint, Checkpoint, VerifierKey, from_base64, to_base64
+from ledger.format.codec import (
+    ZERO_HASH,
+    Event,
+    decode_private,
+    decode_public,
+    event_hash,
+    private_digest,
+)
+from ledger.format.output import Captured, Output, matches_digest
+from ledger.plan.lifecycle import STEPS, Plan, evolve, violation
+from ledger.plan.plan_events import Story
 from projections import strict_json
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
-from projections.proven import has_receipt, missing_body
-from projections.receipts import PRUNED, Receipt, full_receipt
+from projections.receipts.receipt import PRUNED, Receipt, full_receipt
 from projections.strict_json import Malformed
+from projections.verification.signed_ledger import has_receipt, missing_body
 
 _PROGRESS_LINES = 8192
 # The types that begin a stream. A grant's may also come again, after a revocation.

@@ -2,9 +2,9 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from ledger.checkpoint import from_base64, to_base64
-from ledger.output import Captured, StreamDigest, omission_marker
-from projections.receipts import Receipt
+from ledger.format.checkpoint import from_base64, to_base64
+from ledger.format.output import Captured, StreamDigest, omission_marker
+from projections.receipts.receipt import Receipt
 
 BUNDLE_FORMAT = "term-mcp-bundle/1"
 

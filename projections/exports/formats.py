@@ -6,12 +6,12 @@ from typing import BinaryIO, Literal
 
 import msgspec
 
-from ledger.story import Story
-from projections.amounts import Progress
+from ledger.plan.plan_events import Story
+from projections.display.amounts import Progress
 from projections.exports.bundle import write_bundle
 from projections.exports.selection import EVERYTHING, Exported, selected
-from projections.filters import Filters
-from projections.proven import SignedLedger, has_receipt, signed_ledger
+from projections.query.filters import Filters
+from projections.verification.signed_ledger import SignedLedger, has_receipt, signed_ledger
 
 Format = Literal["receipts", "bundle", "csv", "html"]
 

@@ -8,8 +8,8 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from ledger.events import Public
-from ledger.story import Story
+from ledger.format.events import Public
+from ledger.plan.plan_events import Story
 
 PLANS_IN_MEMORY = 256
 

@@ -8,17 +8,17 @@ from typing import BinaryIO
 
 import msgspec
 
-from ledger.checkpoint import to_base64
-from ledger.events import RunFinished
-from ledger.story import Story
+from ledger.format.checkpoint import to_base64
+from ledger.format.events import RunFinished
+from ledger.plan.plan_events import Story
 from ledger.text import visible
-from projections.amounts import counted, duration
+from projections.display.amounts import counted, duration
+from projections.display.narrative import Step, steps
+from projections.display.status import answer_to, reasons, shown_status
 from projections.exports.report_chart import GROUP_OF, chart, moment
 from projections.exports.report_summary import MAX_PATHS, Latest, Summary
-from projections.filters import Filters
-from projections.narrative import Step, steps
-from projections.proven import SignedLedger
-from projections.status import answer_to, reasons, shown_status
+from projections.query.filters import Filters
+from projections.verification.signed_ledger import SignedLedger
 
 MAX_FILE_ROWS = 50
 _MAX_STEPS = 20

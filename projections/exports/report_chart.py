@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from projections.status import iso_time
+from projections.display.status import iso_time
 
 # From the bottom of a bar up.
 GROUPS = {

@@ -2,12 +2,12 @@
 
 from collections import Counter, deque
 
-from ledger.events import RunFinished
-from ledger.output import Changes
-from ledger.story import Story
+from ledger.format.events import RunFinished
+from ledger.format.output import Changes
+from ledger.plan.plan_events import Story
+from projections.display.status import reason_codes, shown_status
 from projections.exports.report_chart import GROUP_OF, Timeline
-from projections.status import reason_codes, shown_status
-from projections.tally import Tally
+from projections.query.tally import Tally
 
 MAX_PLAN_ROWS = 200
 MAX_LISTED_ROWS = 100

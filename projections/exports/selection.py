@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ledger.story import Story
-from projections.amounts import Progress
-from projections.filters import Filters
-from projections.history import History
-from projections.proven import SignedLedger
+from ledger.plan.plan_events import Story
+from projections.display.amounts import Progress
+from projections.query.filters import Filters
+from projections.query.history import History
+from projections.verification.signed_ledger import SignedLedger
 
 if TYPE_CHECKING:
-    from projections.replay import Replay
+    from projections.query.replay import Replay
 
 EVERYTHING = Filters()
 # Roughly the share of an export's time that verifying takes.
@@ -37,7 +37,7 @@ def selected(ledger: SignedLedger, filters: Filters, progress: Progress | None) 
 
 
 def verified(ledger: SignedLedger, progress: Progress | None) -> "Replay":
-    from projections.replay import Replay
+    from projections.query.replay import Replay
     from projections.verification.sqlite import LedgerSource
 
     # `SignedLedger` has already held the checkpoint file against this snapshot.

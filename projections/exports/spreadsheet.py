@@ -6,10 +6,10 @@ from codecs import BOM_UTF8, getwriter
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from ledger.events import RunFinished
-from ledger.story import Story
+from ledger.format.events import RunFinished
+from ledger.plan.plan_events import Story
 from ledger.text import visible
-from projections.status import answer_to, iso_time, reason_codes, reasons, shown_status
+from projections.display.status import answer_to, iso_time, reason_codes, reasons, shown_status
 
 PUBLIC_COLUMNS = (
     "asked_at", "plan_id", "session_id", "status", "exit_code", "signal", "duration_ms",

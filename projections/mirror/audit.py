@@ -5,13 +5,13 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from ledger import merkle
-from ledger.checkpoint import BadCheckpoint, VerifierKey
-from projections.amounts import Progress
+from ledger.format import merkle
+from ledger.format.checkpoint import BadCheckpoint, VerifierKey
+from projections.display.amounts import Progress
 from projections.mirror.connection import Mirror, one_row
 from projections.mirror.fleet import Mirrored
 from projections.mirror.source import MirrorSource, checkpoint_name
-from projections.replay import Replay
+from projections.query.replay import Replay
 from projections.verification.ranges import Fault, stored_hashes
 from projections.verification.verifier import verify
 

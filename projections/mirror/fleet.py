@@ -7,10 +7,10 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from ledger.checkpoint import BadCheckpoint, parse_note, to_base64
-from ledger.codec import decode_public
 from ledger.errors import LedgerDamaged, NotFound
-from ledger.events import LedgerCreated
+from ledger.format.checkpoint import BadCheckpoint, parse_note, to_base64
+from ledger.format.codec import decode_public
+from ledger.format.events import LedgerCreated
 from projections.mirror.connection import Mirror
 
 _LEDGERS = """

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ledger.errors import LedgerDamaged, LedgerUnavailable
-from ledger.home import Home
-from ledger.signing import read_note_file
+from ledger.store.home import Home
+from ledger.store.signing import read_note_file
 from projections.mirror.connection import MirrorUnavailable
 
 # An idle machine still reports in, which also refills a mirror that was restored from a backup.

@@ -10,12 +10,12 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from ledger import merkle
-from ledger.checkpoint import BadCheckpoint, VerifierKey
-from ledger.codec import ZERO_HASH, event_hash
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
+from ledger.format import merkle
+from ledger.format.checkpoint import BadCheckpoint, VerifierKey
+from ledger.format.codec import ZERO_HASH, event_hash
 from projections.mirror.connection import Mirror, connect, create_schema, one_row
-from projections.proven import SignedLedger, require_bodies, signed_ledger
+from projections.verification.signed_ledger import SignedLedger, require_bodies, signed_ledger
 
 # The server's trigger holds a batch, and this many fit in its default work_mem.
 BATCH_EVENTS = 8192

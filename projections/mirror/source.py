@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ledger.checkpoint import VerifierKey
-from ledger.reader import Row
+from ledger.format.checkpoint import VerifierKey
+from ledger.store.reader import Row
 from projections.mirror.connection import Mirror, one_row
 from projections.mirror.fleet import Mirrored
 

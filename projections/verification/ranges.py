@@ -13,15 +13,15 @@ from typing import Any
 from blake3 import blake3
 from msgspec import Struct, field
 
-from ledger import events as e
-from ledger import merkle
-from ledger.codec import ZERO_HASH, decode_private, decode_public, type_name
 from ledger.errors import LedgerDamaged
-from ledger.events import FORMAT, LEDGER_STREAM, Public
-from ledger.lifecycle import ACTIVE, CLOSED, STEPS, Plan, evolve, violation
-from ledger.output import matches_digest
-from ledger.reader import Row
-from projections.tally import Tally
+from ledger.format import events as e
+from ledger.format import merkle
+from ledger.format.codec import ZERO_HASH, decode_private, decode_public, type_name
+from ledger.format.events import FORMAT, LEDGER_STREAM, Public
+from ledger.format.output import matches_digest
+from ledger.plan.lifecycle import ACTIVE, CLOSED, STEPS, Plan, evolve, violation
+from ledger.store.reader import Row
+from projections.query.tally import Tally
 from projections.verification.source import NO_END, Source
 
 # The start of the year 9999: a later time could not be shown.

@@ -7,8 +7,8 @@ the store cannot be read.
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from ledger.checkpoint import VerifierKey
-from ledger.reader import Row
+from ledger.format.checkpoint import VerifierKey
+from ledger.store.reader import Row
 
 # Above any index, and within what a database takes for an integer.
 NO_END = (1 << 63) - 1

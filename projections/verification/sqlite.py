@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ledger.checkpoint import VerifierKey
 from ledger.errors import LedgerDamaged
-from ledger.home import Home
-from ledger.reader import Reader, Row, storage_problem
-from ledger.signing import read_note_file, signer_for
+from ledger.format.checkpoint import VerifierKey
+from ledger.store.home import Home
+from ledger.store.reader import Reader, Row, storage_problem
+from ledger.store.signing import read_note_file, signer_for
 from projections.verification.source import NO_END
 
 _ROWS = "SELECT idx, stream, hash, public, private FROM events"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from hashlib import sha256
 
-from ledger import merkle
-from ledger.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
-from ledger.merkle import TILE_SIZE
+from ledger.format import merkle
+from ledger.format.checkpoint import BadCheckpoint, Checkpoint, VerifierKey
+from ledger.format.merkle import TILE_SIZE
 from projections.verification.ranges import Fault, stored_hashes
 from projections.verification.source import NO_END, Source
 

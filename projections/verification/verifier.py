@@ -11,13 +11,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ledger.checkpoint import VerifierKey
-from ledger.codec import decode_public
 from ledger.errors import LedgerDamaged
-from ledger.events import LedgerCreated, Unknown
-from ledger.merkle import TILE_SIZE
-from projections.amounts import Progress
-from projections.tally import Tally
+from ledger.format.checkpoint import VerifierKey
+from ledger.format.codec import decode_public
+from ledger.format.events import LedgerCreated, Unknown
+from ledger.format.merkle import TILE_SIZE
+from projections.display.amounts import Progress
+from projections.query.tally import Tally
 from projections.verification.ranges import (
     Fault,
     Findings,

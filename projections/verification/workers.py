@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from ledger.home import Home
-from ledger.reader import Reader, connect
+from ledger.store.home import Home
+from ledger.store.reader import Reader, connect
 from projections.verification.ranges import Findings, check_range
 from projections.verification.sqlite import LedgerSource
 

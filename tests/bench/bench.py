@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
-from ledger.reader import Reader
-from projections.filters import Filters
-from projections.history import History
+from ledger.store.reader import Reader
+from projections.query.filters import Filters
+from projections.query.history import History
 from tests.bench import environments, usage
 from tests.bench.driver import HttpClient, StdioClient, WrongAnswer, expect
 from tests.bench.fill import fill

@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 from functools import partial
 
-from ledger.reader import Reader
+from ledger.store.reader import Reader
 from tests.bench import usage
 from tests.bench.bench import newest_story
 from tests.bench.calls import call_medians

@@ -5,23 +5,22 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from ledger import commands as c
-from ledger import sessions
-from ledger.bodies import SettingsInForce
+from ledger.config.settings import load_settings
+from ledger.engine import sessions
 from ledger.errors import BadInput
-from ledger.events import SettingsRecorded
-from ledger.home import Home
+from ledger.format.bodies import SettingsInForce, StageEnd
+from ledger.format.events import SettingsRecorded
+from ledger.format.output import Changes
 from ledger.ids import new_id
-from ledger.lifecycle import Plan
-from ledger.output import Changes
-from ledger.policy.decision import StageEnd
+from ledger.plan import actions as c
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
 from ledger.policy.verdict import CODE_OF_KIND, CODES, RISKS
-from ledger.reader import Reader
-from ledger.settings import load_settings
-from ledger.story import Story
+from ledger.store.home import Home
+from ledger.store.reader import Reader
+from ledger.store.writer import Writer, wall_clock_ms
 from ledger.version import VERSION
-from ledger.writer import Writer, wall_clock_ms
-from projections import index
+from projections.query import index
 from tests.ledger import samples
 
 DAY_MS = 86_400_000

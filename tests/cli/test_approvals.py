@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from ledger.engine import Engine
-from ledger.reader import Reader
-from ledger.request import Request
-from ledger.sessions import Session
+from ledger.engine.engine import Engine
+from ledger.engine.request import Request
+from ledger.engine.sessions import Session
+from ledger.store.reader import Reader
 from tests.cli.terminal import terminal
 from tests.ledger.samples import AGENT
 from tests.support import term_mcp

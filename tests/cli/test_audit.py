@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from ledger.checkpoint import VerifierKey
-from ledger.writer import Writer
+from ledger.format.checkpoint import VerifierKey
+from ledger.store.writer import Writer
 from tests.ledger.samples import add_run
 from tests.projections import audited
 from tests.projections.audited import indexes, sql

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import TERM_MCP, term_mcp
 from tests.transport.mcp.harness import TOKEN, message
-from transport.hosts import HOSTS
+from transport.hosts.entries import HOSTS
 
 if sys.version_info >= (3, 11):
     import tomllib

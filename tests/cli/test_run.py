@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.cli.terminal import terminal
-from tests.ledger.process.harness import sleepers, unique_seconds
+from tests.ledger.sandbox.harness import sleepers, unique_seconds
 from tests.support import TERM_MCP, eventually, term_mcp
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from ledger.reader import Reader
+from cli.checks.doctor import examine
+from ledger.store.reader import Reader
 from tests.support import term_mcp
 from tests.transport.deepseek import answer, deepseek
-from transport.doctor import examine
 
 
 def doctor(*arguments, **variables):

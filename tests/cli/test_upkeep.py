@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from ledger.reader import Reader
-from ledger.writer import Writer
+from ledger.store.reader import Reader
+from ledger.store.writer import Writer
 from tests.ledger import samples
-from tests.ledger.test_upkeep import holders
+from tests.ledger.upkeep.test_deletion import holders
 from tests.support import TERM_MCP, term_mcp
 
 

@@ -1,14 +1,13 @@
 """Lifecycle commands, and plans written straight to a ledger with no process behind them."""
 
-from ledger import commands as c
-from ledger import sessions
-from ledger.bodies import Draft, Intent, Outcome, Ruling
-from ledger.events import PlanDrafted, PolicyDecided, RunFinished
+from ledger.engine import sessions
+from ledger.format.bodies import Draft, Intent, Outcome, Ruling, Stage, StageEnd
+from ledger.format.events import PlanDrafted, PolicyDecided, RunFinished
+from ledger.format.output import Captured, Output
 from ledger.ids import new_id
-from ledger.lifecycle import Plan
-from ledger.output import Captured, Output
-from ledger.policy.decision import Stage, StageEnd
-from ledger.story import Story
+from ledger.plan import actions as c
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
 
 AGENT = c.Caller("stdio", "test-agent 1.0")
 PERSON = c.Caller("cli", "operator@example.invalid")

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ledger.bodies import Act
-from ledger.codec import decode_private, seal
-from ledger.events import RunPaused
+from ledger.format.bodies import Act
+from ledger.format.codec import decode_private, seal
+from ledger.format.events import RunPaused
 from ledger.text import original, visible, without_terminal_escapes
 
 AWKWARD = [b"\xe9", b"\xf4\x8f", b"\xbf\xa9", "\U0010ffe9".encode(), "é".encode(), b"\\", b'"']

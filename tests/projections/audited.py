@@ -6,16 +6,17 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from ledger import commands as c
-from ledger import grants, sessions, upkeep
-from ledger.bodies import Private
-from ledger.codec import ZERO_HASH, event_hash, seal
-from ledger.events import RunLost
+from ledger.engine import grants, sessions
+from ledger.format.bodies import Private
+from ledger.format.codec import ZERO_HASH, event_hash, seal
+from ledger.format.events import RunLost
+from ledger.format.output import Changes
 from ledger.ids import new_id
-from ledger.lifecycle import Plan
-from ledger.output import Changes
-from ledger.story import Story
-from ledger.writer import Writer
+from ledger.plan import actions as c
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
 from tests.ledger import samples
 from tests.ledger.samples import AGENT, PERSON, WORKSPACE, add_plan, add_run, finish, start
 
@@ -51,7 +52,7 @@ def build(home, runs=0):
             return plans[name]
 
         plans["pruned"] = add_run(t, engine, "cat old.log", b"old\n", session=session)
-        upkeep.prune(t, t.size, PERSON)
+        deletion.prune(t, t.size, PERSON)
         plans["erased"] = add_run(t, engine, "echo hunter2", b"hunter2\n", session=session)
         plans["blocked"] = add_plan(t, engine, "sudo ls", "block", session)
         for name in ("denied", "expired", "cancelled", "revised", "pending"):
@@ -79,7 +80,7 @@ def build(home, runs=0):
         t.act(ids["stopped"], finish(engine, b"so far\n", "cancelled", -15))
         t.act(ids["lost"], c.Lose())
         sessions.record_receipt_read(t, session, AGENT, WORKSPACE, ids["lost"])
-        upkeep.erase(t, ids["erased"], PERSON)
+        deletion.erase(t, ids["erased"], PERSON)
 
     with Writer(home, lambda: now[0]) as writer:
         engine = writer.id

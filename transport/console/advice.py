@@ -6,10 +6,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from ledger.config.settings import Settings
 from ledger.errors import Problem
-from ledger.settings import Settings
 from ledger.text import visible
-from transport.advisor import Message, advise
+from transport.console.advisor import Message, advise
 
 
 class Conversation(Struct, frozen=True, forbid_unknown_fields=True):

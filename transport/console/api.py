@@ -10,16 +10,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
-from ledger.engine import Engine
+from ledger.engine.engine import Engine
+from ledger.engine.services import Toolkit
+from ledger.engine.sessions import Session
 from ledger.errors import BadInput, NotFound, Problem, Refusal
-from ledger.reader import storage_problem
-from ledger.sessions import Session
+from ledger.store.reader import storage_problem
 from ledger.text import visible
-from ledger.toolkit import Toolkit
 from transport.console import audit, plans
-from transport.console.pulse import Pulse
+from transport.console.change_feed import Pulse
+from transport.console.request_context import PRIVATE_HEADERS, Visit, json_lines
 from transport.console.verifier import Verifier
-from transport.console.visit import PRIVATE_HEADERS, Visit, json_lines
 from transport.http.replies import Rejection
 
 Handler = Callable[[Visit], Coroutine[Any, Any, object]]

@@ -13,16 +13,16 @@ from starlette.responses import StreamingResponse
 
 from ledger.clock import wall_clock_ms
 from ledger.errors import BadInput
-from ledger.home import read_key
+from ledger.store.home import read_key
 from ledger.text import visible
 from projections.exports.bundle import write_bundle
-from projections.filters import Filters, parse_filters
-from projections.history import History
-from projections.index import HOUR_MS
-from projections.receipt_check import Checked, check_receipts
+from projections.query.filters import Filters, parse_filters
+from projections.query.history import History
+from projections.query.index import HOUR_MS
+from projections.receipts.check import Checked, check_receipts
 from transport.console import views
-from transport.console.reading import in_thread
-from transport.console.visit import PRIVATE_HEADERS, Visit
+from transport.console.request_context import PRIVATE_HEADERS, Visit
+from transport.console.threads import in_thread
 
 PAGE_PLANS = 50
 RECENT_PLANS = 12

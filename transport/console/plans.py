@@ -2,22 +2,22 @@
 
 from msgspec import Struct
 
-from ledger import grants
 from ledger.clock import wall_clock_ms
-from ledger.commands import Approve, Cancel, Deny, Pause, Resume
+from ledger.engine import grants
+from ledger.engine.request import Request
 from ledger.errors import Refusal
-from ledger.events import RunPaused
-from ledger.lifecycle import CLOSED, STARTABLE
-from ledger.request import Request
-from ledger.story import Story
+from ledger.format.events import RunPaused
+from ledger.plan.actions import Approve, Cancel, Deny, Pause, Resume
+from ledger.plan.lifecycle import CLOSED, STARTABLE
+from ledger.plan.plan_events import Story
 from ledger.text import original
-from projections.filters import Filters
-from projections.history import History
-from projections.receipts import receipt_for
-from projections.status import shown_status
-from projections.times import duration_ms
+from projections.display.status import shown_status
+from projections.display.times import duration_ms
+from projections.query.filters import Filters
+from projections.query.history import History
+from projections.receipts.receipt import receipt_for
 from transport.console import views
-from transport.console.visit import Visit
+from transport.console.request_context import Visit
 
 MAX_SHOWN_REQUESTS = 50
 _STEERING = {"running": ["pause", "cancel"], "paused": ["resume", "cancel"], "stopping": []}

@@ -9,7 +9,7 @@ from ledger.clock import wall_clock_ms
 from ledger.errors import Problem
 from ledger.text import visible
 from projections.verification.verifier import verify_ledger
-from transport.console.reading import in_thread
+from transport.console.threads import in_thread
 
 
 class Result(Struct, frozen=True):

@@ -4,16 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ledger import events as e
-from ledger.lifecycle import ACTIVE, CLOSED, Plan
-from ledger.output import Captured, Output
-from ledger.story import Story
+from ledger.format import events as e
+from ledger.format.output import Captured, Output
+from ledger.plan.lifecycle import ACTIVE, CLOSED, Plan
+from ledger.plan.plan_events import Story
 from ledger.text import visible, without_terminal_escapes
-from projections import narrative
-from projections.amounts import duration
-from projections.receipts import Receipt
-from projections.review import review, review_lines
-from projections.status import answer_to, ending_reasons, reasons, shown_status
+from projections.display import narrative
+from projections.display.amounts import duration
+from projections.display.approval_view import review, review_lines
+from projections.display.status import answer_to, ending_reasons, reasons, shown_status
+from projections.receipts.receipt import Receipt
 
 ERASED = "(erased)"
 # Of each stream, until the user asks for all of it.

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ledger.settings import Settings
+from ledger.config.settings import Settings
 from transport.http.address import bracketed
 
 Role = Literal["operator", "agent"]

@@ -1,6 +1,6 @@
 """Where the server is, as a URL names it."""
 
-from ledger.settings import Settings
+from ledger.config.settings import Settings
 
 _LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ledger.settings import Settings
+from ledger.config.settings import Settings
 from transport.http.access import Access
 from transport.http.rate import RateLimit
 from transport.http.replies import Rejection, reject, reply

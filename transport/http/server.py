@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 from starlette.types import ASGIApp
 
-from ledger.settings import Settings
-from ledger.vocabulary import SandboxLevel
-from projections.audit_log import new_engine
+from ledger.config.settings import Settings
+from ledger.format.vocabulary import SandboxLevel
+from transport.app import new_engine
 from transport.console.api import Console
 from transport.http.access import with_tokens
 from transport.http.guard import Guard

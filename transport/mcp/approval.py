@@ -13,14 +13,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from ledger.commands import Approve, Caller, Deny, LeaveUnanswered
-from ledger.engine import Engine
+from ledger.engine.engine import Engine
 from ledger.errors import Problem, Refusal
-from ledger.events import ApprovalUnanswered
-from ledger.home import Home, read_key
-from ledger.story import Story
-from ledger.vocabulary import ApprovalChannel
-from projections.review import review, review_lines
+from ledger.format.events import ApprovalUnanswered
+from ledger.format.vocabulary import ApprovalChannel
+from ledger.plan.actions import Approve, Caller, Deny, LeaveUnanswered
+from ledger.plan.plan_events import Story
+from ledger.store.home import Home, read_key
+from projections.display.approval_view import review, review_lines
 from transport.mcp import wire
 from transport.mcp.call import Call, OpenForm
 from transport.mcp.wire import Json, RpcError

@@ -5,9 +5,9 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from ledger.engine.request import Request
 from ledger.errors import BadInput
-from ledger.request import Request
-from ledger.vocabulary import OutputStream
+from ledger.format.vocabulary import OutputStream
 from transport.mcp.catalog import DEFAULT_WAIT_S, MAX_WAIT_S
 from transport.mcp.wire import UNREADABLE
 

@@ -6,11 +6,11 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from ledger.commands import Caller, Cancel
-from ledger.engine import Engine
+from ledger.engine.engine import Engine
+from ledger.engine.sessions import Session
 from ledger.errors import Refusal
-from ledger.sessions import Session
-from ledger.vocabulary import ApprovalChannel
+from ledger.format.vocabulary import ApprovalChannel
+from ledger.plan.actions import Caller, Cancel
 from transport.mcp.wire import ONLY_WITH_BATCHES, Id, Params
 
 UNNAMED = "unnamed client"

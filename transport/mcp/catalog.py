@@ -3,7 +3,7 @@
 Schemas keep to the subset that DeepSeek Harness enforces: one `type`, no bounds, no `$ref`.
 """
 
-from ledger.settings import Settings
+from ledger.config.settings import Settings
 from ledger.version import VERSION
 from transport.mcp.wire import Json
 

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from ledger.commands import Caller
-from ledger.engine import Engine
+from ledger.engine.engine import Engine
 from ledger.errors import BadInput, Problem
+from ledger.plan.actions import Caller
 from ledger.text import storable
 from transport.mcp import catalog, wire
 from transport.mcp.call import UNNAMED, Call, Outlet, Peer

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ledger.output import Captured, Output, omission_marker
+from ledger.format.output import Captured, Output, omission_marker
 from ledger.text import without_terminal_escapes
 
 _MARKER_BYTES = 64

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from itertools import islice
 from urllib.parse import quote, unquote
 
-from ledger.policy.boundary import Boundary
-from ledger.policy.operator import load_operator_policy
-from ledger.settings import Settings
+from ledger.config.boundary import Boundary
+from ledger.config.policy_file import load_operator_policy
+from ledger.config.settings import Settings
 from ledger.text import visible
 from transport.mcp import wire
 from transport.mcp.call import Call

@@ -2,8 +2,8 @@
 
 import asyncio
 
+from ledger.format.vocabulary import OutputStream
 from ledger.text import visible, without_terminal_escapes
-from ledger.vocabulary import OutputStream
 from transport.mcp import wire
 from transport.mcp.call import Call
 

@@ -3,12 +3,12 @@ each is complete alone."""
 
 import msgspec
 
-from ledger.events import RunFinished
-from ledger.lifecycle import Plan
-from ledger.output import Captured, Output
-from ledger.story import Story
+from ledger.format.events import RunFinished
+from ledger.format.output import Captured, Output
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
 from ledger.text import storable, visible
-from projections.status import ending_reasons, iso_time, reasons, shown_status
+from projections.display.status import ending_reasons, iso_time, reasons, shown_status
 from transport.mcp.catalog import MAX_SHOWN_BYTES
 from transport.mcp.excerpts import Excerpt, Page, excerpts
 from transport.mcp.wire import Json, encode

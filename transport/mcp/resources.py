@@ -6,15 +6,15 @@ from base64 import b64encode
 from contextlib import suppress
 from urllib.parse import unquote
 
-from ledger.bodies import Origin
-from ledger.commands import Cancel
-from ledger.engine import Engine
+from ledger.engine.engine import Engine
+from ledger.engine.request import Request
 from ledger.errors import BadInput, NotFound, Refusal
-from ledger.output import Output
-from ledger.request import Request
-from ledger.story import Story
+from ledger.format.bodies import Origin
+from ledger.format.output import Output
+from ledger.plan.actions import Cancel
+from ledger.plan.plan_events import Story
 from ledger.text import storable
-from projections.status import reasons
+from projections.display.status import reasons
 from transport.mcp import wire
 from transport.mcp.call import Call
 from transport.mcp.catalog import DEFAULT_WAIT_S, RECEIPT_URI, WORKSPACE_URI
@@ -44,7 +44,7 @@ async def read_resource(call: Call) -> Json:
 
 
 async def encoded_receipt(engine: Engine, story: Story) -> bytes:
-    from projections.receipts import receipt_for
+    from projections.receipts.receipt import receipt_for
 
     encoded = wire.encode(receipt_for((await engine.toolkit()).reader, story))
     if len(encoded) > MAX_CONTENT_BYTES:

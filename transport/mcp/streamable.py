@@ -13,7 +13,7 @@ from base64 import b64decode
 from msgspec import Raw
 from starlette.types import Receive, Scope, Send
 
-from ledger.engine import Engine
+from ledger.engine.engine import Engine
 from transport.http import replies
 from transport.mcp import wire
 from transport.mcp.call import Call, Peer

@@ -6,13 +6,13 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, TypeVar
 
-from ledger.commands import Approve, Caller, Cancel
+from ledger.engine.sessions import Session
 from ledger.errors import BadInput, Problem, Refusal
-from ledger.lifecycle import ACTIVE
-from ledger.reader import Reader
-from ledger.sessions import Session
-from ledger.story import Story
-from projections.status import ShownStatus
+from ledger.plan.actions import Approve, Caller, Cancel
+from ledger.plan.lifecycle import ACTIVE
+from ledger.plan.plan_events import Story
+from ledger.store.reader import Reader
+from projections.display.status import ShownStatus
 from transport.mcp import approval, arguments, excerpts, replies, wire
 from transport.mcp.arguments import Proposal, Reading, Run, Target, Wait
 from transport.mcp.call import Call
@@ -131,7 +131,7 @@ async def _receipt(call: Call, given: Target) -> Json:
 
 
 async def _output(call: Call, given: Reading) -> Json:
-    from projections.filters import searcher
+    from projections.query.filters import searcher
 
     engine, story = call.engine, await _named(call, given)
     plan, name = story.plan, given.stream or "stdout"
@@ -195,8 +195,8 @@ async def _in_session(
     choose: Callable[[Iterator[Story]], T],
 ) -> T:
     """`choose` gets the session's plans, newest first."""
-    from projections.filters import Filters
-    from projections.history import History
+    from projections.query.filters import Filters
+    from projections.query.history import History
 
     if not (given.session_id or call.peer.session):
         raise BadInput("Give plan_id or session_id, as terminal_run or terminal_plan returned it.")

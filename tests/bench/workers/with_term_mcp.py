@@ -12,15 +12,15 @@ from pathlib import Path
 
 import uvloop
 
-from ledger.engine import Engine
+from ledger.config.settings import load_settings
+from ledger.engine.engine import Engine
 from ledger.ids import new_id
-from ledger.lifecycle import Plan
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
 from ledger.redaction.redactor import Redactor
-from ledger.settings import load_settings
-from ledger.store import Store
-from ledger.story import Story
+from ledger.store.async_writer import Store
 from projections.exports.bundle import write_bundle
-from projections.filters import Filters
+from projections.query.filters import Filters
 
 # Last on the path, so that only `tests` comes from the checkout.
 sys.path.append(str(Path(__file__).parents[3]))

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ledger.policy.boundary import Boundary
-from ledger.policy.interpreter import interpret
-from ledger.policy.judge import Policy
-from ledger.policy.operator import load_operator_policy
-from ledger.process.environment import Environment
-from ledger.process.sandbox import Sandbox
+from ledger.config.boundary import Boundary
+from ledger.config.environment import Environment
+from ledger.config.policy_file import load_operator_policy
+from ledger.execution.interpreter import interpret
+from ledger.policy.policy import Policy
+from ledger.sandbox.sandbox import Sandbox
 from tests.support import git
 
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from ledger.config.policy_file import OperatorPolicy, load_operator_policy, read_operator_policy
 from ledger.errors import BadInput
-from ledger.policy.operator import OperatorPolicy, load_operator_policy, read_operator_policy
 from ledger.policy.verdict import rejudge
 from tests.support import ROOT
 

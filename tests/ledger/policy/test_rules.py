@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from ledger.policy.archives import ARCHIVES
-from ledger.policy.awk import side_effect
-from ledger.policy.changes import CHANGES
-from ledger.policy.git import GIT_READS
-from ledger.policy.options import table
-from ledger.policy.reads import READS
-from ledger.policy.sed import script_effects
+from ledger.policy.programs.archives import ARCHIVES
+from ledger.policy.programs.awk import side_effect
+from ledger.policy.programs.git import GIT_READS
+from ledger.policy.programs.options import table
+from ledger.policy.programs.reads import READS
+from ledger.policy.programs.sed import script_effects
+from ledger.policy.programs.writes import CHANGES
 
 RULES = (*READS, *ARCHIVES, *CHANGES, *GIT_READS)
 

@@ -8,20 +8,21 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from ledger import commands as c
-from ledger import grants, sessions, upkeep
-from ledger.bodies import SettingsInForce
-from ledger.events import SettingsRecorded
+from ledger.engine import grants, sessions
+from ledger.format.bodies import SettingsInForce
+from ledger.format.events import SettingsRecorded
+from ledger.format.output import Captured, Changes, FolderChanges, Output
 from ledger.ids import new_id
-from ledger.lifecycle import Plan
-from ledger.output import Captured, Changes, FolderChanges, Output
-from ledger.reader import Reader
-from ledger.signing import load_signer
-from ledger.story import Story
-from ledger.writer import Writer
+from ledger.plan import actions as c
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
+from ledger.store.reader import Reader
+from ledger.store.signing import load_signer
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
 from projections.exports.bundle_check import check_bundle
 from projections.exports.formats import Format, write_export
-from projections.filters import Filters
+from projections.query.filters import Filters
 from tests.ledger import samples
 from tests.ledger.samples import AGENT, PERSON, add_plan, add_run
 
@@ -72,11 +73,11 @@ def _upkept(t, engine):
     recorded = SettingsRecorded(release="1.0", mode="confirm", allow_network=False, sandbox="full")
     t.append(engine, 0, [(recorded, SettingsInForce(settings={"PORT": "8000"}))])
     pruned, erased = add_run(t, engine, "cat old.log"), add_run(t, engine, "echo leaked")
-    upkeep.prune(t, erased.plan.end.index, PERSON)
+    deletion.prune(t, erased.plan.end.index, PERSON)
     session = sessions.Session(pruned.plan.intent.session_id)
     sessions.record_receipt_read(t, session, AGENT, samples.WORKSPACE, pruned.plan.id)
     between = add_run(t, engine, "true", stdout=b"")
-    upkeep.erase(t, erased.plan.id, PERSON)
+    deletion.erase(t, erased.plan.id, PERSON)
     return {"pruned": pruned, "erased": erased, "silent": between}
 
 

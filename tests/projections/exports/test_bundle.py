@@ -6,14 +6,15 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from ledger import events as e
-from ledger import merkle, upkeep
-from ledger.bodies import Act, Private
-from ledger.checkpoint import Signer, to_base64
-from ledger.codec import ZERO_HASH, event_hash, seal
 from ledger.errors import LedgerDamaged, NotFound, Problem
+from ledger.format import events as e
+from ledger.format import merkle
+from ledger.format.bodies import Act, Private
+from ledger.format.checkpoint import Signer, to_base64
+from ledger.format.codec import ZERO_HASH, event_hash, seal
 from ledger.ids import new_id
-from ledger.writer import Writer
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
 from projections import strict_json
 from projections.exports import bundle
 from projections.exports.bundle_check import check_bundle
@@ -319,7 +320,7 @@ def test_events_of_a_later_release_are_proven_and_reported(home):
 
 def test_an_erasure_that_is_not_signed_yet_stops_a_bundle_of_a_copy(home, plans, monkeypatch):
     with Writer(home) as writer:
-        writer.transact(lambda t: upkeep.erase(t, plans.cut, samples.PERSON))
+        writer.transact(lambda t: deletion.erase(t, plans.cut, samples.PERSON))
         with monkeypatch.context() as patch:
             patch.setattr("os.access", lambda *_: False)
             for filters in ({}, {"plan": plans.cut}):

@@ -10,12 +10,12 @@ from typing import get_args
 import msgspec
 import pytest
 
-from ledger import events, vocabulary
-from ledger.codec import TYPES
-from ledger.lifecycle import STEPS
-from ledger.reader import SCHEMA
+from ledger.format import events, vocabulary
+from ledger.format.codec import TYPES
+from ledger.plan.lifecycle import STEPS
+from ledger.store.reader import SCHEMA
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
-from projections.receipts import Receipt, ReceiptPolicy
+from projections.receipts.receipt import Receipt, ReceiptPolicy
 from tests.projections.exports import stranger
 from tests.projections.exports.samples import exported, key_of, make_ledger, parsed
 from tests.support import ROOT

@@ -10,18 +10,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ledger.codec import event_hash
 from ledger.errors import LedgerDamaged
-from ledger.output import Changes
-from ledger.reader import Reader
-from ledger.writer import Writer
+from ledger.format.codec import event_hash
+from ledger.format.output import Changes
+from ledger.store.reader import Reader
+from ledger.store.writer import Writer
 from projections.exports import report_summary
 from projections.exports.formats import write_export
 from projections.exports.report_chart import MAX_BARS, Timeline, chart
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, as_text
-from projections.filters import Filters
-from projections.history import History
-from projections.receipts import receipt_for
+from projections.query.filters import Filters
+from projections.query.history import History
+from projections.receipts.receipt import receipt_for
 from tests.ledger import samples
 from tests.projections.exports.samples import (
     FORMATS,

@@ -11,13 +11,14 @@ from blake3 import blake3
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from ledger import commands as c
-from ledger import grants, upkeep
-from ledger.bodies import Origin
-from ledger.engine import Engine
-from ledger.request import Request
-from ledger.sessions import Session
-from ledger.settings import load_settings
+from ledger.config.settings import load_settings
+from ledger.engine import grants
+from ledger.engine.engine import Engine
+from ledger.engine.request import Request
+from ledger.engine.sessions import Session
+from ledger.format.bodies import Origin
+from ledger.plan import actions as c
+from ledger.upkeep import deletion
 from tests.projections.exports.samples import FORMATS, checked, exported, record
 
 FIELDS = (
@@ -109,7 +110,7 @@ def test_no_marker_reaches_a_share_safe_export(tmp_path, endings):
 
     def tidy(t, _):
         grants.revoke(t, told["granted"].plan.approval.grant_id, c.Caller("cli", marks["revoker"]))
-        upkeep.erase(t, told["granted"].plan.id, c.Caller("cli", marks["eraser"]))
+        deletion.erase(t, told["granted"].plan.id, c.Caller("cli", marks["eraser"]))
 
     record(home, tidy)
     # Each marker was recorded, so its absence below means something.

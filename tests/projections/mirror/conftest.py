@@ -4,8 +4,8 @@ from itertools import count
 
 import pytest
 
-from ledger import upkeep
-from ledger.writer import Writer
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
 from projections.mirror.audit import audit
 from projections.mirror.connection import snapshot
 from projections.mirror.fleet import mirrored_ledgers
@@ -86,7 +86,7 @@ def record(home, command="ls", runs=1):
 
 def erase(home, story):
     with Writer(home) as writer:
-        writer.transact(lambda t: upkeep.erase(t, story.plan.id, samples.PERSON))
+        writer.transact(lambda t: deletion.erase(t, story.plan.id, samples.PERSON))
 
 
 def clone(home):

@@ -2,19 +2,19 @@ from contextlib import suppress
 
 import pytest
 
-from ledger import commands as c
-from ledger import signing
-from ledger.bodies import Act
 from ledger.errors import Refusal
-from ledger.events import RunStarted
-from ledger.home import Home
-from ledger.output import Changes
-from ledger.writer import Writer
-from projections.filters import Filters
+from ledger.format.bodies import Act
+from ledger.format.events import RunStarted
+from ledger.format.output import Changes
+from ledger.plan import actions as c
+from ledger.store import signing
+from ledger.store.home import Home
+from ledger.store.writer import Writer
 from projections.mirror.audit import audit
 from projections.mirror.connection import snapshot
 from projections.mirror.fleet import mirrored_ledgers
-from projections.replay import open_replay
+from projections.query.filters import Filters
+from projections.query.replay import open_replay
 from tests.ledger import samples
 from tests.projections.mirror.conftest import clone, erase, record
 

@@ -7,14 +7,15 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from ledger import signing, upkeep
-from ledger.archive import archive
-from ledger.checkpoint import VerifierKey
 from ledger.errors import BadInput, LedgerDamaged, Problem, Refusal
-from ledger.reader import Reader
-from ledger.writer import Writer
-from projections import proven
+from ledger.format.checkpoint import VerifierKey
+from ledger.store import signing
+from ledger.store.reader import Reader
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
+from ledger.upkeep.archive import archive
 from projections.mirror import push as pushing
+from projections.verification import signed_ledger
 from tests.ledger import samples
 from tests.postgres import ADMIN
 from tests.projections.mirror.conftest import clone, erase, record
@@ -115,8 +116,8 @@ def test_bodies_wait_for_an_erasure_that_is_not_signed_yet(mirror, home, monkeyp
     story = record(home)
     record(home)
     with Writer(home) as writer, monkeypatch.context() as patch:
-        writer.transact(lambda t: upkeep.erase(t, story.plan.id, samples.PERSON))
-        patch.setattr(proven, "_sign_tail", lambda reader: None)
+        writer.transact(lambda t: deletion.erase(t, story.plan.id, samples.PERSON))
+        patch.setattr(signed_ledger, "_sign_tail", lambda reader: None)
         assert mirror.push(with_private=True).private_bodies == 2
         assert mirror.reports()[0].ok
     mirror.push(with_private=True)

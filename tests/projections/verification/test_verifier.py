@@ -7,12 +7,12 @@ import threading
 
 import pytest
 
-from ledger import events as e
-from ledger import upkeep
-from ledger.bodies import Act, Intent
-from ledger.merkle import TILE_SIZE
-from ledger.reader import Reader
-from ledger.writer import Writer
+from ledger.format import events as e
+from ledger.format.bodies import Act, Intent
+from ledger.format.merkle import TILE_SIZE
+from ledger.store.reader import Reader
+from ledger.store.writer import Writer
+from ledger.upkeep import deletion
 from projections.verification import verifier, workers
 from projections.verification.sqlite import open_source
 from projections.verification.verifier import verify, verify_ledger
@@ -492,8 +492,8 @@ def test_writing_erasing_and_pruning_after_the_snapshot(home, plans, monkeypatch
     with open_source(home) as source:
         source.size()
         with Writer(home) as writer:
-            writer.transact(lambda t: upkeep.erase(t, plans["revised"], PERSON))
-            writer.transact(lambda t: upkeep.prune(t, t.size, PERSON))
+            writer.transact(lambda t: deletion.erase(t, plans["revised"], PERSON))
+            writer.transact(lambda t: deletion.prune(t, t.size, PERSON))
         assert verify(source) == before
     assert verify_ledger(home).tally.erased == 2
 
@@ -505,7 +505,7 @@ def test_it_stays_right_beside_a_busy_writer(home):
                 story = writer.transact(lambda t: add_run(t, writer.id))
                 writer.transact(lambda t: add_plan(t, writer.id, "rm x", "ask"))
                 writer.sign()
-                writer.transact(lambda t, story=story: upkeep.erase(t, story.plan.id, PERSON))
+                writer.transact(lambda t, story=story: deletion.erase(t, story.plan.id, PERSON))
 
     thread = threading.Thread(target=write)
     thread.start()

@@ -6,14 +6,14 @@ from contextlib import closing
 
 import pytest
 
-from ledger.home import Home
-from ledger.store import Store
+from ledger.store.async_writer import Store
+from ledger.store.home import Home
 from tests.ledger import samples
 from tests.serving import serving
 from tests.support import eventually, term_mcp
 from tests.transport.deepseek import STALL, answer, chunk, deepseek
 from transport.console.api import FOR_ANY_TOKEN, FOR_THE_OPERATOR
-from transport.console.reading import from_history
+from transport.console.threads import from_history
 
 
 @pytest.fixture

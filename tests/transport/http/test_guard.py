@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from ledger.settings import load_settings
+from ledger.config.settings import load_settings
 from tests.serving import serving
 from transport.http import rate
 from transport.http.access import Access, with_tokens

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ledger.env_hint import env_file_hint
-from ledger.settings import load_settings
+from ledger.config.env_hint import env_file_hint
+from ledger.config.settings import load_settings
 from tests.serving import serving
 from tests.support import eventually, term_mcp
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import jsonschema
 
-from ledger.reader import Reader
-from projections.filters import Filters
-from projections.history import History
+from ledger.store.reader import Reader
+from projections.query.filters import Filters
+from projections.query.history import History
 from tests.serving import serving
 from tests.support import TERM_MCP, eventually, term_mcp
 from tests.transport.mcp.wire_types import LEGACY, MODERN, PREFIX, Conversation, each

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ledger.output import Captured, Output, omission_marker
-from projections.filters import searcher
+from ledger.format.output import Captured, Output, omission_marker
+from projections.query.filters import searcher
 from transport.mcp.excerpts import excerpts, matches, page
 
 TEXT = st.text("ab\né😀", max_size=400)

@@ -1,0 +1,171 @@
+"""Commands that check the ledger and read it back."""
+
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cli import context
+from cli.filters import with_filters
+from cli.terminal.output import JsonFlag, print_json, say
+from cli.terminal.progress import progress_bar
+from ledger.errors import BadInput, LedgerDamaged, NotFound
+from ledger.files import read_user_text
+from ledger.format.checkpoint import MAX_NOTE_BYTES, BadCheckpoint, VerifierKey, parse_note
+from ledger.store import signing
+from ledger.store.reader import ARCHIVE_ADVICE, Reader, reading
+from ledger.text import visible
+from projections.query.filters import Filters
+
+if TYPE_CHECKING:
+    from ledger.config.policy_file import OperatorPolicy
+    from projections.verification.verifier import Report
+
+AtOption = Annotated[
+    int | None,
+    typer.Option("--at", min=0, metavar="INDEX", help="The plans as they stood after this event."),
+]
+PolicyOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--policy", metavar="FILE", help="Only the plans that this policy would judge differently."
+    ),
+]
+QuietFlag = Annotated[bool, typer.Option("--quiet", "-q", help="Print only the summary.")]
+AgainstOption = Annotated[
+    str | None,
+    typer.Option(
+        "--against",
+        metavar="CHECKPOINT",
+        help="A file with what `ledger checkpoint` once printed. The ledger must extend it.",
+    ),
+]
+
+
+@with_filters
+def replay(
+    at: AtOption = None,
+    policy: PolicyOption = None,
+    quiet: QuietFlag = False,
+    as_json: JsonFlag = False,
+    *,
+    filters: Filters,
+) -> None:
+    """Verify the ledger, then tell what was asked, what policy said, who approved, how it ended.
+
+    On a damaged ledger, shows the sound part and exits with 1. --json prints one plan a line.
+
+    Example: term-mcp ledger replay --since yesterday --status blocked,denied
+    """
+    from cli.terminal.verification_text import print_replay
+    from projections.query.replay import open_replay
+
+    home, other_policy = context.settings().term_mcp_home, policy_to_try(policy)
+    with ExitStack() as stack:
+        with progress_bar("Verifying") as bar:
+            verified = stack.enter_context(open_replay(home, bar))
+        if not _is_absent(verified.report, home) or as_json:
+            print_replay(
+                verified, filters, at=at, policy=other_policy, quiet=quiet, as_json=as_json
+            )
+
+
+def verify(against: AgainstOption = None, as_json: JsonFlag = False) -> None:
+    """Check every event, output and checkpoint. Exits with 1 and names the first bad event.
+
+    Example: term-mcp ledger verify --against monday.checkpoint
+    """
+    from cli.terminal.verification_text import print_verification
+    from projections.verification.verifier import verify_ledger
+
+    home, kept = context.settings().term_mcp_home, kept_checkpoint(against)
+    with progress_bar("Verifying") as bar:
+        report = verify_ledger(home, against=kept, progress=bar)
+    if not _is_absent(report, home) or as_json:
+        print_verification(report, as_json=as_json)
+
+
+def checkpoint(as_json: JsonFlag = False) -> None:
+    """Sign everything recorded so far and print the checkpoint. Keep it on another machine.
+
+    Example: term-mcp ledger checkpoint > monday.checkpoint
+    """
+    from ledger.store.writer import Writer
+
+    home = context.settings().term_mcp_home
+    with reading(home) as reader:
+        verifier = _verifier_key(reader)
+        if os.access(home, os.W_OK) and reader.home.signing_key.exists():
+            with Writer(home) as writer:
+                note = writer.sign()
+        else:
+            signing.last_signed(reader, verifier)
+            note = reader.note()
+            say("This copy cannot be signed, so this is the newest checkpoint that it holds.")
+    if as_json:
+        origin, size, root = note.split("\n")[:3]
+        print_json({"origin": origin, "size": int(size), "root": root, "note": note})
+    else:
+        sys.stdout.buffer.write(note.encode())
+
+
+def key(as_json: JsonFlag = False) -> None:
+    """Print the public key with which anyone can verify this ledger's checkpoints and bundles.
+
+    Example: term-mcp ledger key
+    """
+    with reading(context.settings().term_mcp_home) as reader:
+        verifier = _verifier_key(reader)
+    if as_json:
+        print_json({"origin": verifier.origin, "key": str(verifier)})
+    else:
+        print(visible(str(verifier)))
+
+
+def policy_to_try(path: Path | None) -> "OperatorPolicy | None":
+    from ledger.config.policy_file import read_operator_policy
+
+    return None if path is None else read_operator_policy(Path(os.path.expanduser(path)))
+
+
+def kept_checkpoint(given: str | None) -> str | None:
+    """From a file, or from the note itself, as `"$(cat FILE)"` gives it."""
+    if given is None:
+        return None
+    is_note = "\n" in given
+    path = Path(os.path.expanduser("/dev/stdin" if given == "-" else given))
+    text = given if is_note else read_user_text(path, "checkpoint", MAX_NOTE_BYTES)
+    # An editor or a mail program may change the ends of lines, which no note's meaning rests on.
+    note = "".join(f"{line.strip()}\n" for line in text.strip().splitlines())
+    try:
+        parse_note(note)
+    except BadCheckpoint as fault:
+        raise BadInput(
+            f"{'The text after --against' if is_note else path} {fault}. "
+            "Give a file with all five lines that `term-mcp ledger checkpoint` printed."
+        ) from fault
+    return note
+
+
+def _verifier_key(reader: Reader) -> VerifierKey:
+    if not (reader.size() or reader.home.checkpoint.exists()):
+        raise NotFound(_no_ledger(reader.home.path))
+    if os.access(reader.home.signing_key, os.R_OK):
+        return signing.load_signer(reader).key
+    try:
+        return VerifierKey.parse(reader.genesis().key)
+    except ValueError as error:
+        raise LedgerDamaged(f"The ledger's first event names no key. {ARCHIVE_ADVICE}") from error
+
+
+def _is_absent(report: "Report", home: Path) -> bool:
+    if absent := report.ok and not report.events:
+        say(visible(_no_ledger(home)))
+    return absent
+
+
+def _no_ledger(home: Path) -> str:
+    return f"There is no ledger in {home}. The first command makes one; else check TERM_MCP_HOME."

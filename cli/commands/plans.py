@@ -1,0 +1,44 @@
+"""Control a plan, whichever process owns it."""
+
+from typing import Annotated
+
+import typer
+
+from cli import context
+from cli.terminal.output import say
+
+PlanId = Annotated[str, typer.Argument(metavar="ID", help="A plan's id, or its first digits.")]
+
+
+def cancel(
+    plan: PlanId,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Tell the agent why.")] = "",
+) -> None:
+    """Stop a running plan, or withdraw one that has not started.
+
+    Example: term-mcp cancel 3f2a91c4 --reason "wrong branch"
+    """
+    story = context.desk().cancel(_resolve(plan), reason)
+    verb = "Stopping" if story.plan.status == "stopping" else "Cancelled"
+    say(f"{verb} plan {story.plan.id}.")
+
+
+def pause(plan: PlanId) -> None:
+    """Freeze a running plan's processes. Paused time counts toward its timeout.
+
+    Example: term-mcp pause 3f2a91c4
+    """
+    say(f"Paused plan {context.desk().pause(_resolve(plan)).plan.id}.")
+
+
+def resume(plan: PlanId) -> None:
+    """Let a paused plan go on.
+
+    Example: term-mcp resume 3f2a91c4
+    """
+    say(f"Resumed plan {context.desk().resume(_resolve(plan)).plan.id}.")
+
+
+def _resolve(prefix: str) -> str:
+    with context.history() as history:
+        return history.find_plan(prefix).plan.id

@@ -1,0 +1,63 @@
+"""`show`: one plan's whole story."""
+
+from typing import Annotated
+
+import typer
+
+from cli import context
+from cli.terminal.output import BOLD, JsonFlag, print_json
+from cli.terminal.timeline import Timeline
+from ledger.clock import wall_clock_ms
+from ledger.format.output import Output
+from ledger.plan.lifecycle import ACTIVE, STARTABLE
+from ledger.plan.plan_events import Story
+from ledger.text import visible
+from projections.display.amounts import counted
+from projections.display.narrative import steps
+from projections.display.plan_json import plan_record
+
+
+def show(
+    plan_id: Annotated[
+        str, typer.Argument(metavar="ID", help="A plan's or an approval's id, or its first digits.")
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Tell one plan's whole story, with its output and the files that it changed.
+
+    Example: term-mcp show 3f2a9c1e
+    """
+    with context.history() as history:
+        story = history.find_plan(plan_id)
+        output = history.reader.output(story)
+    if as_json:
+        streams = {
+            "stdout": output and output.stdout.text(),
+            "stderr": output and output.stderr.text(),
+        }
+        return print_json(plan_record(story) | streams | {"steps": steps(story)})
+    timeline = Timeline(last_index=story.events[-1].public.index, brief=False)
+    print("\n".join(timeline.lines(story)))
+    for name, stream in (("stdout", output.stdout), ("stderr", output.stderr)) if output else ():
+        if text := stream.text():
+            size = counted(stream.total_bytes, "byte")
+            print(timeline.paint(f"\n{name}, {size}", BOLD))
+            for line in text.replace("\r\n", "\n").removesuffix("\n").split("\n"):
+                print(" ", visible(line, keep="\t"))
+    if note := _last_word(story, output):
+        print(f"\n{visible(note)}")
+    return None
+
+
+def _last_word(story: Story, output: Output | None) -> str | None:
+    plan = story.plan
+    if output is None and not plan.erasure:
+        return "Its output was pruned."
+    if plan.is_overdue(wall_clock_ms()):
+        return "Its time for approval has passed, so it will not run."
+    if plan.status == "pending" and plan.request:
+        short = plan.request.approval_id[:8]
+        return f"It waits for `term-mcp approve {short}` or `term-mcp deny {short}`."
+    if plan.status in STARTABLE:
+        return "It starts when its agent asks to run it."
+    return "Its output is recorded when it ends." if plan.status in ACTIVE else None

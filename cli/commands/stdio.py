@@ -1,0 +1,21 @@
+"""The command that hosts start."""
+
+import sys
+
+from cli import context
+from cli.terminal import event_loop
+from cli.terminal.output import say
+from transport.app import new_engine
+from transport.mcp.stdio import serve
+
+
+def stdio() -> None:
+    """Serve MCP on standard input and output. A host starts this; `term-mcp config` shows how.
+
+    Example: WORKSPACE_ROOT=~/project APPROVAL_MODE=confirm term-mcp stdio
+    """
+    settings = context.settings()
+    engine = new_engine(settings)
+    if sys.stdin.isatty():
+        say("Waiting for MCP messages. To connect a host, see `term-mcp config --help`.")
+    event_loop.run(lambda stop: serve(engine, stop), settings)

@@ -1,0 +1,208 @@
+"""Commands that maintain the ledger."""
+
+import os
+import shlex
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli import context
+from cli.terminal.output import JsonFlag, print_json, say
+from cli.terminal.progress import progress_bar
+from ledger.config.settings import Settings
+from ledger.errors import BadInput, LedgerUnavailable, Problem
+from ledger.store.home import Home
+from ledger.store.reader import reading
+from ledger.store.writer import Writer
+from ledger.text import visible
+from ledger.upkeep import archive as archiving
+from ledger.upkeep import deletion
+from ledger.upkeep.backup import back_up
+from projections.display.amounts import counted
+from projections.display.status import iso_time
+from projections.display.times import moment_ms
+from projections.query import index
+
+YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def rebuild(as_json: JsonFlag = False) -> None:
+    """Build the index of plans, approvals and grants again from the ledger.
+
+    Example: term-mcp ledger rebuild
+    """
+    path = context.settings().term_mcp_home
+    with reading(path) as reader, progress_bar("Indexing") as bar:
+        plans, events = index.rebuild(reader, bar), reader.size()
+    summary = f"Rebuilt the index. Plans: {plans:,}. Events: {events:,}."
+    _report(as_json, {"plans": plans, "events": events}, summary)
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Copy the ledger, its keys and its settings to a folder. Servers can keep running.
+
+    Example: term-mcp ledger backup ~/backups/term-mcp-january
+    """
+    path = context.settings().term_mcp_home
+    folder = Path(os.path.expanduser(folder)).absolute()
+    with Writer.existing(path) as writer, progress_bar("Copying") as bar:
+        events = back_up(writer, folder, bar)
+    home, copy, aside = (shlex.quote(str(p)) for p in (path, folder, f"{path}.replaced"))
+    _report(
+        as_json,
+        {"folder": visible(str(folder)), "events": events},
+        f"Backed up {events:,} events to {folder}.",
+        "It holds the keys and all private text: keep it out of every workspace.",
+        f"To check it: TERM_MCP_HOME={copy} term-mcp ledger verify",
+        "To restore it, stop every term-mcp process, then:",
+        f"  mv {home} {aside}",
+        f"  cp -Rp {copy} {home}",
+    )
+
+
+def erase(
+    plan_id: Annotated[str, typer.Argument(metavar="ID", help="A plan's id, or its beginning.")],
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete a closed plan's command, output and other private text. The ledger still verifies.
+
+    Example: term-mcp ledger erase 3f2a9c1e
+    """
+    settings = context.settings()
+    with context.history() as history:
+        story = history.find_plan(plan_id)
+    plan_id, draft = story.plan.id, story.private(story.plan.terms)
+    if not story.plan.erasure:
+        command = f" ({visible(draft.command[:80])})" if draft else ""
+        _confirm(f"Erase the text and output of plan {plan_id}{command} for good?", yes)
+    with Writer.existing(settings.term_mcp_home) as writer:
+        done = writer.transact(lambda t: deletion.erase(t, plan_id, context.operator()))
+        unfinished = _compact(writer)
+    copies = _copies_out_of_reach(settings)
+    _report(
+        as_json,
+        {
+            "plan_id": plan_id,
+            "index": done.index,
+            "revoked_grants": done.revoked_grants,
+            "complete": not unfinished,
+            "out_of_reach": [visible(copy) for copy in copies],
+        },
+        f"Plan {plan_id} {'was already' if done.was_erased_already else 'is'} erased, "
+        f"as event {done.index} records.",
+        *(f"Revoked the grant {name}, which was made from it." for name in done.revoked_grants),
+        *([] if unfinished else ["The ledger's files no longer hold its text."]),
+        "Erasing does not reach these. If the text was a secret, replace the secret.",
+        *(f"  - {copy}" for copy in copies),
+    )
+    if unfinished:
+        raise LedgerUnavailable(
+            f"The ledger's files may still hold the text: {unfinished}, then run "
+            f"`term-mcp ledger erase {plan_id}` again."
+        )
+
+
+def prune(
+    before: Annotated[
+        str, typer.Option("--before", metavar="TIME", help="90d, yesterday, a date or ISO 8601.")
+    ],
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete the output of runs that ended before a time. Their events and receipts stay.
+
+    Example: term-mcp ledger prune --before 90d
+    """
+    before_ms = moment_ms(before, datetime.now())
+    with Writer.existing(context.settings().term_mcp_home) as writer:
+        old = deletion.outputs_before(writer.reader, before_ms)
+        what = f"{old.size_bytes:,} bytes of output from {counted(old.runs, 'run')}"
+        if old.runs:
+            _confirm(f"Delete {what} that ended before {iso_time(before_ms)}?", yes)
+            writer.transact(lambda t: deletion.prune(t, old.before_index, context.operator()))
+        unfinished = _compact(writer)
+        database_bytes = writer.home.database.stat().st_size
+    _report(
+        as_json,
+        {
+            "runs": old.runs,
+            "output_bytes": old.size_bytes,
+            "database_bytes": database_bytes,
+            "complete": not unfinished,
+        },
+        f"Deleted {what}." if old.runs else "No stored output is that old.",
+        f"The database takes {database_bytes:,} bytes.",
+    )
+    if unfinished:
+        raise LedgerUnavailable(f"The space was not given back: {unfinished}, then prune again.")
+
+
+def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:
+    """Set the ledger aside, even a damaged one, and start a new one with new keys.
+
+    Example: term-mcp ledger archive
+    """
+    home = Home(context.settings().term_mcp_home)
+    archiving.check_archivable(home)
+    if not home.archiving.exists():
+        _confirm(f"Set the ledger in {home.path} aside and start a new one with new keys?", yes)
+    folder = archiving.archive(home.path)
+    with reading(home.path) as reader:
+        first = reader.genesis()
+    _report(
+        as_json,
+        {"folder": visible(str(folder)), "key": first.key, "previous": first.previous},
+        f"The old ledger and its keys are in {folder}.",
+        f"To read it: TERM_MCP_HOME={shlex.quote(str(folder))} term-mcp ledger verify",
+        f"The new ledger cites {first.previous[0]} at {first.previous[1]:,} events."
+        if first.previous
+        else "No checkpoint of the old ledger could be read, so the new one cites none.",
+        "Waiting plans and remembered approvals stayed with the old one.",
+        f"Give the new key to whoever verifies your exports: {first.key}",
+    )
+
+
+def _confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise BadInput("This asks first, and there is no terminal to ask on. Add --yes to go on.")
+    say(f"{visible(question)} [y/N]")
+    if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
+        raise Problem("Nothing was changed.")
+
+
+def _compact(writer: Writer) -> str | None:
+    """Why the files could not be rewritten, if they could not."""
+    writer.sign()
+    try:
+        deletion.compact(writer)
+    except LedgerUnavailable as cause:
+        return str(cause)
+    return None
+
+
+def _copies_out_of_reach(settings: Settings) -> list[str]:
+    archives = Home(settings.term_mcp_home).archives
+    return [
+        "other plans that hold the same text; `term-mcp ledger replay --grep` finds commands",
+        f"the AUDIT_LOG {settings.audit_log or 'of any server that sets one'}",
+        "backups, and exports that are not share-safe",
+        *([f"the archived ledgers in {archives}"] if archives.exists() else []),
+        "a mirror that got private bodies, until the next `term-mcp ledger push`",
+        "what the agent and its host kept, and the disk's own snapshots and freed blocks",
+    ]
+
+
+def _report(as_json: bool, facts: dict[str, object], *lines: str) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        print("\n".join(map(visible, lines)))

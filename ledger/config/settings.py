@@ -1,0 +1,287 @@
+"""Typed settings: flags beat the environment, then `--env-file`, then `.env` in TERM_MCP_HOME."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from msgspec import Struct
+
+from ledger.errors import BadInput
+from ledger.format.vocabulary import ApprovalChannel, Mode, SandboxChoice
+
+MIN_TOKEN_LENGTH = 32
+MAX_SECONDS = 366 * 86_400
+# In a settings file, these start from the file's folder. The current one is usually the workspace,
+# whose own policy.toml must not become the operator's.
+_BESIDE_THE_FILE = ("TERM_MCP_HOME", "POLICY_FILE", "AUDIT_LOG")
+SECRET_NAMES = ("AUTH_TOKEN", "OPERATOR_TOKEN", "DEEPSEEK_API_KEY")
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """One field for each setting, named as its variable in lower case. Times are in seconds."""
+
+    workspace_root: Path
+    term_mcp_home: Path
+    policy_file: Path
+    approval_mode: Mode = "inspect"
+    allow_network: bool = False
+    sandbox: SandboxChoice = "auto"
+    approval_channels: tuple[ApprovalChannel, ...] = ("cli", "console", "elicitation")
+    approval_timeout: float = 900
+    command_timeout: float = 20
+    max_command_timeout: float = 1800
+    max_output_bytes: int = 1 << 20
+    max_command_length: int = 100_000
+    max_request_bytes: int = 1 << 20
+    max_processes: int = 32
+    max_concurrent_sessions: int = 100
+    session_timeout: float = 3600
+    host: str = "127.0.0.1"
+    port: int = 8000
+    auth_token: str | None = None
+    operator_token: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    rate_limit_per_minute: int = 1200
+    trust_proxy: bool = False
+    audit_log: Path | None = None
+    log_level: str = "WARNING"
+    deepseek_api_key: str | None = None
+    deepseek_model: str = "deepseek-flash"
+    deepseek_base_url: str = "https://api.deepseek.com"
+    deepseek_timeout: float = 20
+    deepseek_max_retries: int = 2
+    deepseek_max_tokens: int = 1024
+    # Not a variable: the files that these settings came from, which commands must not touch.
+    env_files: tuple[Path, ...] = ()
+
+    def secrets(self) -> tuple[str, ...]:
+        return tuple(value for name in SECRET_NAMES if (value := getattr(self, name.lower())))
+
+    def described(self) -> dict[str, str]:
+        """Every setting as text, with a secret shown only as set or not."""
+        values = {name: getattr(self, name.lower()) for name in PARSERS}
+        return {
+            name: "(set)" if value and name in SECRET_NAMES else _as_text(value)
+            for name, value in values.items()
+        }
+
+    def __repr__(self) -> str:
+        return f"Settings({self.described()})"
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)
+
+
+def _resolved(path: str | Path) -> Path:
+    try:
+        return Path(os.path.realpath(path))
+    except FileNotFoundError:
+        raise BadInput("The current folder no longer exists. Change to one that does.") from None
+
+
+def _path(text: str, start: Path = Path()) -> Path:
+    """Neither a host's configuration nor a settings file passes through a shell."""
+    path = os.path.expanduser(os.path.expandvars(text))
+    unexpanded = re.search(r"^~[^/]*|\$\{[^/]*|(?<![^/])\$[A-Za-z_]\w*|^[\"']", path)
+    if unexpanded and not os.path.exists(start / path):
+        raise ValueError(f"Nothing here expands {unexpanded[0]}; write the path in full")
+    return _resolved(start / path)
+
+
+def _flag(text: str) -> bool:
+    yes, no = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+    if text.lower() not in yes + no:
+        raise ValueError("Use true or false")
+    return text.lower() in yes
+
+
+def _one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        for word in words:
+            if word.lower() == text.lower():
+                return word
+        raise ValueError(f"Use one of {', '.join(words)}")
+
+    return parse
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            raise ValueError(f"Use a whole number from {least} to {most}, in digits alone")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0.001 <= seconds <= MAX_SECONDS:
+        raise ValueError("Use a number of seconds above 0 and under a year, such as 20 or 0.5")
+    return seconds
+
+
+def _list_of(parse: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
+    def parse_all(text: str) -> tuple[str, ...]:
+        items = tuple(parse(item) for item in text.replace(",", " ").split())
+        if not items:
+            raise ValueError("List at least one value, with commas between them")
+        return items
+
+    return parse_all
+
+
+def _token(text: str) -> str:
+    if len(text) < MIN_TOKEN_LENGTH or not (text.isascii() and text.isprintable()) or " " in text:
+        raise ValueError(
+            f"Use at least {MIN_TOKEN_LENGTH} ASCII characters without spaces; "
+            "`term-mcp token` makes one"
+        )
+    return text
+
+
+def _url(text: str) -> str:
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() not in ("http", "https") or not rest.strip("/"):
+        raise ValueError("Use a URL that starts with http:// or https://")
+    return text.rstrip("/")
+
+
+def _origin(text: str) -> str:
+    if "*" in text or _url(text).count("/") != 2:
+        raise ValueError("Use exact origins, such as https://example.com, with no wildcard or path")
+    return _url(text).lower()
+
+
+PARSERS: dict[str, Callable[[str], Any]] = {
+    "WORKSPACE_ROOT": _path,
+    "APPROVAL_MODE": _one_of(*get_args(Mode)),
+    "ALLOW_NETWORK": _flag,
+    "TERM_MCP_HOME": _path,
+    "POLICY_FILE": _path,
+    "SANDBOX": _one_of(*get_args(SandboxChoice)),
+    "APPROVAL_CHANNELS": _list_of(_one_of(*get_args(ApprovalChannel))),
+    "APPROVAL_TIMEOUT": _seconds,
+    "COMMAND_TIMEOUT": _seconds,
+    "MAX_COMMAND_TIMEOUT": _seconds,
+    "MAX_OUTPUT_BYTES": _whole(64, 1 << 28),
+    "MAX_COMMAND_LENGTH": _whole(1, 1 << 24),
+    "MAX_REQUEST_BYTES": _whole(1024, 1 << 28),
+    "MAX_PROCESSES": _whole(1, 4096),
+    "MAX_CONCURRENT_SESSIONS": _whole(1, 1_000_000),
+    "SESSION_TIMEOUT": _seconds,
+    "HOST": str,
+    "PORT": _whole(0, 65_535),
+    "AUTH_TOKEN": _token,
+    "OPERATOR_TOKEN": _token,
+    "ALLOWED_ORIGINS": _list_of(_origin),
+    "RATE_LIMIT_PER_MINUTE": _whole(1, 1_000_000_000),
+    "TRUST_PROXY": _flag,
+    "AUDIT_LOG": _path,
+    "LOG_LEVEL": _one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+    "DEEPSEEK_API_KEY": str,
+    "DEEPSEEK_MODEL": str,
+    "DEEPSEEK_BASE_URL": _url,
+    "DEEPSEEK_TIMEOUT": _seconds,
+    "DEEPSEEK_MAX_RETRIES": _whole(0, 10),
+    "DEEPSEEK_MAX_TOKENS": _whole(1, 384_000),
+}
+
+
+def load_settings(
+    flags: Mapping[str, object] | None = None,
+    *,
+    env_file: Path | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """Read the settings. `flags` is keyed by variable name; None and "" mean not given."""
+    values: dict[str, Any] = {}
+    _add_missing(values, flags or {}, "on the command line")
+    _add_missing(values, environ, "in the environment")
+    env_files: tuple[Path, ...] = ()
+    if env_file is not None:
+        env_file = Path(os.path.expanduser(env_file))
+        env_files = (_resolved(env_file),)
+        _add_missing(values, _read(env_file), f"in {env_file}", env_file.parent)
+    home = values.get("term_mcp_home") or _default_home()
+    if os.path.exists(own_file := home / ".env"):
+        env_files += (own_file,)
+        _add_missing(values, _read(own_file), f"in {own_file}", home)
+    if values.setdefault("term_mcp_home", home) != home:
+        raise BadInput(
+            f"{own_file} cannot move TERM_MCP_HOME, which is where it is looked for. Set that in "
+            "the environment, or in a file that --env-file names."
+        )
+    if "workspace_root" not in values:
+        values["workspace_root"] = _resolved(".")
+    values.setdefault("policy_file", home / "policy.toml")
+    if "command_timeout" in values:
+        values.setdefault("max_command_timeout", values["command_timeout"])
+    elif "max_command_timeout" in values:
+        values["command_timeout"] = min(20, values["max_command_timeout"])
+    settings = Settings(**values, env_files=env_files)
+    _check_together(settings)
+    return settings
+
+
+def check_workspace(settings: Settings) -> None:
+    """Refuse a workspace in which commands cannot safely run. Reading the ledger needs none."""
+    workspace, home = settings.workspace_root, settings.term_mcp_home
+    if not workspace.is_dir():
+        raise BadInput(f"The workspace {workspace} is not a folder. Set WORKSPACE_ROOT to one.")
+    if home.is_relative_to(workspace) or workspace.is_relative_to(home):
+        raise BadInput(
+            f"The workspace {workspace} overlaps TERM_MCP_HOME ({home}), so commands could reach "
+            "the ledger and its keys. Set WORKSPACE_ROOT to a project's folder, or move "
+            "TERM_MCP_HOME."
+        )
+
+
+def _add_missing(
+    values: dict[str, Any], source: Mapping[str, object], where: str, folder: Path = Path()
+) -> None:
+    for name, parse in PARSERS.items():
+        given = source.get(name)
+        text = "" if given is None else str(given).strip()
+        if not text or name.lower() in values:
+            continue
+        try:
+            values[name.lower()] = _path(text, folder) if name in _BESIDE_THE_FILE else parse(text)
+        except ValueError as error:
+            shown = name if name in SECRET_NAMES else f"{name}={text[:80]!r}"
+            raise BadInput(f"{shown} {where} is not valid. {error}.") from None
+
+
+def _read(path: Path) -> dict[str, str]:
+    from ledger.config.env_file import read_settings_file
+
+    return read_settings_file(path, known=PARSERS.keys())
+
+
+def _default_home() -> Path:
+    from platformdirs import user_state_dir
+
+    return _resolved(user_state_dir("term-mcp"))
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.command_timeout > settings.max_command_timeout:
+        raise BadInput(
+            "COMMAND_TIMEOUT is above MAX_COMMAND_TIMEOUT. Lower it, or raise the limit."
+        )
+    if settings.auth_token and settings.auth_token == settings.operator_token:
+        raise BadInput(
+            "AUTH_TOKEN equals OPERATOR_TOKEN, so an agent could approve its own commands. "
+            "Make a second one with `term-mcp token`."
+        )

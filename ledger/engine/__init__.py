@@ -1,0 +1,1 @@
+"""Takes each command down the one path, from its intent to its outcome."""

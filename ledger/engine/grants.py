@@ -1,0 +1,103 @@
+"""Remembered approvals.
+
+A grant's id is a keyed digest of the terms that it covers, so a plan finds its grant by folding
+one stream, and the id tells a stranger nothing about the command.
+"""
+
+import hmac
+
+import msgspec
+
+from ledger.errors import BadInput, NotFound, Refusal
+from ledger.format.bodies import Act, Draft, Ruling
+from ledger.format.codec import Event, decode_private, map_text
+from ledger.format.events import GrantCreated, GrantRevoked, PlanDrafted, Unknown
+from ledger.ids import id_from
+from ledger.plan.actions import Approve, Caller, Cancel
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
+from ledger.store.home import read_key
+from ledger.store.transaction import Transaction
+from ledger.text import storable
+
+MAX_REMEMBERED_DAYS = 366
+
+
+def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> str:
+    """`draft` and `ruling` are in their stored form. The command stands in for its wiring."""
+    covered = (
+        (terms.mode, terms.sandbox, terms.allow_network),
+        (draft.command, draft.stdin, draft.cwd, draft.workspace, draft.literal_globs),
+        (draft.timeout_ms, draft.max_output_bytes),
+        [(stage.program, stage.argv, stage.paths) for stage in ruling.stages],
+    )
+    return id_from(hmac.digest(key, b"grant\n" + msgspec.json.encode(covered), "sha256"))
+
+
+def standing(events: list[Event]) -> tuple[GrantCreated, str] | None:
+    """The fold of a grant's stream: the grant and its giver, unless it was revoked."""
+    if not events or any(isinstance(event.public, Unknown) for event in events):
+        return None
+    last = events[-1]
+    if isinstance(last.public, GrantCreated) and last.private is not None:
+        return last.public, decode_private(last.public, last.private).actor
+    return None
+
+
+def find(
+    transaction: Transaction, terms: PlanDrafted, draft: Draft, ruling: Ruling
+) -> tuple[GrantCreated, str] | None:
+    if draft.redacted:
+        return None
+    reader = transaction.read()
+    key = read_key(reader.home.receipt_key)
+    name = grant_id(key, terms, map_text(draft, storable), map_text(ruling, storable))
+    return standing(reader.stream(name))
+
+
+def revocation(transaction: Transaction, plan: Plan) -> Cancel | None:
+    """What ends a plan whose grant was revoked after it was approved and before it started."""
+    approval = plan.approval
+    if approval and approval.grant_id:
+        for event in transaction.read().stream(approval.grant_id, approval.index):
+            if isinstance(event.public, GrantRevoked) and event.private is not None:
+                by = Caller(event.public.channel, decode_private(event.public, event.private).actor)
+                return Cancel(by, "The remembered approval was revoked.")
+    return None
+
+
+def approve(
+    transaction: Transaction, plan_id: str, command: Approve, remember_ms: int | None = None
+) -> Story:
+    """Approve one version of a plan and, with `remember_ms`, its like for that long."""
+    if remember_ms and remember_ms > MAX_REMEMBERED_DAYS * 86_400_000:
+        raise BadInput(
+            f"An approval can be remembered for up to {MAX_REMEMBERED_DAYS} days. Nothing was "
+            "approved. To allow a command for good, add a rule to policy.toml."
+        )
+    story = transaction.story(plan_id)
+    plan, draft = story.plan, story.private(story.plan.terms)
+    if remember_ms and draft and draft.redacted:
+        raise Refusal(
+            "cannot_remember",
+            f"Plan {plan.id} holds a redacted secret, so a later one cannot be shown to be the "
+            "same. Nothing was approved. Approve it without remembering.",
+        )
+    story = transaction.apply(story, command)
+    ruling = story.private(plan.decision)
+    if remember_ms and plan.terms and draft and ruling:
+        reader = transaction.read()
+        name = grant_id(read_key(reader.home.receipt_key), plan.terms, draft, ruling)
+        expires_at_ms = transaction.now_ms + remember_ms
+        grant = GrantCreated(
+            plan_id=plan.id, channel=command.by.channel, expires_at_ms=expires_at_ms
+        )
+        transaction.append(name, len(reader.stream(name)), [(grant, Act(actor=command.by.actor))])
+    return story
+
+
+def revoke(transaction: Transaction, name: str, by: Caller) -> None:
+    events = transaction.read().stream(name)
+    if standing(events) is None:
+        raise NotFound(f"No grant {name[:80]} is in force. `term-mcp grants` lists those that are.")
+    transaction.append(name, len(events), [(GrantRevoked(channel=by.channel), Act(actor=by.actor))])

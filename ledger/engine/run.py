@@ -1,0 +1,214 @@
+"""One started plan: its processes, its timeout, its output, and the outcome that they make."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ledger.engine.proposal import redacted
+from ledger.engine.services import Toolkit
+from ledger.errors import Problem
+from ledger.execution.interpreter import Execution, interpret
+from ledger.format.bodies import Outcome
+from ledger.format.events import RunFinished, RunStatus
+from ledger.format.output import Changes, Output
+from ledger.format.vocabulary import OutputStream
+from ledger.plan.actions import Finish
+from ledger.plan.plan_events import Story
+from ledger.policy.policy import Judgement
+from ledger.sandbox import file_changes
+from ledger.sandbox.capture import Capture
+from ledger.sandbox.launcher.wire import GRACE_SECONDS
+from ledger.store.transaction import Transaction
+
+Listener = Callable[[OutputStream, bytes], None]
+StopCause = Literal["timeout", "cancelled", "server_stopped"]
+_STDERR_BYTES_TO_EXPLAIN = 8192
+
+
+class Run:
+    def __init__(
+        self, toolkit: Toolkit, judgement: Judgement, stdin: str, max_output_bytes: int
+    ) -> None:
+        self.listener: Listener | None = None
+        self._toolkit = toolkit
+        self._judgement = judgement
+        self._decision = decision = judgement.decision
+        self._captures = {
+            "stdout": Capture(toolkit.redactor, max_output_bytes),
+            "stderr": Capture(toolkit.redactor, max_output_bytes),
+        }
+        self._job = toolkit.sandbox.job(
+            writes=decision.writes,
+            network=decision.network,
+            stdin=stdin.encode(errors="surrogateescape"),
+            on_output=self._receive,
+        )
+        self._paused = False
+        self._cause: StopCause | None = None
+        self._over = False
+        # Built-in code -> what to tell the caller.
+        self._notes: dict[str, str] = {}
+
+    def output(self) -> Output:
+        return Output(self._captures["stdout"].snapshot(), self._captures["stderr"].snapshot())
+
+    def steer(self, story: Story) -> None:
+        """Make the processes do what the ledger now says."""
+        status = story.plan.status
+        if status not in ("running", "paused"):
+            self.stop("cancelled")
+        elif self._paused != (status == "paused") and not self._over:
+            self._paused = not self._paused
+            if self._paused:
+                self._job.pause()
+            else:
+                self._job.resume()
+
+    def stop(self, cause: StopCause) -> None:
+        if self._cause is None and not self._over:
+            self._cause = cause
+            self._job.stop()
+
+    async def execute(self, engine: str) -> Finish:
+        boundary = self._toolkit.boundary
+        before = absent = None
+        if self._decision.writes:
+            absent = [path for path in boundary.protected if not os.path.lexists(path)]
+            before = await asyncio.to_thread(file_changes.snapshot, boundary.workspace)
+        began = time.monotonic()
+        execution = await self._interpret()
+        duration_ms = round((time.monotonic() - began) * 1000)
+        changed = None
+        if before is not None:
+            changed = await asyncio.to_thread(
+                lambda: file_changes.compare(before, file_changes.snapshot(boundary.workspace))
+            )
+            self._note_protected([path for path in absent or () if os.path.lexists(path)])
+        return self._finish(engine, execution, duration_ms, changed)
+
+    async def _interpret(self) -> Execution | None:
+        timeout_s = self._decision.timeout_ms / 1000
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
+        self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
+        try:
+            execution = await interpret(self._judgement, self._job)
+            if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
+                # We were suspended, and the launcher kept the limit for us.
+                self.stop("timeout")
+            return execution
+        except Problem as problem:
+            self._notes["launch_failed"] = str(problem)
+            return None
+        finally:
+            self._over = True
+            timer.cancel()
+            await self._job.close()
+            self._pass_on("stdout", self._captures["stdout"].finish())
+            self._pass_on("stderr", self._captures["stderr"].finish())
+
+    def _receive(self, stream: OutputStream, data: bytes) -> None:
+        self._pass_on(stream, self._captures[stream].feed(data))
+
+    def _pass_on(self, stream: OutputStream, clean: bytes) -> None:
+        if clean and self.listener:
+            self.listener(stream, clean)
+
+    def _note_protected(self, created: list[Path]) -> None:
+        if created:
+            self._notes["protected_path_created"] = (
+                f"The command created {', '.join(map(str, created))}, which can change what runs "
+                "on this machine later. Review it."
+            )
+
+    def _finish(
+        self, engine: str, execution: Execution | None, duration_ms: int, changed: Changes | None
+    ) -> Finish:
+        output = self.output()
+        exit_code = execution.exit_code if execution else None
+        status = self._status(execution, output)
+        outcome = Outcome(
+            stages=execution.stages if execution else (),
+            reasons=tuple(self._notes.values()),
+            changes=changed,
+        )
+        outcome = replace(
+            # Expanded arguments can come from files, and nobody approves an outcome.
+            redacted(outcome, self._toolkit.redactor.text),
+            stdout=output.stdout.digest(),
+            stderr=output.stderr.digest(),
+        )
+        summary = RunFinished(
+            status=status,
+            exit_code=exit_code,
+            signal=-exit_code if exit_code and exit_code < 0 else None,
+            duration_ms=duration_ms,
+            truncated=bool(output.stdout.omitted_bytes or output.stderr.omitted_bytes),
+            codes=tuple(self._notes),
+            files_changed=sum(changed.counts) if changed else None,
+        )
+        return Finish(engine=engine, summary=summary, outcome=outcome, output=output)
+
+    def _status(self, execution: Execution | None, output: Output) -> RunStatus:
+        decision = self._decision
+        if self._cause == "timeout":
+            self._notes["timed_out"] = (
+                f"Stopped at its limit of {decision.timeout_ms / 1000:g} s. "
+                "Ask for a longer timeout if it needs one."
+            )
+            return "timed_out"
+        if self._cause == "server_stopped":
+            self._notes["server_stopped"] = "Stopped because term-mcp shut down."
+        if self._cause:
+            return "cancelled"
+        if execution is None:
+            return "failed"
+        if execution.refusal:
+            self._notes["stage_refused"] = " ".join(execution.refusal.reasons)
+            return "failed"
+        if execution.exit_code == 0:
+            return "succeeded"
+        stderr = output.stderr.stored() or output.stdout.stored()
+        if hint := self._toolkit.sandbox.explain(
+            stderr[-_STDERR_BYTES_TO_EXPLAIN:].decode(errors="replace"),
+            writes=decision.writes,
+            network=decision.network,
+        ):
+            self._notes["sandbox_denied"] = hint
+        return "failed"
+
+
+def record_finish(transaction: Transaction, plan_id: str, finish: Finish) -> Story:
+    story = transaction.story(plan_id)
+    if isinstance(story.plan.end, RunFinished):
+        # An earlier attempt reported failure, but its commit had reached the disk.
+        return story
+    changed = finish.outcome.changes
+    if changed and _overlapped(transaction, story):
+        outcome = replace(finish.outcome, changes=replace(changed, overlapped=True))
+        finish = replace(finish, outcome=outcome)
+    return transaction.apply(story, finish)
+
+
+def _overlapped(transaction: Transaction, story: Story) -> bool:
+    """Whether another run that could write was under way here at any time during this one."""
+    ours = story.private(story.plan.terms)
+    assert ours and story.plan.start
+    others = transaction.read().db.execute(
+        """SELECT stream FROM running JOIN events USING (idx)
+        UNION SELECT stream FROM events WHERE idx > ?
+            AND (instr(public, '"files_changed"') OR instr(public, '"run.lost.'))""",
+        (story.plan.start.index,),
+    )
+    for name in {row[0].decode() for row in others} - {story.plan.id}:
+        other = transaction.story(name)
+        theirs = other.private(other.plan.terms)
+        if theirs and other.plan.decision and other.plan.decision.writes:
+            inner, outer = sorted((ours.workspace, theirs.workspace), key=len, reverse=True)
+            if Path(inner).is_relative_to(outer):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Runs a command line that policy has cleared."""

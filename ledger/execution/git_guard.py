@@ -1,0 +1,122 @@
+"""A repository's configuration can name programs. A git read runs none of them."""
+
+import os
+from pathlib import Path
+
+from ledger.config.boundary import git_folders, nearest_root
+from ledger.policy.paths import Paths, resolve
+from ledger.policy.programs.rule import Argv, GitCall, names
+from ledger.shell.ast import Refused, quoted
+
+VARIABLES = (
+    ("GIT_OPTIONAL_LOCKS", "0"),
+    # A partial clone would fetch what it lacks, through a program of the repository's choosing.
+    ("GIT_NO_LAZY_FETCH", "1"),
+    ("GIT_ALLOW_PROTOCOL", "none"),
+)
+# Filters have names of the repository's choosing, so git must be asked for them.
+PROBE = ("config", "-z", "--get-regexp", r"^(filter\.|core\.worktree$|blame\.ignorerevsfile$)")
+_PROBED_WORDS = (b"filter", b"worktree", b"blame", b"include")
+_MAX_PLAIN_CONFIG_BYTES = 1 << 16
+READS_WORK_TREE = names(
+    "status diff diff-index diff-files blame ls-files grep check-ignore check-attr"
+)
+_SETTINGS = (
+    "core.fsmonitor=",
+    "core.hooksPath=/dev/null",
+    "diff.submodule=short",
+    "log.diffMerges=separate",
+    "log.showSignature=false",
+    "status.submoduleSummary=false",
+    "submodule.recurse=false",
+    *(f"gpg.{kind}program=false" for kind in ("", "openpgp.", "x509.", "ssh.")),
+)
+_NO_DRIVERS = ("--no-ext-diff", "--no-textconv")
+# To see into a submodule, git would run there, under a configuration that we have not seen.
+_NO_SUBMODULES = "--ignore-submodules=dirty"
+_STASH_OPTIONS = ("-u", "--include-untracked", "--only-untracked")
+_OPTIONS = {
+    "status": (_NO_SUBMODULES,),
+    "blame": ("--no-textconv",),
+    # An included file can be any file on the machine.
+    "config": ("--no-includes",),
+    **dict.fromkeys(("diff", "diff-index", "diff-files"), (*_NO_DRIVERS, _NO_SUBMODULES)),
+    **dict.fromkeys(("log", "show", "whatchanged", "diff-tree", "reflog", "stash"), _NO_DRIVERS),
+}
+
+
+def adds_nothing_to_probe(workspace: str) -> bool:
+    """Whether `PROBE`, run at the workspace's top, would print only the system's and our settings.
+
+    git's section and key names cannot be escaped or split, so a search for them is enough.
+    """
+    # These would make git read another file instead of this one, or beside it.
+    elsewhere = ("HEAD", ".git/commondir", ".git/config.worktree")
+    if any(os.access(f"{workspace}/{name}", os.F_OK) for name in elsewhere):
+        return False
+    try:
+        descriptor = os.open(f"{workspace}/.git/config", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            text = os.read(descriptor, _MAX_PLAIN_CONFIG_BYTES).lower()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    is_whole = 0 < len(text) < _MAX_PLAIN_CONFIG_BYTES
+    return is_whole and not any(word in text for word in _PROBED_WORDS)
+
+
+def harmless(
+    argv: Argv, call: GitCall, folder: str, probed: bytes, paths: Paths
+) -> tuple[Argv, tuple[tuple[str, str], ...]]:
+    """The argv and variables to run, given what `PROBE` printed in `folder`."""
+    settings = [] if call.subcommand == "config" else list(_SETTINGS)
+    options = list(_OPTIONS.get(call.subcommand, ()))
+    variables = list(VARIABLES)
+    for entry in os.fsdecode(probed).split("\0"):
+        key, _, value = entry.partition("\n")
+        if key == "core.worktree":
+            variables.append(("GIT_WORK_TREE", _top(folder)))
+        elif key == "blame.ignorerevsfile" and call.subcommand == "blame":
+            real = resolve(_top(folder), value)
+            if not paths.may_read(real) or paths.is_secret(real) or value.startswith(("~", "%")):
+                options.append("--no-ignore-revs-file")
+        elif key.startswith("filter."):
+            if "=" in key:
+                raise Refused(
+                    "project_code",
+                    f"The git setting {quoted(key)} cannot be switched off for a read. Ask the "
+                    "operator to remove it from git's configuration.",
+                )
+            name = key.rpartition(".")[0]
+            settings += (f"{name}.{part}=" for part in ("clean", "smudge", "process", "required"))
+    index = call.subcommand_index
+    named, rest = argv[index : index + 1], argv[index + 1 :]
+    if call.subcommand == "config" and rest[:1] in (("get",), ("list",)):
+        named, rest = (*named, rest[0]), rest[1:]
+    elif call.subcommand in ("stash", "reflog"):
+        has_action = rest[:1] in (("list",), ("show",), ("exists",))
+        named, rest = (*named, rest[0] if has_action else "show"), rest[has_action:]
+        for_diff = [word for word in rest if word.startswith("-") and word not in _STASH_OPTIONS]
+        if named == ("stash", "show") and not for_diff:
+            # Any option of diff's, ours included, changes its default to a patch.
+            options.append("--stat")
+    overrides = (word for setting in dict.fromkeys(settings) for word in ("-c", setting))
+    return (*argv[:index], "--no-pager", *overrides, *named, *options, *rest), tuple(variables)
+
+
+def copy_index(folder: str, scratch: str) -> str | None:
+    """`git diff` always rewrites a stale index, so without a sandbox it gets a copy."""
+    import shutil
+
+    copy = f"{scratch}/index-{os.urandom(6).hex()}"
+    for git_folder in git_folders(Path(folder))[:1]:
+        if os.path.isfile(git_folder / "index"):
+            # git compares the index's own time with each file's.
+            return shutil.copy2(git_folder / "index", copy)
+    return None
+
+
+def _top(folder: str) -> str:
+    start = Path(folder)
+    return str(nearest_root(start) or start)

@@ -1,0 +1,1 @@
+"""Every stored byte: event types, their encoding, the Merkle tree and checkpoints."""

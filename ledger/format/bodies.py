@@ -1,0 +1,93 @@
+"""Private bodies: everything that names a person, a path, a host or a command.
+
+Each is stored with a fresh salt, so its digest in the public body gives nothing away.
+"""
+
+from msgspec import Struct
+
+from ledger.format.output import Changes, StreamDigest
+from ledger.format.vocabulary import Kind
+
+
+class Private(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # 16 random bytes in hex, set when the event is appended.
+    salt: str = ""
+
+
+class Act(Private, frozen=True, kw_only=True):
+    actor: str
+    reason: str = ""
+
+
+class SettingsInForce(Private, frozen=True, kw_only=True):
+    settings: dict[str, str]
+    policy: str = ""
+
+
+class SessionPlace(Private, frozen=True, kw_only=True):
+    actor: str
+    workspace: str
+
+
+class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a command was run for, when that is a recipe or a resource."""
+
+    recipe_id: str = ""
+    recipe_sha256: str = ""
+    resource: str = ""
+
+
+class Intent(Private, frozen=True, kw_only=True):
+    actor: str
+    why: str = ""
+    origin: Origin | None = None
+
+
+class Draft(Private, frozen=True, kw_only=True):
+    command: str
+    cwd: str
+    workspace: str
+    timeout_ms: int
+    max_output_bytes: int
+    stdin: str = ""
+    literal_globs: bool = False
+    # The text above is not what would run: only the planner's memory has that.
+    redacted: bool = False
+
+
+class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One argv, with the facts that its verdict rests on."""
+
+    argv: tuple[str, ...]
+    kind: Kind
+    rule: str
+    program: str = ""
+    # Absolute, with links followed.
+    paths: tuple[str, ...] = ()
+    # Positions in `paths` of those that it writes or merely mentions, which may be secret files.
+    unread: tuple[int, ...] = ()
+    # Set where only a path made it blocked: the class it has once the operator allows that path.
+    kind_but_for_paths: Kind | None = None
+
+
+class StageEnd(Struct, frozen=True):
+    """A program that ran, with its arguments after expansion. -N is death by signal N."""
+
+    argv: tuple[str, ...]
+    cwd: str
+    exit_code: int
+
+
+class Ruling(Private, frozen=True, kw_only=True):
+    rule: str
+    reasons: tuple[str, ...]
+    words: tuple[str, ...]
+    stages: tuple[Stage, ...]
+
+
+class Outcome(Private, frozen=True, kw_only=True):
+    stages: tuple[StageEnd, ...] = ()
+    stdout: StreamDigest | None = None
+    stderr: StreamDigest | None = None
+    reasons: tuple[str, ...] = ()
+    changes: Changes | None = None

@@ -1,0 +1,205 @@
+"""The event types of format 1, by their public bodies.
+
+A public body holds no free text. Tags are permanent: a change of meaning takes a new tag.
+`Public[X]` says that the event's private body is an X.
+"""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from ledger.format.bodies import (
+    Act,
+    Draft,
+    Intent,
+    Outcome,
+    Private,
+    Ruling,
+    SessionPlace,
+    SettingsInForce,
+)
+from ledger.format.vocabulary import (
+    ApprovalChannel,
+    Channel,
+    Kind,
+    Mode,
+    Risk,
+    SandboxBackend,
+    SandboxLevel,
+    Verdict,
+)
+
+FORMAT = 1
+# The stream of events about the ledger itself. Every other stream is named by a UUID.
+LEDGER_STREAM = "ledger"
+
+Body = TypeVar("Body", bound=Private)
+RunStatus = Literal["succeeded", "failed", "cancelled", "timed_out"]
+
+
+class Public(
+    Struct, Generic[Body], frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="type"
+):
+    """The envelope, filled in when the event is appended."""
+
+    index: int = -1
+    at_ms: int = -1
+    stream: str = ""
+    seq: int = -1
+    private: str = ""
+
+
+class LedgerCreated(Public[Private], frozen=True, kw_only=True, tag="ledger.created.v1"):
+    format: int
+    key: str
+    # The origin, size and root of the ledger that was archived to make way for this one.
+    previous: tuple[str, int, str] | None = None
+
+
+class OutputsPruned(Public[Act], frozen=True, kw_only=True, tag="outputs.pruned.v1"):
+    """The output of every outcome below `before_index` was deleted."""
+
+    before_index: int
+
+
+class SettingsRecorded(
+    Public[SettingsInForce], frozen=True, kw_only=True, tag="settings.recorded.v1"
+):
+    """Opens the stream of one engine. Decisions and starts cite that stream."""
+
+    release: str
+    mode: Mode
+    allow_network: bool
+    sandbox: SandboxLevel
+
+
+class SessionOpened(Public[SessionPlace], frozen=True, kw_only=True, tag="session.opened.v1"):
+    channel: Channel
+
+
+class ReceiptRead(Public[Act], frozen=True, kw_only=True, tag="receipt.read.v1"):
+    plan_id: str
+
+
+class GrantCreated(Public[Act], frozen=True, kw_only=True, tag="grant.created.v1"):
+    plan_id: str
+    channel: Channel
+    expires_at_ms: int
+
+
+class GrantRevoked(Public[Act], frozen=True, kw_only=True, tag="grant.revoked.v1"):
+    channel: Channel
+
+
+class IntentStated(Public[Intent], frozen=True, kw_only=True, tag="intent.stated.v1"):
+    session_id: str
+    channel: Channel
+
+
+class PlanDrafted(Public[Draft], frozen=True, kw_only=True, tag="plan.drafted.v1"):
+    version: int
+    mode: Mode
+    sandbox: SandboxLevel
+    allow_network: bool = False
+
+
+class PolicyDecided(Public[Ruling], frozen=True, kw_only=True, tag="policy.decided.v1"):
+    verdict: Verdict
+    kind: Kind
+    risk: Risk
+    codes: tuple[str, ...]
+    engine: str
+    writes: bool = False
+    network: bool = False
+
+
+class ApprovalRequested(Public[Private], frozen=True, kw_only=True, tag="approval.requested.v1"):
+    approval_id: str
+    expires_at_ms: int
+    channels: tuple[ApprovalChannel, ...]
+
+
+class ApprovalGranted(Public[Act], frozen=True, kw_only=True, tag="approval.granted.v1"):
+    approval_id: str
+    channel: Channel
+    expires_at_ms: int
+    grant_id: str | None = None
+
+
+class ApprovalDenied(Public[Act], frozen=True, kw_only=True, tag="approval.denied.v1"):
+    approval_id: str
+    channel: Channel
+
+
+class ApprovalUnanswered(Public[Act], frozen=True, kw_only=True, tag="approval.unanswered.v1"):
+    """A host closed its form without a person's yes or no. The request still stands."""
+
+    approval_id: str
+    channel: Channel
+    action: Literal["decline", "cancel", "empty"]
+
+
+class ApprovalExpired(Public[Private], frozen=True, kw_only=True, tag="approval.expired.v1"):
+    approval_id: str
+
+
+class ApprovalVoided(Public[Act], frozen=True, kw_only=True, tag="approval.voided.v1"):
+    approval_id: str
+    channel: Channel
+
+
+class PlanCancelled(Public[Act], frozen=True, kw_only=True, tag="plan.cancelled.v1"):
+    """Withdrawn before it started."""
+
+    channel: Channel
+
+
+class RunStarted(Public[Act], frozen=True, kw_only=True, tag="run.started.v1"):
+    channel: Channel
+    engine: str
+    sandbox: SandboxLevel
+    backend: SandboxBackend
+
+
+class RunPaused(Public[Act], frozen=True, kw_only=True, tag="run.paused.v1"):
+    channel: Channel
+
+
+class RunResumed(Public[Act], frozen=True, kw_only=True, tag="run.resumed.v1"):
+    channel: Channel
+
+
+class RunCancelRequested(Public[Act], frozen=True, kw_only=True, tag="run.cancel_requested.v1"):
+    channel: Channel
+
+
+class RunFinished(Public[Outcome], frozen=True, kw_only=True, tag="run.finished.v1"):
+    status: RunStatus
+    exit_code: int | None
+    duration_ms: int
+    signal: int | None = None
+    truncated: bool = False
+    codes: tuple[str, ...] = ()
+    # None where the run could not write.
+    files_changed: int | None = None
+
+
+class RunLost(Public[Private], frozen=True, kw_only=True, tag="run.lost.v1"):
+    """The run's owner died, or could not record the outcome."""
+
+
+class PlanErased(Public[Act], frozen=True, kw_only=True, tag="plan.erased.v1"):
+    """The private bodies at `indexes`, and the plan's output, were deleted."""
+
+    indexes: tuple[int, ...]
+    channel: Channel
+
+
+class Unknown(Public[Private], frozen=True, kw_only=True, tag="unknown"):
+    """The envelope of a type from a later release. Never stored under this tag."""
+
+    name: str
+
+
+# An event before it is appended.
+Entry = tuple[Public[Any], Private]

@@ -1,0 +1,1 @@
+"""A plan's state machine. Nothing here reads a clock, a disk or a random source."""

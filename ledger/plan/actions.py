@@ -1,0 +1,109 @@
+"""What can be asked of a plan. `ledger.plan.lifecycle.decide` answers with events or a refusal."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ledger.format.bodies import Draft, Intent, Outcome, Ruling
+from ledger.format.events import GrantCreated, PlanDrafted, PolicyDecided, RunFinished
+from ledger.format.output import Output
+from ledger.format.vocabulary import ApprovalChannel, Channel, SandboxBackend, SandboxLevel
+
+
+class Caller(Struct, frozen=True):
+    channel: Channel
+    # As the caller names itself: the ledger proves the channel, not the person.
+    actor: str
+
+
+class Propose(Struct, frozen=True, kw_only=True):
+    """A new plan, or a new version of one that has not started."""
+
+    by: Caller
+    session_id: str
+    intent: Intent
+    # Its `version` is set by the lifecycle.
+    terms: PlanDrafted
+    draft: Draft
+    decision: PolicyDecided
+    ruling: Ruling
+    # Used only if the verdict is to ask.
+    approval_id: str
+    approval_timeout_ms: int
+    channels: tuple[ApprovalChannel, ...]
+    # A remembered approval of the same terms, and who gave it.
+    remembered: tuple[GrantCreated, str] | None = None
+
+
+class Approve(Struct, frozen=True):
+    by: Caller
+    approval_id: str
+
+
+class Deny(Struct, frozen=True):
+    by: Caller
+    approval_id: str
+    reason: str = ""
+
+
+class LeaveUnanswered(Struct, frozen=True):
+    by: Caller
+    approval_id: str
+    action: Literal["decline", "cancel", "empty"]
+
+
+class Expire(Struct, frozen=True):
+    """Close the plan if its request or its unused approval is overdue; otherwise do nothing."""
+
+
+class Start(Struct, frozen=True, kw_only=True):
+    by: Caller
+    version: int
+    engine: str
+    sandbox: SandboxLevel
+    backend: SandboxBackend
+
+
+class Pause(Struct, frozen=True):
+    by: Caller
+
+
+class Resume(Struct, frozen=True):
+    by: Caller
+
+
+class Cancel(Struct, frozen=True):
+    by: Caller
+    reason: str = ""
+
+
+class Finish(Struct, frozen=True, kw_only=True):
+    engine: str
+    summary: RunFinished
+    outcome: Outcome
+    output: Output
+
+
+class Lose(Struct, frozen=True):
+    """Close a run whose owner will never record its outcome."""
+
+
+class Erase(Struct, frozen=True):
+    by: Caller
+    indexes: tuple[int, ...]
+
+
+Command = (
+    Propose
+    | Approve
+    | Deny
+    | LeaveUnanswered
+    | Expire
+    | Start
+    | Pause
+    | Resume
+    | Cancel
+    | Finish
+    | Lose
+    | Erase
+)

@@ -1,0 +1,362 @@
+"""The state machine of a plan. Pure: no clock, disk or random source.
+
+    new -> stated -> drafted -> blocked
+                             -> cleared ------------------------> running <-> paused
+                             -> judged -> pending -> approved --/     \\-> stopping
+    pending, approved -> voided -> stated (a revision), or expired, or cancelled
+    pending -> denied
+    running, paused, stopping -> succeeded, failed, cancelled, timed_out, lost
+
+`stated`, `drafted`, `judged` and `voided` last only between two events of one commit.
+`violation` is the one definition of a legal step: `decide` and every verifier use it.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ledger.errors import Refusal
+from ledger.format import events as e
+from ledger.format.bodies import Act, Private
+from ledger.format.codec import type_name
+from ledger.format.events import Entry, Public
+from ledger.plan import actions as c
+
+Status = Literal[
+    "new", "stated", "drafted", "judged", "voided",
+    "cleared", "pending", "approved",
+    "running", "paused", "stopping",
+    "succeeded", "failed", "cancelled", "timed_out", "blocked", "denied", "expired", "lost",
+]  # fmt: skip
+
+STARTABLE = frozenset({"cleared", "approved"})
+AWAITING = frozenset({"pending", "approved"})
+ACTIVE = frozenset({"running", "paused", "stopping"})
+CLOSED = frozenset(
+    {"succeeded", "failed", "cancelled", "timed_out", "blocked", "denied", "expired", "lost"}
+)
+
+
+class Plan(Struct, frozen=True, gc=False):
+    """The fold of a plan's public bodies. The references are to its newest version."""
+
+    id: str
+    status: Status = "new"
+    # How many events were folded, which is the next `seq`.
+    length: int = 0
+    intent: e.IntentStated | None = None
+    terms: e.PlanDrafted | None = None
+    decision: e.PolicyDecided | None = None
+    request: e.ApprovalRequested | None = None
+    approval: e.ApprovalGranted | None = None
+    start: e.RunStarted | None = None
+    # The event that closed the plan.
+    end: Public[Any] | None = None
+    erasure: e.PlanErased | None = None
+    # A later release wrote to this stream, so its state is not ours to know.
+    has_unknown: bool = False
+
+    @property
+    def version(self) -> int:
+        return self.terms.version if self.terms else 0
+
+    @property
+    def deadline_ms(self) -> int | None:
+        """When a request, or an approval that nobody has used, expires."""
+        waiting = self.approval or self.request
+        return waiting.expires_at_ms if waiting and self.status in AWAITING else None
+
+    def is_overdue(self, now_ms: int) -> bool:
+        return self.deadline_ms is not None and now_ms >= self.deadline_ms
+
+
+_AFTER_VERDICT: dict[str, Status] = {"run": "cleared", "ask": "judged", "block": "blocked"}
+
+
+def _decided(plan: Plan, event: e.PolicyDecided) -> Plan:
+    status = _AFTER_VERDICT[event.verdict]
+    end = event if status == "blocked" else None
+    return replace(plan, status=status, length=plan.length + 1, decision=event, end=end)
+
+
+def _to(status: Status | None) -> Callable[[Plan, Any], Plan]:
+    def step(plan: Plan, event: Public[Any]) -> Plan:
+        end = event if status in CLOSED else None
+        return replace(plan, status=status or plan.status, length=plan.length + 1, end=end)
+
+    return step
+
+
+def _answers_request(plan: Plan, event: Any) -> str | None:
+    if plan.request and event.approval_id == plan.request.approval_id:
+        return None
+    return "it names another version's approval"
+
+
+def _may_restate(plan: Plan, event: e.IntentStated) -> str | None:
+    if plan.intent is None or event.session_id == plan.intent.session_id:
+        return None
+    return "a revision must come from the plan's own session"
+
+
+def _may_draft(plan: Plan, event: e.PlanDrafted) -> str | None:
+    return None if event.version == plan.version + 1 else "its version is out of order"
+
+
+def _may_grant(plan: Plan, event: e.ApprovalGranted) -> str | None:
+    if plan.is_overdue(event.at_ms):
+        return "the request had expired"
+    if plan.request and event.channel not in (*plan.request.channels, "grant"):
+        return f"it can be approved only through {', '.join(plan.request.channels)}"
+    if (event.channel == "grant") != (event.grant_id is not None):
+        return "a remembered approval must name its grant"
+    return _answers_request(plan, event)
+
+
+def _may_expire(plan: Plan, event: e.ApprovalExpired) -> str | None:
+    return _answers_request(plan, event) if plan.is_overdue(event.at_ms) else "it was not yet due"
+
+
+def _may_start(plan: Plan, event: e.RunStarted) -> str | None:
+    if plan.approval and plan.is_overdue(event.at_ms):
+        return "the approval had expired"
+    if plan.terms and event.sandbox != plan.terms.sandbox:
+        return f"it was planned for a {plan.terms.sandbox} sandbox, not a {event.sandbox} one"
+    return None
+
+
+def _may_erase(plan: Plan, event: e.PlanErased) -> str | None:
+    if plan.erasure:
+        return "it is erased already"
+    return None if len(event.indexes) == plan.length else "erasure takes a whole plan"
+
+
+Guard = Callable[[Plan, Any], str | None]
+_PENDING = frozenset({"pending"})
+
+# Event type -> the statuses it may follow, its further condition, and the state after it.
+STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan]]] = {
+    e.IntentStated: (
+        frozenset({"new", "cleared", "voided"}),
+        _may_restate,
+        lambda plan, event: Plan(
+            plan.id, "stated", plan.length + 1, event, plan.terms, has_unknown=plan.has_unknown
+        ),
+    ),
+    e.PlanDrafted: (
+        frozenset({"stated"}),
+        _may_draft,
+        lambda plan, event: replace(plan, status="drafted", length=plan.length + 1, terms=event),
+    ),
+    e.PolicyDecided: (frozenset({"drafted"}), None, _decided),
+    e.ApprovalRequested: (
+        frozenset({"judged"}),
+        None,
+        lambda plan, event: replace(plan, status="pending", length=plan.length + 1, request=event),
+    ),
+    e.ApprovalGranted: (
+        _PENDING,
+        _may_grant,
+        lambda plan, event: replace(
+            plan, status="approved", length=plan.length + 1, approval=event
+        ),
+    ),
+    e.ApprovalDenied: (_PENDING, _answers_request, _to("denied")),
+    e.ApprovalUnanswered: (_PENDING, _answers_request, _to(None)),
+    e.ApprovalExpired: (AWAITING, _may_expire, _to("expired")),
+    e.ApprovalVoided: (AWAITING, _answers_request, _to("voided")),
+    e.PlanCancelled: (STARTABLE | AWAITING, None, _to("cancelled")),
+    e.RunStarted: (
+        STARTABLE,
+        _may_start,
+        lambda plan, event: replace(plan, status="running", length=plan.length + 1, start=event),
+    ),
+    e.RunPaused: (frozenset({"running"}), None, _to("paused")),
+    e.RunResumed: (frozenset({"paused"}), None, _to("running")),
+    e.RunCancelRequested: (frozenset({"running", "paused"}), None, _to("stopping")),
+    e.RunFinished: (
+        ACTIVE,
+        None,
+        lambda plan, event: replace(plan, status=event.status, length=plan.length + 1, end=event),
+    ),
+    e.RunLost: (ACTIVE, None, _to("lost")),
+    e.PlanErased: (
+        CLOSED,
+        _may_erase,
+        lambda plan, event: replace(plan, length=plan.length + 1, erasure=event),
+    ),
+}
+
+
+def evolve(plan: Plan, event: Public[Any]) -> Plan:
+    if step := STEPS.get(type(event)):
+        return step[2](plan, event)
+    return replace(plan, length=plan.length + 1, has_unknown=True)
+
+
+def violation(plan: Plan, event: Public[Any]) -> str | None:
+    """Why `event` cannot come next in this plan, or None if it can."""
+    if event.seq != plan.length:
+        return f"its seq is {event.seq} where {plan.length} comes next"
+    if plan.has_unknown:
+        return None
+    step = STEPS.get(type(event))
+    if step and plan.status in step[0]:
+        return step[1](plan, event) if step[1] else None
+    if isinstance(event, e.Unknown):
+        return None
+    return f"{type_name(event)} cannot follow the status {plan.status}"
+
+
+def decide(plan: Plan, command: c.Command, now_ms: int) -> list[Entry]:
+    """The events that `command` causes. Raises Refusal where it can cause none."""
+    if plan.has_unknown:
+        raise Refusal(
+            "newer_release",
+            f"Plan {plan.id} holds events from a newer term-mcp. Upgrade to act on it.",
+        )
+    entries = _entries(plan, command, now_ms)
+    state = plan
+    for event, _ in entries:
+        event = replace(event, at_ms=now_ms, seq=state.length)
+        if fault := violation(state, event):
+            raise _refusal(plan, command, fault, in_order=state.status in STEPS[type(event)][0])
+        state = evolve(state, event)
+    return entries
+
+
+def _entries(plan: Plan, command: c.Command, now_ms: int) -> list[Entry]:
+    match command:
+        case c.Propose():
+            return _proposal(plan, command, now_ms)
+        case c.Start(by=by):
+            if command.version != plan.version:
+                raise _revised(plan)
+            started = e.RunStarted(
+                channel=by.channel,
+                engine=command.engine,
+                sandbox=command.sandbox,
+                backend=command.backend,
+            )
+            return [(started, Act(actor=by.actor))]
+        case c.Finish():
+            if plan.start and plan.start.engine != command.engine:
+                raise Refusal("not_owner", f"Only the process that started {plan.id} can end it.")
+            return [(command.summary, command.outcome)]
+        case c.Approve() | c.Deny() | c.LeaveUnanswered():
+            return [_answer(plan, command, now_ms)]
+        case c.Expire():
+            if plan.request and plan.is_overdue(now_ms):
+                return [(e.ApprovalExpired(approval_id=plan.request.approval_id), Private())]
+            return []
+        case c.Pause(by):
+            return [(e.RunPaused(channel=by.channel), Act(actor=by.actor))]
+        case c.Resume(by):
+            return [(e.RunResumed(channel=by.channel), Act(actor=by.actor))]
+        case c.Cancel(by, reason):
+            if plan.status == "stopping":
+                return []
+            kind = e.RunCancelRequested if plan.status in ACTIVE else e.PlanCancelled
+            return [(kind(channel=by.channel), Act(actor=by.actor, reason=reason))]
+        case c.Lose():
+            return [(e.RunLost(), Private())]
+        case c.Erase(by, indexes):
+            return [(e.PlanErased(indexes=indexes, channel=by.channel), Act(actor=by.actor))]
+
+
+def _proposal(plan: Plan, command: c.Propose, now_ms: int) -> list[Entry]:
+    by, approval_id = command.by, command.approval_id
+    entries: list[Entry] = []
+    if plan.request and plan.status in AWAITING:
+        voided = e.ApprovalVoided(approval_id=plan.request.approval_id, channel=by.channel)
+        entries.append((voided, Act(actor=by.actor)))
+    entries += [
+        (e.IntentStated(session_id=command.session_id, channel=by.channel), command.intent),
+        (replace(command.terms, version=plan.version + 1), command.draft),
+        (command.decision, command.ruling),
+    ]
+    if command.decision.verdict != "ask":
+        return entries
+    expires_at_ms = now_ms + command.approval_timeout_ms
+    request = e.ApprovalRequested(
+        approval_id=approval_id, expires_at_ms=expires_at_ms, channels=command.channels
+    )
+    entries.append((request, Private()))
+    if command.remembered:
+        grant, grantor = command.remembered
+        if now_ms < grant.expires_at_ms and grant.channel in command.channels:
+            granted = e.ApprovalGranted(
+                approval_id=approval_id,
+                channel="grant",
+                expires_at_ms=min(expires_at_ms, grant.expires_at_ms),
+                grant_id=grant.stream,
+            )
+            entries.append((granted, Act(actor=grantor)))
+    return entries
+
+
+def _answer(plan: Plan, command: c.Approve | c.Deny | c.LeaveUnanswered, now_ms: int) -> Entry:
+    request, by = plan.request, command.by
+    # Consent covers the version that the approver saw, never a later one.
+    if request is None or request.approval_id != command.approval_id:
+        if plan.version > 1:
+            raise _revised(plan)
+        raise Refusal("no_such_approval", f"Plan {plan.id} never asked for that approval.")
+    names: dict[str, Any] = {"approval_id": command.approval_id, "channel": by.channel}
+    if isinstance(command, c.Deny):
+        return e.ApprovalDenied(**names), Act(actor=by.actor, reason=command.reason)
+    if isinstance(command, c.LeaveUnanswered):
+        return e.ApprovalUnanswered(**names, action=command.action), Act(actor=by.actor)
+    # An unused approval lasts as long as its request could have.
+    expires_at_ms = now_ms + request.expires_at_ms - request.at_ms
+    return e.ApprovalGranted(**names, expires_at_ms=expires_at_ms), Act(actor=by.actor)
+
+
+_STATE_WORDS = {
+    "new": "does not exist",
+    "cleared": "has not started",
+    "pending": "is waiting for approval",
+    "approved": "is approved and has not started",
+    "running": "is running",
+    "paused": "is paused",
+    "stopping": "is being cancelled",
+    "succeeded": "has succeeded",
+    "failed": "has failed",
+    "timed_out": "has timed out",
+    "expired": "has expired",
+}
+_VERBS = {
+    c.Propose: "revised",
+    c.Approve: "approved",
+    c.Deny: "denied",
+    c.LeaveUnanswered: "answered",
+    c.Start: "started",
+    c.Pause: "paused",
+    c.Resume: "resumed",
+    c.Cancel: "cancelled",
+    c.Erase: "erased",
+}
+
+
+def _refusal(plan: Plan, command: c.Command, fault: str, *, in_order: bool) -> Refusal:
+    verb = _VERBS.get(type(command), "closed")
+    if in_order:
+        return Refusal("not_allowed", f"Plan {plan.id} was not {verb}: {fault}.")
+    state = _STATE_WORDS.get(plan.status, f"was {plan.status}")
+    if plan.status in CLOSED and isinstance(command, c.Propose | c.Start | c.Approve):
+        fix = "To run the command, make a new plan."
+    elif isinstance(command, c.Erase):
+        fix = f"Let it end, or run `term-mcp cancel {plan.id[:8]}`."
+    else:
+        fix = f"`term-mcp show {plan.id[:8]}` tells its story."
+    return Refusal("wrong_status", f"Plan {plan.id} {state}, so it cannot be {verb}. {fix}")
+
+
+def _revised(plan: Plan) -> Refusal:
+    return Refusal(
+        "plan_revised",
+        f"Plan {plan.id} was revised and is now at version {plan.version}. Nothing was changed. "
+        f"Review it with `term-mcp show {plan.id[:8]}`, then answer that version.",
+    )

@@ -1,0 +1,38 @@
+"""One plan's events together with their fold."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from ledger.errors import LedgerDamaged
+from ledger.format.codec import Event, decode_private
+from ledger.format.events import Body, Public
+from ledger.format.output import Output
+from ledger.plan.lifecycle import Plan, evolve, violation
+
+
+class Story(Struct, frozen=True):
+    plan: Plan
+    # In `seq` order.
+    events: tuple[Event, ...] = ()
+    # Spares the process that just stored the output from reading it back.
+    output: Output | None = None
+
+    def then(self, events: Iterable[Event]) -> "Story":
+        plan, added = self.plan, tuple(events)
+        for event in added:
+            if fault := violation(plan, event.public):
+                raise LedgerDamaged(
+                    f"Event {event.public.index} of plan {plan.id} is not a legal step: {fault}. "
+                    "Run `term-mcp ledger verify`."
+                )
+            plan = evolve(plan, event.public)
+        return Story(plan, self.events + added, self.output)
+
+    def private(self, public: Public[Body] | None) -> Body | None:
+        """The private body of one of this plan's events, unless it is erased or withheld."""
+        data = None if public is None else self.events[public.seq].private
+        return None if public is None or data is None else decode_private(public, data)
+
+    def public_only(self) -> "Story":
+        return Story(self.plan, tuple(Event(event.public, None) for event in self.events))

@@ -1,0 +1,69 @@
+"""A description as bubblewrap's arguments."""
+
+import os
+
+from ledger.files import within
+from ledger.sandbox.spec import Description, identity
+
+_ISOLATION = (
+    *("--unshare-all", "--cap-drop", "ALL"),
+    # As the first process the launcher takes no signal from a command, and its end ends them all.
+    # So it needs no --die-with-parent, which would fire when the thread that started it ends.
+    "--as-pid-1",
+)
+
+
+def arguments(
+    description: Description, *, empty_file: str, locked_file: str
+) -> tuple[list[str], dict[str, tuple[int, int] | None]]:
+    """The arguments, and the inode that each protecting or hiding mount must turn out to have."""
+    mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
+    for path in description.readable:
+        covered = any(within(path, other) and path != other for other in description.readable)
+        if not covered or any(within(path, hidden) for hidden in description.hidden):
+            mounts[path] = ("--ro-bind", path)
+    mounts |= {path: ("--bind", path) for path in description.writable}
+    for path, target in sorted(description.links.items()):
+        if not any(within(path, other) or within(other, path) for other in mounts):
+            mounts[path] = ("--symlink", target)
+    pinned = _pins(description) if description.writes else {}
+    mounts |= pinned
+    sealed = ["/"] if "/" not in mounts else []
+    # An empty file keeps `grep -r` quiet. Where it could be committed or copied, an error is safer.
+    stand_in = locked_file if description.writes else empty_file
+    identities = {path: identity(path) for path in pinned}
+    for path in description.hidden:
+        if os.path.isdir(path):
+            mounts[path] = ("--tmpfs",)
+            sealed.append(path)
+        else:
+            mounts[path] = ("--ro-bind", stand_in)
+            identities[path] = identity(stand_in)
+    if description.writes and "/tmp" not in mounts:
+        # Many programs ignore TMPDIR. But a write beside the workspace must fail, not vanish.
+        beside = {"/".join(path.split("/")[:3]) for path in mounts if path.startswith("/tmp/")}
+        sealed += sorted(beside - mounts.keys())
+        mounts |= dict.fromkeys(("/tmp", *(beside - mounts.keys())), ("--tmpfs",))
+    words = [*_ISOLATION, *(["--share-net"] if description.network else [])]
+    if os.geteuid() == 0:
+        # Root owns the kernel's settings and the device files, so it needs no capability to change
+        # them. The launcher uses this one to seal the devices, and then drops it.
+        sealed.append("/proc")
+        words += ["--cap-add", "CAP_SYS_ADMIN"]
+    for path in sorted(mounts):
+        words += [*mounts[path], path]
+    for path in sealed:
+        words += ["--remount-ro", path]
+    return [*words, "--"], identities
+
+
+def _pins(description: Description) -> dict[str, tuple[str, ...]]:
+    """Renaming a parent would defeat a read-only mount, and a mount point cannot be renamed."""
+    pins: dict[str, tuple[str, ...]] = {path: ("--ro-bind", path) for path in description.protected}
+    for path in (*description.protected, *description.hidden):
+        parent = os.path.dirname(path)
+        while parent != description.workspace and within(parent, description.workspace):
+            if not any(within(parent, protected) for protected in description.protected):
+                pins[parent] = ("--bind", parent)
+            parent = os.path.dirname(parent)
+    return pins

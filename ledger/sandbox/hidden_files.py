@@ -1,0 +1,156 @@
+"""Finds the untracked secret files that reads must not see, and notices when that list changes."""
+
+import os
+import select
+import struct
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from ledger.config.boundary import git_folders
+from ledger.files import Stamp, entries, file_stamp
+from ledger.sandbox.repository import by_repository, tracked
+
+# The search goes breadth first, so these limits cut off the deepest folders.
+MAX_FOLDERS = 20_000
+MAX_ENTRIES = 300_000
+MAX_HIDDEN = 500
+# A larger workspace is searched only once a read needs it, so that nothing else waits for that.
+QUICK_ENTRIES = 2_000
+# Where the kernel gives no watch, this many folders are checked by their time before each read.
+MAX_POLLED = 200
+# Other people's code: large, and its keys are test data.
+_SKIPPED_NAMES = frozenset((".git", "node_modules", "__pycache__", "site-packages"))
+_SKIPPED_MARK = "CACHEDIR.TAG"
+
+_MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x40, 0x80, 0x100, 0x200
+_OVERFLOW, _IGNORED, _ONLY_FOLDER, _IS_FOLDER = 0x4000, 0x8000, 0x1000000, 0x40000000
+_EVENT = struct.Struct("iIII")
+
+
+class SecretFiles:
+    """`quiet` costs one system call and a few stats. Only if it fails is `refresh` needed."""
+
+    def __init__(
+        self, roots: Iterable[str], is_secret: Callable[[str], bool], search_path: str
+    ) -> None:
+        self.hidden: tuple[str, ...] = ()
+        self._roots = tuple(dict.fromkeys(roots))
+        self._is_secret = is_secret
+        self._search_path = search_path
+        self._found: set[str] = set()
+        self._folders: dict[int, str] = {}
+        self._polled: dict[str, Stamp] = {}
+        self._indexes: dict[str, Stamp] = {}
+        self._inotify = -1
+        self._events = select.poll()
+        if sys.platform == "linux":
+            import ctypes
+
+            self._libc = ctypes.CDLL(None)
+            self._inotify = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._inotify >= 0:
+            self._events.register(self._inotify, select.POLLIN)
+        self._unfinished = False
+        self._search(self._roots, QUICK_ENTRIES)
+        self._choose()
+
+    def quiet(self) -> bool:
+        if self._unfinished:
+            return False
+        return not (self._events.poll(0) or _changed(self._polled) or _changed(self._indexes))
+
+    def refresh(self) -> bool:
+        """Catch up. True if the mounts that hide files must be made again."""
+        before = self.hidden
+        folders, files = self._take_events()
+        polled = _changed(self._polled)
+        # A mount comes off with the file under it, and the new file may reuse the inode number.
+        replaced = any(path in files or os.path.dirname(path) in polled for path in before)
+        self._found |= files
+        postponed = self._roots if self._unfinished else ()
+        found = self._search([*postponed, *folders, *polled], MAX_ENTRIES)
+        self._unfinished = False
+        if files or found or _changed(self._indexes) or not all(map(os.path.exists, before)):
+            self._choose()
+        return replaced or bool(found.intersection(before)) or self.hidden != before
+
+    def close(self) -> None:
+        if self._inotify >= 0:
+            os.close(self._inotify)
+            self._inotify = -1
+
+    def _take_events(self) -> tuple[set[str], set[str]]:
+        """The folders that arrived, and the secret files that came or went."""
+        folders: set[str] = set()
+        files: set[str] = set()
+        while self._events.poll(0):
+            data, offset = os.read(self._inotify, 1 << 16), 0
+            while offset < len(data):
+                watch, mask, _, length = _EVENT.unpack_from(data, offset)
+                offset += _EVENT.size + length
+                name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+                path = f"{self._folders.get(watch)}/{name}"
+                if mask & _OVERFLOW:
+                    folders.update(self._roots)
+                elif mask & _IGNORED:
+                    self._folders.pop(watch, None)
+                elif mask & _IS_FOLDER:
+                    if name not in _SKIPPED_NAMES:
+                        folders.add(path)
+                elif self._is_secret(path) or path in self.hidden:
+                    files.add(path)
+        return folders, files
+
+    def _search(self, starts: Iterable[str], budget: int) -> set[str]:
+        found: set[str] = set()
+        seen: set[str] = set()
+        for start in starts:
+            queue = deque([start])
+            while queue and budget > 0 and len(seen) < MAX_FOLDERS:
+                folder = queue.popleft()
+                if folder in seen or (folder == start and os.path.islink(folder)):
+                    continue
+                seen.add(folder)
+                # Watch first, so that no file slips in between the listing and the watch.
+                self._watch(folder)
+                listing = {entry.name: entry for entry in entries(folder)}
+                budget -= len(listing)
+                descend = folder in self._roots or _SKIPPED_MARK not in listing
+                for name, entry in listing.items():
+                    if not entry.is_dir(follow_symlinks=False):
+                        if self._is_secret(entry.path):
+                            found.add(entry.path)
+                    elif descend and name not in _SKIPPED_NAMES:
+                        queue.append(entry.path)
+        self._found |= found
+        self._unfinished = budget <= 0
+        return found
+
+    def _watch(self, folder: str) -> None:
+        watch = -1
+        if self._inotify >= 0 and len(self._folders) < MAX_FOLDERS:
+            mask = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _ONLY_FOLDER
+            watch = self._libc.inotify_add_watch(self._inotify, os.fsencode(folder), mask)
+        self._polled.pop(folder, None)
+        if watch >= 0:
+            self._folders[watch] = folder
+        elif len(self._polled) < MAX_POLLED and (stamp := file_stamp(folder)):
+            self._polled[folder] = stamp
+
+    def _choose(self) -> None:
+        """Hiding a tracked file would make `git status` lie."""
+        self._found = set(filter(os.path.lexists, self._found))
+        files = set(map(os.path.realpath, filter(os.path.isfile, self._found)))
+        files = {f for f in files if any(f.startswith(f"{root}/") for root in self._roots)}
+        self._indexes = {}
+        for root, paths in by_repository(files).items():
+            if root and (folders := git_folders(root)):
+                index = f"{folders[0]}/index"
+                self._indexes[index] = file_stamp(index)
+                files -= tracked(root, paths, self._search_path)
+        self.hidden = tuple(sorted(files, key=lambda path: (path.count("/"), path))[:MAX_HIDDEN])
+
+
+def _changed(stamps: dict[str, Stamp]) -> list[str]:
+    return [path for path, stamp in stamps.items() if file_stamp(path) != stamp]

@@ -1,0 +1,154 @@
+"""One command's processes, from its first pipeline until nothing of it is left."""
+
+import asyncio
+import math
+import signal
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from ledger.format.vocabulary import OutputStream
+from ledger.sandbox.connection import PATIENCE_SECONDS, Connection, LauncherFailed
+from ledger.sandbox.launcher import wire
+from ledger.sandbox.spawn import PipelineEnd, Spawn
+
+
+class Job:
+    """A `Runner` that can be stopped and paused. It runs one pipeline at a time."""
+
+    def __init__(
+        self,
+        job_id: int,
+        connect: Callable[[], Awaitable[Connection]],
+        *,
+        shared: bool,
+        stdin: bytes,
+        on_output: Callable[[OutputStream, bytes], None],
+    ) -> None:
+        self.stopped = False
+        # By `time.monotonic`. Past it the launcher kills the job unasked.
+        self.deadline = math.inf
+        self._id = job_id
+        self._connect = connect
+        self._shared = shared
+        self._unsent_stdin = stdin
+        self._has_stdin = bool(stdin)
+        self._on_output = on_output
+        self._connection: Connection | None = None
+        # How many processes the pipeline in flight has.
+        self._running = 0
+        self._idle: asyncio.Event | None = None
+        self._end: asyncio.Future[tuple[int, ...]] | None = None
+        self._resumed: asyncio.Event | None = None
+        self._backstop: asyncio.TimerHandle | None = None
+        self._captured = bytearray()
+        self._capture_bytes = 0
+
+    async def pipeline(self, spawns: Sequence[Spawn], *, capture_bytes: int = 0) -> PipelineEnd:
+        if self._connection is None and not self.stopped:
+            self._connection = await self._connect()
+            self._connection.listeners[self._id] = self
+            if self.stopped:
+                await self.close()
+        while self._resumed:
+            await self._resumed.wait()
+        if self.stopped or self._connection is None:
+            return PipelineEnd((-signal.SIGTERM.value,) * len(spawns))
+        if self._connection.problem:
+            raise self._connection.problem
+        self._captured.clear()
+        self._capture_bytes = capture_bytes
+        plain = [_plain(spawn) for spawn in spawns]
+        seconds_left = self.deadline - time.monotonic()
+        self._connection.send(
+            wire.RUN, self._id, plain, capture_bytes > 0, self._unsent_stdin, seconds_left
+        )
+        self._unsent_stdin = b""
+        self._running = len(spawns)
+        self._end = asyncio.get_running_loop().create_future()
+        return PipelineEnd(await self._end, bytes(self._captured))
+
+    def emit(self, stream: OutputStream, data: bytes) -> None:
+        self._on_output(stream, data)
+
+    def stop(self) -> None:
+        """SIGTERM to the whole tree, then SIGKILL after a short grace. Nothing more starts."""
+        if not self.stopped:
+            self.stopped = True
+            self._let_go()
+            self._tell(wire.STOP)
+            self._arm_backstop()
+
+    def pause(self) -> None:
+        if not self.stopped and not self._resumed:
+            self._resumed = asyncio.Event()
+            self._tell(wire.PAUSE)
+
+    def resume(self) -> None:
+        if self._resumed:
+            self._tell(wire.RESUME)
+            self._let_go()
+
+    async def close(self) -> None:
+        """Kill whatever is left of the job, and wait until it is gone."""
+        self.stopped = True
+        self._let_go()
+        connection = self._connection
+        if connection is None or self._id not in connection.listeners:
+            return
+        try:
+            if not self._shared:
+                connection.hang_up()
+                await connection.ended.wait()
+            elif self._running:
+                self._tell(wire.CLOSE)
+                self._arm_backstop()
+                self._idle = asyncio.Event()
+                await self._idle.wait()
+        finally:
+            if self._shared and self._has_stdin:
+                self._tell(wire.CLOSE)
+            connection.release(self._id)
+
+    def reported(self, kind: int, body: bytes) -> None:
+        if kind == wire.END:
+            self._settle(tuple(map(int, body.split())))
+        elif kind == wire.CAPTURED:
+            self._captured += body[: self._capture_bytes - len(self._captured)]
+        else:
+            self._on_output("stdout" if kind == wire.STDOUT else "stderr", body)
+
+    def lost(self, problem: LauncherFailed) -> None:
+        self._settle((-signal.SIGKILL.value,) * self._running if self.stopped else problem)
+
+    def _settle(self, result: tuple[int, ...] | LauncherFailed) -> None:
+        self._running = 0
+        if self._backstop:
+            self._backstop.cancel()
+        if self._idle:
+            self._idle.set()
+        if self._end is None or self._end.done():
+            return
+        if isinstance(result, tuple):
+            self._end.set_result(result)
+        else:
+            self._end.set_exception(result)
+
+    def _tell(self, verb: int) -> None:
+        if self._connection:
+            self._connection.send(verb, self._id)
+
+    def _let_go(self) -> None:
+        if self._resumed:
+            self._resumed.set()
+            self._resumed = None
+
+    def _arm_backstop(self) -> None:
+        # Below the full level, a command can freeze its own launcher.
+        if self._running and self._connection and not self._backstop:
+            seconds = wire.GRACE_SECONDS + PATIENCE_SECONDS
+            self._backstop = asyncio.get_running_loop().call_later(seconds, self._connection.abort)
+
+
+def _plain(spawn: Spawn) -> tuple[object, ...]:
+    redirects = [(redirect.fd, redirect.action, redirect.target) for redirect in spawn.redirects]
+    return spawn.program, spawn.argv, spawn.cwd, spawn.variables, redirects

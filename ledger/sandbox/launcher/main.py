@@ -1,0 +1,357 @@
+"""The launcher: starts pipelines, relays their output, and kills them all when the server goes.
+
+A shared launcher serves many reads at once. An exclusive one serves one job and then exits.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import select
+import time
+
+from ledger.sandbox.launcher.confine import canary, confine
+from ledger.sandbox.launcher.start import (
+    CANNOT_RUN,
+    CAUGHT_SIGNALS,
+    Starter,
+    complaint,
+    input_from,
+)
+from ledger.sandbox.launcher.tree import living, send, with_descendants
+from ledger.sandbox.launcher.wire import (
+    BYE,
+    CAPTURED,
+    CHUNK_BYTES,
+    CLOSE,
+    END,
+    GRACE_SECONDS,
+    LENGTH_BYTES,
+    PAUSE,
+    READY,
+    RESUME,
+    RUN,
+    STDERR,
+    STDOUT,
+    STOP,
+    report,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Callable
+    from typing import Any
+else:
+    import _signal as signal
+
+# Output waits this long for company, so that a short command costs the server one wake-up.
+HOLD_SECONDS = 0.01
+RETRY_SECONDS = 0.05
+SWEEP_SECONDS = 1.0
+ALARM_SECONDS = 0.5
+# Enough reads to empty the largest pipe, but a child that writes for ever cannot hold us.
+MAX_DRAIN_READS = 17
+MAX_PAUSE_ROUNDS = 20
+
+
+class Job:
+    def __init__(self, job_id: int) -> None:
+        self.id = job_id
+        self.stdin: int | None = None
+        # By kind of report: the read end and the write end.
+        self.pipes: dict[int, tuple[int, int]] = {}
+        # The pids of the current pipeline that have not ended, each with its place in it.
+        self.running: dict[int, int] = {}
+        self.exit_codes: list[int] = []
+        self.groups: set[int] = set()
+        self.stopping = False
+        self.deadline = 0.0
+
+
+class Launcher:
+    def __init__(self, channel: int, setup: dict[str, Any]) -> None:
+        self._channel = channel
+        self._shared: bool = setup["shared"]
+        self._temp: str = setup["environment"]["TMPDIR"]
+        self._starter = Starter(setup["environment"])
+        self._jobs: dict[int, Job] = {}
+        self._job_of_pid: dict[int, Job] = {}
+        self._outputs: dict[int, tuple[Job, int]] = {}
+        self._timers: dict[Callable[[], None], float] = {}
+        self._inbox = bytearray()
+        self._outbox = bytearray()
+        self._wakeup, wakeup_write = os.pipe()
+        os.set_blocking(wakeup_write, False)
+        signal.set_wakeup_fd(wakeup_write, warn_on_full_buffer=False)
+        self._is_alarm_set = False
+        signal.signal(signal.SIGALRM, self._on_alarm)
+        self._poller = select.poll()
+        self._poller.register(channel, select.POLLIN)
+        self._poller.register(self._wakeup, select.POLLIN)
+
+    def serve(self, leaks: list[str]) -> None:
+        try:
+            self._outbox += report(0, READY, " ".join(leaks).encode())
+            self._flush()
+            while True:
+                self._turn()
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            self._kill_everything()
+
+    def _turn(self) -> None:
+        timeout_ms = None
+        if self._timers:
+            timeout_ms = max(0, min(self._timers.values()) - time.monotonic()) * 1000
+        ready = [fd for fd, _ in self._poller.poll(timeout_ms)]
+        # Pipes first: what follows may close one, and open another under the same number.
+        for fd in ready:
+            if fd in self._outputs:
+                self._relay(fd)
+        if self._wakeup in ready:
+            os.read(self._wakeup, 256)
+            self._reap()
+        if self._channel in ready:
+            self._receive()
+        if self._timers:
+            now = time.monotonic()
+            for action in [action for action, due in self._timers.items() if due <= now]:
+                self._timers.pop(action, None)
+                action()
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        self._timers.setdefault(action, time.monotonic() + seconds)
+
+    def _receive(self) -> None:
+        data = os.read(self._channel, CHUNK_BYTES)
+        if not data:
+            raise EOFError
+        inbox = self._inbox
+        inbox += data
+        while len(inbox) >= LENGTH_BYTES:
+            end = LENGTH_BYTES + int.from_bytes(inbox[:LENGTH_BYTES], "little")
+            if len(inbox) < end:
+                break
+            verb, job_id, *arguments = marshal.loads(inbox[LENGTH_BYTES:end])
+            del inbox[:end]
+            if verb == RUN:
+                self._run(job_id, *arguments)
+            elif job := self._jobs.get(job_id):
+                self._control(verb, job)
+
+    def _run(
+        self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes, seconds_left: float
+    ) -> None:
+        job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, Job(job_id))
+        job.deadline = time.monotonic() + seconds_left
+        self._arm_alarm()
+        job.exit_codes = [CANNOT_RUN] * len(spawns)
+        links: list[int] = []
+        try:
+            if stdin:
+                job.stdin = input_from(stdin, self._temp)
+            source = self._starter.null if job.stdin is None else job.stdin
+            stdout = self._pipe(job, CAPTURED if capture else STDOUT)
+            stderr = self._pipe(job, STDERR)
+            for place, spawn in enumerate(spawns):
+                sink, next_source = stdout, source
+                if place < len(spawns) - 1:
+                    next_source, sink = os.pipe()
+                    links += (sink, next_source)
+                pid = self._starter.start(spawn, source, sink, stderr)
+                job.running[pid] = place
+                job.groups.add(pid)
+                self._job_of_pid[pid] = job
+                source = next_source
+                while len(links) > 1:
+                    os.close(links.pop(0))
+        except OSError as error:
+            self._outbox += report(job_id, STDERR, complaint("cannot start a process", error))
+        for fd in links:
+            os.close(fd)
+        if not job.running:
+            self._finish(job)
+
+    def _arm_alarm(self) -> None:
+        if not self._is_alarm_set:
+            self._is_alarm_set = True
+            signal.setitimer(signal.ITIMER_REAL, ALARM_SECONDS)
+
+    def _on_alarm(self, *_: object) -> None:
+        """Kill what is overdue, for a server that is suspended or stalled and cannot ask.
+
+        A signal gets through even while `_flush` waits for that server. This changes no job.
+        """
+        self._is_alarm_set = False
+        for job in list(self._jobs.values()):
+            if job.deadline <= time.monotonic():
+                self._signal(job, signal.SIGKILL)
+            else:
+                self._arm_alarm()
+
+    def _pipe(self, job: Job, kind: int) -> int:
+        # We keep the write end too, so a child that closes its own costs no wake-up.
+        if kind not in job.pipes:
+            reader, _ = job.pipes[kind] = os.pipe()
+            os.set_blocking(reader, False)
+            self._outputs[reader] = (job, kind)
+            self._poller.register(reader, select.POLLIN)
+        return job.pipes[kind][1]
+
+    def _relay(self, fd: int) -> bool:
+        """Pass on one chunk. True if there may be more."""
+        try:
+            data = os.read(fd, CHUNK_BYTES)
+        except BlockingIOError:
+            return False
+        job, kind = self._outputs[fd]
+        self._outbox += report(job.id, kind, data)
+        if len(self._outbox) >= CHUNK_BYTES:
+            self._flush()
+        else:
+            self._after(HOLD_SECONDS, self._flush)
+        return len(data) == CHUNK_BYTES
+
+    def _flush(self) -> None:
+        # This blocks while the server is behind, which in turn blocks the commands that write.
+        while self._outbox:
+            del self._outbox[: os.write(self._channel, self._outbox)]
+        self._timers.pop(self._flush, None)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                self._timers.pop(self._sweep, None)
+                break
+            if pid == 0:
+                if self._shared:
+                    self._after(SWEEP_SECONDS if self._job_of_pid else 0, self._sweep)
+                break
+            if job := self._job_of_pid.pop(pid, None):
+                job.exit_codes[job.running.pop(pid)] = os.waitstatus_to_exitcode(status)
+                if not job.running and not job.stopping:
+                    self._finish(job)
+        # A stopped job ends with its last process, so that each has the whole grace period.
+        for job in [job for job in self._jobs.values() if job.stopping and job.exit_codes]:
+            if not job.running and not self._members(job):
+                self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        for fd, _ in self._poller.poll(0):
+            if fd in self._outputs and self._outputs[fd][0] is job:
+                for _ in range(MAX_DRAIN_READS):
+                    if not self._relay(fd):
+                        break
+        self._outbox += report(job.id, END, " ".join(map(str, job.exit_codes)).encode())
+        self._flush()
+        # A read leaves nothing behind. Project code may leave a server for its next stage.
+        leftover = signal.SIGKILL if self._shared or job.stopping else 0
+        job.groups = {group for group in job.groups if send(-group, leftover) and not leftover}
+        job.exit_codes = []
+        if self._shared and job.stdin is None:
+            self._forget(job)
+        elif CAPTURED in job.pipes:
+            self._close_pipe(*job.pipes.pop(CAPTURED))
+
+    def _close_pipe(self, reader: int, writer: int) -> None:
+        self._poller.unregister(reader)
+        del self._outputs[reader]
+        os.close(reader)
+        os.close(writer)
+
+    def _forget(self, job: Job) -> None:
+        del self._jobs[job.id]
+        for ends in job.pipes.values():
+            self._close_pipe(*ends)
+        if job.stdin is not None:
+            os.close(job.stdin)
+
+    def _control(self, verb: int, job: Job) -> None:
+        if verb == STOP:
+            job.stopping = True
+            self._signal(job, signal.SIGTERM, signal.SIGCONT)
+            self._after(GRACE_SECONDS, lambda: self._kill(job))
+        elif verb == PAUSE:
+            # Again until nothing is new, since a process may fork between the look and the signal.
+            seen: set[int] = set()
+            for _ in range(MAX_PAUSE_ROUNDS):
+                if seen >= (members := set(self._signal(job, signal.SIGSTOP))):
+                    break
+                seen |= members
+        elif verb == RESUME:
+            self._signal(job, signal.SIGCONT)
+        elif verb == CLOSE and job.exit_codes:
+            job.stopping = True
+            self._kill(job)
+        elif verb == CLOSE:
+            self._forget(job)
+
+    def _kill(self, job: Job) -> None:
+        if job.id not in self._jobs:
+            return
+        if self._signal(job, signal.SIGKILL):
+            self._after(RETRY_SECONDS, lambda: self._kill(job))
+        self._reap()
+
+    def _signal(self, job: Job, *numbers: int) -> list[int]:
+        members = self._members(job)
+        for number in numbers:
+            for member in members:
+                send(member, number)
+        return members
+
+    def _members(self, job: Job | None) -> list[int]:
+        """Every process that belongs to no other job; without /proc, the job's groups."""
+        processes = living()
+        if not processes:
+            return [-group for group in job.groups if send(-group, 0)] if job else []
+        others = {g for other in self._jobs.values() if other is not job for g in other.groups}
+        me = os.getpid()
+        roots = [p for p in processes if p.parent == me and not others & {p.pid, p.group}]
+        return with_descendants(roots, processes)
+
+    def _sweep(self) -> None:
+        """Kill what a finished read left outside its process group."""
+        if any(job.stopping for job in self._jobs.values()):
+            self._after(SWEEP_SECONDS, self._sweep)
+            return
+        for pid in self._members(None):
+            send(pid, signal.SIGKILL)
+
+    def _kill_everything(self) -> None:
+        groups = [group for job in self._jobs.values() for group in job.groups]
+        self._jobs.clear()
+        for group in groups:
+            send(-group, signal.SIGKILL)
+        try:
+            while True:
+                if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                    self._sweep()
+                    time.sleep(0.001)
+        except ChildProcessError:
+            pass
+        try:
+            for reader in self._outputs:
+                self._relay(reader)
+            self._outbox += report(0, BYE, b"")
+            self._flush()
+        except ConnectionError:
+            pass
+
+
+def main(channel: int, setup: dict[str, Any]) -> None:
+    os.set_inheritable(channel, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals():
+        if number in CAUGHT_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        elif signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    confine(setup)
+    leaks = canary(*setup["canary"]) if "canary" in setup else []
+    Launcher(channel, setup).serve(leaks)
+    os._exit(0)

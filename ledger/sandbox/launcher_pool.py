@@ -1,0 +1,230 @@
+"""Keeps launchers ready and true to the disk: one that reads share, one for each other job."""
+
+import asyncio
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from ledger.config.boundary import Boundary
+from ledger.config.environment import Environment
+from ledger.config.settings import Settings
+from ledger.errors import BadInput, Problem
+from ledger.format.vocabulary import SandboxBackend
+from ledger.sandbox import bubblewrap, canary, nono, toolchains
+from ledger.sandbox.connection import Connection, LauncherFailed
+from ledger.sandbox.hidden_files import SecretFiles
+from ledger.sandbox.repository import find_repository, user_files
+from ledger.sandbox.scratch import Scratch
+from ledger.sandbox.spec import Description, describe
+
+# A file can be replaced between our look at it and its mount; the launcher then refuses to start.
+START_ATTEMPTS = 3
+
+
+class Blueprint(Struct, frozen=True):
+    """Equal blueprints give equal launchers."""
+
+    wrapper: list[str]
+    setup: dict[str, Any]
+    # A mount or a rule holds on to an inode, so it misses a file that has since been replaced.
+    versions: dict[str, object]
+
+
+class Launchers:
+    def __init__(self, settings: Settings, boundary: Boundary, environment: Environment) -> None:
+        self._backend: SandboxBackend = "none"
+        self._settings = settings
+        self._boundary = boundary
+        self._environment = environment
+        self._search_path = environment.read["PATH"]
+        git_files = user_files(boundary.workspace, environment.user_home, self._search_path)
+        self._scratch = Scratch(environment, git_files)
+        self._toolchains = toolchains.installed(environment)
+        self._secrets: SecretFiles | None = None
+        self._reader: Connection | None = None
+        # The few paths whose versions are compared before every read.
+        self._anchors: dict[str, object] = {}
+        self._catching_up = asyncio.Lock()
+        self._spare: tuple[Blueprint, asyncio.Task[Connection | None]] | None = None
+        self._has_written = False
+        self._starting: set[asyncio.Task[Connection | None]] = set()
+        self._connections: set[Connection] = set()
+        self._closed = False
+
+    async def adopt(self, backend: SandboxBackend) -> list[str]:
+        """Start the read launcher on `backend`, and list what its canary got at."""
+        self._backend = backend
+        self._look_afresh()
+        if backend == "none":
+            return (await self._start_reader({})).leaks
+        with canary.targets(self._scratch.canary_file) as targets:
+            return (await self._start_reader({"canary": targets})).leaks
+
+    async def shared(self) -> Connection:
+        reader, secrets = self._reader, self._secrets
+        usable = reader and not reader.problem and not self._catching_up.locked()
+        if reader and usable and self._anchored() and (secrets is None or secrets.quiet()):
+            return reader
+        async with self._catching_up:
+            self._catch_up()
+            return self._reader or await self._start_reader({})
+
+    async def fresh(self, writes: bool, network: bool) -> Connection:
+        if not writes:
+            async with self._catching_up:
+                self._catch_up()
+                return await self._start(False, network, {})
+        if network:
+            return await self._start(True, True, {})
+        # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
+        blueprint = self._blueprint(True, False)
+        spare, self._spare = self._spare, None
+        if self._has_written:
+            self._spare = blueprint, asyncio.create_task(self._start_spare(blueprint))
+            self._starting.add(self._spare[1])
+            self._spare[1].add_done_callback(self._starting.discard)
+        self._has_written = True
+        if spare and (connection := await spare[1]):
+            if spare[0] == blueprint and not connection.problem:
+                return connection
+            connection.hang_up()
+        return await self._start(True, False, {})
+
+    def describe(self, writes: bool, network: bool) -> Description:
+        repository = find_repository(self._boundary.workspace, self._environment.user_home)
+        virtualenv = toolchains.virtualenv(self._environment) if writes else {}
+        return describe(
+            self._settings,
+            self._boundary,
+            self._environment,
+            repository,
+            toolchains=self._toolchains | virtualenv,
+            secrets=self._secrets.hidden if self._secrets and not writes else (),
+            writes=writes,
+            network=network,
+        )
+
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.gather(*self._starting, return_exceptions=True)
+        async with self._catching_up:
+            for connection in self._connections:
+                connection.hang_up()
+            if self._connections:
+                await asyncio.wait([connection.gone for connection in self._connections])
+            self._forget_secrets()
+            self._scratch.remove()
+
+    def _anchored(self) -> bool:
+        return _versions(self._anchors) == self._anchors
+
+    def _catch_up(self) -> None:
+        if not self._anchored():
+            self._look_afresh()
+        if (self._secrets and self._secrets.refresh()) or (self._reader and self._reader.problem):
+            self._retire_reader()
+
+    def _look_afresh(self) -> None:
+        self._retire_reader()
+        self._check_open()
+        self._scratch.prepare(writes=False)
+        self._forget_secrets()
+        settings, workspace = self._settings, self._boundary.workspace
+        anchors = [workspace, workspace / ".git", self._environment.scratch]
+        anchors += [settings.term_mcp_home, *settings.env_files, *self._boundary.readable]
+        self._anchors = _versions(map(str, anchors))
+        if self._backend in ("bubblewrap", "seatbelt"):
+            roots = str(workspace), find_repository(workspace, self._environment.user_home).root
+            self._secrets = SecretFiles(roots, self._boundary.is_secret, self._search_path)
+
+    def _retire_reader(self) -> None:
+        if self._reader:
+            self._reader.retire()
+            self._reader = None
+
+    def _forget_secrets(self) -> None:
+        if self._secrets:
+            self._secrets.close()
+            self._secrets = None
+
+    async def _start_reader(self, extra: dict[str, Any]) -> Connection:
+        self._reader = await self._start(False, False, extra)
+        return self._reader
+
+    async def _start_spare(self, blueprint: Blueprint) -> Connection | None:
+        with suppress(LauncherFailed):
+            return await self._connect(blueprint, {})
+        return None
+
+    async def _start(self, writes: bool, network: bool, extra: dict[str, Any]) -> Connection:
+        blueprint = self._blueprint(writes, network)
+        for _ in range(START_ATTEMPTS - 1):
+            try:
+                return await self._connect(blueprint, extra)
+            except LauncherFailed:
+                if not writes:
+                    self._catch_up()
+                failed, blueprint = blueprint, self._blueprint(writes, network)
+                if blueprint == failed:
+                    raise
+        return await self._connect(blueprint, extra)
+
+    async def _connect(self, blueprint: Blueprint, extra: dict[str, Any]) -> Connection:
+        connection = Connection(blueprint.wrapper)
+        self._connections.add(connection)
+        connection.gone.add_done_callback(lambda _: self._connections.discard(connection))
+        await connection.start(blueprint.setup | extra)
+        return connection
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Problem("The server is shutting down, so the command did not start.")
+        if not self._boundary.workspace.is_dir():
+            raise BadInput(
+                f"The workspace {self._boundary.workspace} is gone, so nothing ran. Restore it, or "
+                "set WORKSPACE_ROOT to another folder."
+            )
+
+    def _blueprint(self, writes: bool, network: bool) -> Blueprint:
+        self._check_open()
+        self._scratch.prepare(writes=writes)
+        setup = {
+            "shared": not writes and not network,
+            "environment": self._environment.project if writes else self._environment.read,
+            "drop_privileges": self._settings.sandbox != "off",
+        }
+        if self._backend == "none":
+            return Blueprint([], setup, {})
+        description = self.describe(writes, network)
+        versions = _versions((*description.readable, *description.writable, *description.hidden))
+        versions |= _versions(description.protected, folders_too=True)
+        if self._backend != "bubblewrap":
+            translate = nono.landlock if self._backend == "landlock" else nono.seatbelt
+            return Blueprint([], setup | translate(description), versions)
+        programs = (f"{folder}/bwrap" for folder in self._search_path.split(":"))
+        program = next((path for path in programs if os.access(path, os.X_OK)), None)
+        if program is None:
+            raise LauncherFailed("`bwrap` is not on PATH")
+        words, pinned = bubblewrap.arguments(
+            description, empty_file=self._scratch.empty_file, locked_file=self._scratch.locked_file
+        )
+        checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
+        return Blueprint([program, *words], setup | checks, versions)
+
+
+def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:
+    """Inode numbers are reused, so the change time counts too, except for busy folders."""
+    versions: dict[str, object] = {}
+    for path in paths:
+        try:
+            status = os.lstat(path)
+        except OSError:
+            versions[path] = None
+            continue
+        timed = folders_too or not stat.S_ISDIR(status.st_mode)
+        versions[path] = status.st_dev, status.st_ino, timed and status.st_ctime_ns
+    return versions

@@ -1,0 +1,132 @@
+"""Picks a back end, proves its level, and gives each job a launcher inside it."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from ledger.config.boundary import Boundary
+from ledger.config.environment import Environment
+from ledger.config.settings import Settings
+from ledger.errors import BadInput
+from ledger.format.vocabulary import OutputStream, SandboxBackend, SandboxLevel
+from ledger.sandbox.canary import level_of
+from ledger.sandbox.connection import LauncherFailed
+from ledger.sandbox.job import Job
+from ledger.sandbox.launcher_pool import Launchers
+
+_BACKENDS: tuple[SandboxBackend, ...] = (
+    ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
+)
+_GAPS = {
+    "bubblewrap": "The canary got past bubblewrap with: {leaks}.",
+    "landlock": "Landlock cannot protect or hide files inside the workspace, nor deny chmod or "
+    "Unix sockets outside it.",
+    "seatbelt": "Seatbelt support is not tested, so it never counts as full.",
+    "none": "Only the policy confines commands.",
+}
+_BUBBLEWRAP_FIX = (
+    "For the full level, install bubblewrap (`apt install bubblewrap`) and allow it unprivileged "
+    "user namespaces; containers and Ubuntu's AppArmor often deny them."
+)
+
+
+class SandboxUnavailable(BadInput):
+    code = "sandbox_unavailable"
+
+
+class Sandbox:
+    """Reads share one long-lived launcher. Any other job gets a fresh one."""
+
+    def __init__(self, settings: Settings, boundary: Boundary) -> None:
+        self.environment = Environment(settings, boundary.pass_variables)
+        self.level: SandboxLevel = "none"
+        self.backend: SandboxBackend = "none"
+        self.advice = ""
+        self._settings = settings
+        self._boundary = boundary
+        self._launchers = Launchers(settings, boundary, self.environment)
+        self._last_job_id = 0
+
+    @classmethod
+    async def open(cls, settings: Settings, boundary: Boundary) -> "Sandbox":
+        sandbox = cls(settings, boundary)
+        try:
+            await sandbox._choose_backend()
+        except BaseException:
+            await sandbox.close()
+            raise
+        return sandbox
+
+    def job(
+        self,
+        writes: bool,
+        network: bool,
+        stdin: bytes,
+        on_output: Callable[[OutputStream, bytes], None],
+    ) -> Job:
+        shared = not writes and not network
+        launchers = self._launchers
+        connect = launchers.shared if shared else partial(launchers.fresh, writes, network)
+        self._last_job_id = self._last_job_id % 0xFFFFFFFF + 1
+        return Job(self._last_job_id, connect, shared=shared, stdin=stdin, on_output=on_output)
+
+    def explain(self, stderr: str, *, writes: bool, network: bool) -> str | None:
+        """If the sandbox is the likely cause of a failure: what it denied, and what opens it."""
+        from ledger.sandbox.explain import Explainer
+
+        if self.backend == "none":
+            return None
+        explainer = Explainer(
+            settings=self._settings,
+            protected=self._boundary.protected,
+            git_folders=self._boundary.git_folders,
+            own_loopback=self.backend == "bubblewrap",
+        )
+        return explainer.explain(stderr, partial(self._launchers.describe, writes, network))
+
+    async def close(self) -> None:
+        await self._launchers.close()
+
+    async def _choose_backend(self) -> None:
+        choice = self._settings.sandbox
+        candidates: tuple[SandboxBackend, ...]
+        if choice == "auto" or choice == "required":
+            candidates = (*_BACKENDS, "none")
+        else:
+            candidates = ("none" if choice == "off" else choice,)
+        faults = []
+        for self.backend in candidates:
+            try:
+                leaks = await self._prove()
+                break
+            except LauncherFailed as failure:
+                if self.backend == "none":
+                    raise
+                faults.append(f"{self.backend} does not work here: {failure.cause}.")
+        else:
+            raise SandboxUnavailable(
+                f"SANDBOX={choice} cannot be met, so nothing runs. {faults[0]} "
+                f"{_BUBBLEWRAP_FIX + ' ' if choice == 'bubblewrap' else ''}"
+                "Set SANDBOX=auto to use the best that this machine has."
+            )
+        if self.level != "full":
+            fix = _BUBBLEWRAP_FIX if "bubblewrap" in _BACKENDS else ""
+            if choice not in ("auto", "required"):
+                fix = f"That is what SANDBOX={choice} asks for; SANDBOX=auto picks the strongest."
+            gap = _GAPS[self.backend].format(leaks=", ".join(leaks))
+            self.advice = " ".join([*faults, gap, fix]).strip()
+        if choice == "required" and self.level != "full":
+            raise SandboxUnavailable(
+                f"SANDBOX=required, but the level here is {self.level}, so nothing runs. "
+                f"{self.advice} Or set SANDBOX=auto to accept a weaker level."
+            )
+
+    async def _prove(self) -> list[str]:
+        """Start the read launcher with the canary, and set the level by what it got at."""
+        if self.backend not in (*_BACKENDS, "none"):
+            raise LauncherFailed("it is for another operating system")
+        leaks = await self._launchers.adopt(self.backend)
+        self.level = level_of(self.backend, leaks)
+        if self.level == "none" and self.backend != "none":
+            raise LauncherFailed("the canary reached a file outside the sandbox")
+        return leaks

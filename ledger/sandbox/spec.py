@@ -1,0 +1,121 @@
+"""What one sandbox allows, in terms that every back end understands."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from glob import glob
+
+from msgspec import Struct
+
+from ledger.config.boundary import GIT_FILES, Boundary
+from ledger.config.environment import Environment
+from ledger.config.settings import Settings
+from ledger.files import within
+from ledger.sandbox.repository import Repository
+
+SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/etc/resolv.conf"),
+    *("/sys/devices/system/cpu", "/nix/store", "/run/current-system", "/gnu/store", "/snap"),
+    *("/home/linuxbrew/.linuxbrew", "/opt/homebrew", "/opt/local"),
+    *("/System/Library", "/System/Cryptexes", "/System/Volumes/Preboot/Cryptexes", "/Library"),
+    *("/Applications/Xcode.app", "/private/var/db/timezone", "/private/var/select"),
+)
+# Root owns these, so it needs no capability to read them.
+ROOT_SECRETS = (
+    *("/etc/shadow*", "/etc/gshadow*", "/etc/security/opasswd", "/etc/krb5.keytab"),
+    *("/etc/ssh/ssh_host_*_key", "/etc/ssl/private", "/etc/pki/tls/private", "/etc/letsencrypt"),
+    *("/etc/sudoers*", "/etc/wireguard", "/etc/NetworkManager/system-connections"),
+    *("/etc/kubernetes", "/etc/rancher", "/etc/credstore*"),
+)
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """Real paths that exist. Of two that nest, the deeper one decides."""
+
+    workspace: str
+    readable: tuple[str, ...]
+    # Other names that readable paths go by, such as /bin for /usr/bin.
+    links: dict[str, str]
+    writable: tuple[str, ...]
+    # Read-only, though inside what is writable.
+    protected: tuple[str, ...]
+    # Unreadable, though inside what is readable.
+    hidden: tuple[str, ...]
+    writes: bool
+    network: bool
+
+
+def identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def describe(
+    settings: Settings,
+    boundary: Boundary,
+    environment: Environment,
+    repository: Repository,
+    *,
+    toolchains: Mapping[str, str],
+    secrets: Iterable[str],
+    writes: bool,
+    network: bool,
+) -> Description:
+    workspace = str(boundary.workspace)
+    home = str(settings.term_mcp_home)
+    project = [workspace, environment.scratch, f"{environment.cache}/home"]
+    named = (*SYSTEM, *map(str, boundary.readable), *repository.git_folders)
+    real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
+    # What lies where a command can write is that command's to replace, so we never follow it.
+    real = {
+        path: target
+        for path, target in (*real.items(), *toolchains.items())
+        if not any(within(form, folder) for form in (path, target) for folder in (home, *project))
+    }
+    own = () if writes else (workspace, repository.root, environment.read["HOME"])
+    readable = [*real.values(), *own]
+    writable = project if writes else [environment.scratch]
+    visible = [*readable, *writable]
+    hidden = [home, *map(str, settings.env_files), *secrets]
+    if settings.audit_log:
+        hidden.append(str(settings.audit_log))
+    if os.getuid() == 0:
+        hidden += [path for pattern in ROOT_SECRETS for path in glob(pattern)]
+    # These belong to other workspaces and other servers.
+    hidden += [str(environment.cache.parent), str(environment.temp)]
+    hidden = [
+        path
+        for path in dict.fromkeys(map(os.path.realpath, hidden))
+        if os.path.exists(path) and any(within(path, folder) for folder in visible)
+    ]
+    return Description(
+        workspace=workspace,
+        readable=tuple(dict.fromkeys(readable)),
+        links={path: target for path, target in real.items() if path != target},
+        writable=tuple(writable),
+        protected=_protected(boundary) if writes else (),
+        hidden=tuple(path for path in hidden if path == home or not within(path, home)),
+        writes=writes,
+        network=network,
+    )
+
+
+def _git_folders_under(top: str) -> Iterator[str]:
+    for folder, subfolders, files in os.walk(top):
+        if "HEAD" in files:
+            yield folder
+            subfolders[:] = {"modules"}.intersection(subfolders)
+
+
+def _protected(boundary: Boundary) -> tuple[str, ...]:
+    workspace = str(boundary.workspace)
+    git = f"{workspace}/.git"
+    paths = [*map(str, boundary.protected), *(f"{git}/{name}" for name in GIT_FILES)]
+    for inner in (*_git_folders_under(f"{git}/modules"), *_git_folders_under(f"{git}/worktrees")):
+        paths += [f"{inner}/{name}" for name in GIT_FILES]
+    if os.path.isfile(git):
+        paths.append(git)
+    real = dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path))
+    return tuple(path for path in real if path != workspace and within(path, workspace))

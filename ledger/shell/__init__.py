@@ -1,0 +1,1 @@
+"""Reads bash's syntax. Nothing here judges or runs a command."""

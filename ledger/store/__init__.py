@@ -1,0 +1,1 @@
+"""The ledger's database and keys: reading, appending and signing."""

@@ -1,0 +1,100 @@
+"""The files in TERM_MCP_HOME, and the locks through which processes share them."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from ledger.errors import LedgerDamaged
+from ledger.files import atomic_file
+
+KEY_BYTES = 32
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "ledger.db"
+        self.checkpoint = path / "checkpoint"
+        self.lock = path / "ledger.lock"
+        self.signing_key = path / "signing.key"
+        self.receipt_key = path / "receipt.key"
+        self.owners = path / "owners"
+        self.projections = path / "projections.db"
+        self.archives = path / "archive"
+        # Exists only while `ledger.upkeep.archive` swaps one ledger for the next.
+        self.archiving = path / "archiving"
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_mode & 0o077:
+            self.path.chmod(0o700)
+        self.owners.mkdir(mode=0o700, exist_ok=True)
+
+    def key_texts(self) -> list[str]:
+        """For redaction."""
+        return [read_key(path).decode() for path in (self.signing_key, self.receipt_key)]
+
+    def is_alive(self, owner: str) -> bool:
+        """Whether a process still holds that owner's lock. A pid could have been reused."""
+        try:
+            descriptor = os.open(self.owners / owner, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+        return False
+
+    def clear_dead_owners(self) -> None:
+        """Call it under the write lock, which an owner holds while it takes its own."""
+        for owner in os.listdir(self.owners):
+            if not self.is_alive(owner):
+                (self.owners / owner).unlink(missing_ok=True)
+
+
+class FileLock:
+    """An exclusive `flock`. Unlike `lockf`, it also excludes this process's other holders."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def __enter__(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def take_if_free(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def __exit__(self, *_: object) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def make_key(path: Path) -> None:
+    with atomic_file(path) as file:
+        file.write(os.urandom(KEY_BYTES).hex().encode() + b"\n")
+
+
+def read_key(path: Path) -> bytes:
+    """The 64 hex digits in a key file, as text."""
+    try:
+        text = path.read_bytes().strip()
+        if len(bytes.fromhex(text.decode())) == KEY_BYTES:
+            return text
+        fault = "it is not 64 hex digits"
+    except OSError as error:
+        fault = str(error.strerror)
+    except ValueError:
+        fault = "it is not 64 hex digits"
+    raise LedgerDamaged(
+        f"Cannot read the key {path}: {fault}. Restore it from a backup, or run "
+        "`term-mcp ledger archive` to start a new ledger with new keys."
+    )

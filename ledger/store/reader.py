@@ -1,0 +1,267 @@
+"""Reading the ledger's database. In WAL mode a reader never waits for a writer."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from ledger.errors import LedgerDamaged, LedgerUnavailable, NotFound, Problem
+from ledger.format import merkle
+from ledger.format.codec import Event, decode_public, private_digest
+from ledger.format.events import (
+    FORMAT,
+    LEDGER_STREAM,
+    IntentStated,
+    LedgerCreated,
+    OutputsPruned,
+    RunFinished,
+)
+from ledger.format.output import Captured, Output, matches_digest
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
+from ledger.store.home import FileLock, Home
+
+SCHEMA = (
+    """CREATE TABLE events (
+        idx INTEGER PRIMARY KEY, stream TEXT NOT NULL, hash BLOB NOT NULL,
+        public TEXT NOT NULL, private TEXT)""",
+    "CREATE INDEX events_by_stream ON events (stream)",
+    # Keyed by the index of the outcome. A run that printed nothing has no row.
+    "CREATE TABLE outputs (idx INTEGER PRIMARY KEY, stdout BLOB NOT NULL, stderr BLOB NOT NULL)",
+    """CREATE TABLE nodes (
+        level INTEGER, position INTEGER, hash BLOB NOT NULL,
+        PRIMARY KEY (level, position)) WITHOUT ROWID""",
+    # One row: the newest checkpoint.
+    "CREATE TABLE checkpoint (note TEXT NOT NULL)",
+    # The starts that have no outcome yet, so that recovery need not scan the ledger.
+    "CREATE TABLE running (idx INTEGER PRIMARY KEY)",
+    # These stop accidents, not attackers. The first also stops INSERT OR REPLACE.
+    """CREATE TRIGGER events_only_append BEFORE INSERT ON events
+        WHEN NEW.idx IS NOT (SELECT coalesce(max(idx), -1) + 1 FROM events)
+        BEGIN SELECT RAISE(ABORT, 'events can only be appended'); END""",
+    """CREATE TRIGGER events_never_change BEFORE UPDATE ON events
+        WHEN NEW.private IS NOT NULL OR (NEW.idx, NEW.stream, NEW.hash, NEW.public)
+            IS NOT (OLD.idx, OLD.stream, OLD.hash, OLD.public)
+        BEGIN SELECT RAISE(ABORT, 'events cannot be changed'); END""",
+    """CREATE TRIGGER events_never_leave BEFORE DELETE ON events
+        BEGIN SELECT RAISE(ABORT, 'events cannot be deleted'); END""",
+)
+BUSY_TIMEOUT_S = 30
+ARCHIVE_ADVICE = (
+    "Nothing will run on it. `term-mcp ledger verify` finds the damage; restore a backup, or run "
+    "`term-mcp ledger archive` to set this ledger aside and start a new one."
+)
+
+# idx, stream, hash, public, private. Text comes back as the stored bytes.
+Row = tuple[int, bytes, bytes, bytes, bytes | None]
+
+
+def connect(path: Path, query: str) -> sqlite3.Connection:
+    db = sqlite3.connect(
+        f"file:{quote(os.fsencode(path))}?{query}",
+        uri=True,
+        isolation_level=None,
+        timeout=BUSY_TIMEOUT_S,
+        check_same_thread=False,
+    )
+    db.text_factory = bytes
+    return db
+
+
+def storage_problem(home: Home, error: Exception) -> Problem:
+    if isinstance(error, sqlite3.OperationalError | OSError):
+        cause = error.strerror if isinstance(error, OSError) else error
+        return LedgerUnavailable(
+            f"Cannot use the ledger in {home.path}: {cause}. Nothing runs without a record. "
+            "Free some space or fix the folder's permissions, then try again."
+        )
+    return LedgerDamaged(f"The ledger in {home.path} is damaged: {error}. {ARCHIVE_ADVICE}")
+
+
+class Reader:
+    def __init__(self, home: Home, db: sqlite3.Connection) -> None:
+        self.home = home
+        self.db = db
+
+    @staticmethod
+    def open(path: Path) -> "Reader":
+        """A read-only view. Where nothing was ever recorded, it is empty and creates no file."""
+        home = Home(path)
+        try:
+            if not home.checkpoint.exists() and not home.database.exists():
+                return Reader(home, _empty())
+            if not home.database.exists():
+                raise LedgerDamaged(f"{home.database} is missing. {ARCHIVE_ADVICE}")
+            if not os.access(path, os.W_OK):
+                # SQLite cannot make its side files here; without a WAL it does not need them.
+                has_wal = os.path.exists(f"{home.database}-wal")
+                return Reader(home, _read_only(home, "mode=ro" if has_wal else "immutable=1"))
+            # The first connection recovers the WAL, which is a write.
+            with closing(FileLock(home.lock)) as lock, lock:
+                return Reader(home, _read_only(home, "mode=ro"))
+        except (sqlite3.Error, OSError) as error:
+            raise storage_problem(home, error) from error
+
+    def close(self) -> None:
+        self.db.close()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Make every read inside see one state of the ledger."""
+        if self.db.in_transaction:
+            yield
+            return
+        self.db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self.db.rollback()
+
+    def data_version(self) -> int:
+        """Changes whenever another connection commits."""
+        return int(self.db.execute("PRAGMA data_version").fetchone()[0])
+
+    def size(self) -> int:
+        return int(self.db.execute("SELECT coalesce(max(idx), -1) + 1 FROM events").fetchone()[0])
+
+    def rows(self, start: int, end: int) -> Iterator[Row]:
+        """Stored rows, unchecked."""
+        return self.db.execute(
+            "SELECT idx, stream, hash, public, private FROM events "
+            "WHERE idx >= ? AND idx < ? ORDER BY idx",
+            (start, end),
+        )
+
+    def hash_at(self, index: int) -> bytes | None:
+        row = self.db.execute("SELECT hash FROM events WHERE idx = ?", (index,)).fetchone()
+        return row[0] if row else None
+
+    def events(self, start: int, end: int) -> Iterator[Event]:
+        return (checked_event(row[0], row[3], row[4]) for row in self.rows(start, end))
+
+    def genesis(self) -> LedgerCreated:
+        first = next(self.events(0, 1), None)
+        if first is None or not isinstance(first.public, LedgerCreated):
+            raise LedgerDamaged(f"The ledger's first event is missing. {ARCHIVE_ADVICE}")
+        if first.public.format > FORMAT:
+            raise Problem(
+                f"The ledger in {self.home.path} has format {first.public.format}, which needs a "
+                "newer term-mcp. Upgrade to use it."
+            )
+        return first.public
+
+    def stream(self, name: str, after_index: int = -1, limit: int = -1) -> list[Event]:
+        rows = self.db.execute(
+            "SELECT idx, public, private FROM events WHERE stream = ? AND idx > ? "
+            "ORDER BY idx LIMIT ?",
+            (name if name.isascii() else "", after_index, limit),
+        )
+        return [checked_event(*row) for row in rows]
+
+    def story(self, plan_id: str) -> Story:
+        events = self.stream(plan_id)
+        if not events or not isinstance(events[0].public, IntentStated):
+            raise NotFound(f"There is no plan {plan_id[:80]}. Check the id.")
+        return Story(Plan(plan_id)).then(events)
+
+    def caught_up(self, story: Story) -> Story:
+        added = self.stream(story.plan.id, story.events[-1].public.index)
+        if not added:
+            return story
+        story = story.then(added)
+        return self.story(story.plan.id) if story.plan.erasure else story
+
+    def output(self, story: Story) -> Output | None:
+        """What a plan printed, checked against its digests. None once erased or pruned."""
+        end = story.plan.end
+        if story.output or not isinstance(end, RunFinished):
+            return story.output or Output()
+        outcome = story.private(end)
+        if outcome is None:
+            return None
+        if not (outcome.stdout or outcome.stderr):
+            return Output()
+        query = "SELECT stdout, stderr FROM outputs WHERE idx = ?"
+        row = self.db.execute(query, (end.index,)).fetchone()
+        if row is None and (end.index < self.pruned_before() or self.caught_up(story).plan.erasure):
+            return None
+        digests = (outcome.stdout, outcome.stderr)
+        if row is None or not all(map(matches_digest, row, digests)):
+            raise LedgerDamaged(
+                f"The output of plan {story.plan.id} is missing or changed. "
+                "Run `term-mcp ledger verify`."
+            )
+        return Output(*map(Captured.from_stored, row, digests))
+
+    def pruned_before(self) -> int:
+        """Outcomes below this index have no output any more."""
+        publics = (event.public for event in self.stream(LEDGER_STREAM))
+        return max((p.before_index for p in publics if isinstance(p, OutputsPruned)), default=0)
+
+    def running(self) -> list[Event]:
+        """The start of each run that has no outcome yet."""
+        query = "SELECT idx, public, private FROM running JOIN events USING (idx)"
+        return [checked_event(*row) for row in self.db.execute(query)]
+
+    def note(self) -> str:
+        """The newest checkpoint, as the database has it."""
+        rows = self.db.execute("SELECT CAST(note AS BLOB) FROM checkpoint").fetchall()
+        return str(rows[0][0].decode(errors="replace")) if len(rows) == 1 else ""
+
+    def leaves(self, start: int, end: int) -> list[bytes]:
+        query = "SELECT CAST(hash AS BLOB) FROM events WHERE idx >= ? AND idx < ? ORDER BY idx"
+        return [row[0] for row in self.db.execute(query, (start, end))]
+
+    def subtree(self, level: int, position: int) -> bytes:
+        """A `merkle.Subtrees` for the part of the tree that the newest checkpoint covers."""
+        if level < merkle.TILE_LEVEL:
+            leaves = self.leaves(position << level, (position + 1) << level)
+            if len(leaves) == 1 << level:
+                return merkle.root_of(leaves)
+        else:
+            query = "SELECT CAST(hash AS BLOB) FROM nodes WHERE level = ? AND position = ?"
+            if row := self.db.execute(query, (level, position)).fetchone():
+                return bytes(row[0])
+        raise LedgerDamaged(f"Signed events from {position << level} on are gone. {ARCHIVE_ADVICE}")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    """A reader for the length of a block, inside which SQLite's errors become Problems."""
+    with closing(Reader.open(path)) as reader:
+        try:
+            yield reader
+        except sqlite3.Error as error:
+            raise storage_problem(reader.home, error) from error
+
+
+def checked_event(index: int, public: bytes, private: bytes | None) -> Event:
+    try:
+        event = Event(decode_public(public), private)
+        if event.public.index != index:
+            raise LedgerDamaged("it is out of place")
+        if private is not None and private_digest(private) != event.public.private:
+            raise LedgerDamaged("its private body was changed")
+    except (LedgerDamaged, TypeError) as error:
+        raise LedgerDamaged(
+            f"Event {index} is damaged: {error}. Run `term-mcp ledger verify`."
+        ) from error
+    return event
+
+
+def _empty() -> sqlite3.Connection:
+    db = connect(Path("empty"), "mode=memory")
+    for statement in SCHEMA:
+        db.execute(statement)
+    return db
+
+
+def _read_only(home: Home, query: str) -> sqlite3.Connection:
+    db = connect(home.database, query)
+    if db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] or home.checkpoint.exists():
+        return db
+    # Its creator died before the first commit.
+    db.close()
+    return _empty()

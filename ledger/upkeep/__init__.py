@@ -1,0 +1,1 @@
+"""Backing up, erasing, pruning and archiving a ledger."""

@@ -1,0 +1,88 @@
+"""A copy of the ledger, taken while others write, that serves as a TERM_MCP_HOME of its own."""
+
+import os
+import sqlite3
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from urllib.parse import quote
+
+from ledger.errors import BadInput, Problem
+from ledger.files import atomic_file, sync_folder
+from ledger.store.home import Home, read_key
+from ledger.store.reader import Reader, connect
+from ledger.store.signing import write_note_file
+from ledger.store.writer import Writer
+
+# Without these, a restored folder would run under the default rules.
+_OPERATOR_FILES = ("policy.toml", ".env")
+_STEPS_PER_REPORT = 200_000
+
+
+def back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) -> int:
+    """Returns the number of events in the copy. A failure leaves none of it behind."""
+    home = writer.home
+    if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(home.path)):
+        raise BadInput(
+            f"{folder} is inside TERM_MCP_HOME, so it would be lost with the ledger. "
+            "Name a folder somewhere else."
+        )
+    read_key(home.receipt_key)
+    writer.sign()
+    try:
+        with ExitStack() as undo:
+            _claim(folder, undo)
+            size = _copy(writer.reader, Home(folder), undo, progress)
+            undo.pop_all()
+            return size
+    except (sqlite3.Error, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise Problem(
+            f"Cannot write the backup to {folder}: {cause}. No backup was made. Check the path, "
+            "its permissions and the free space; `term-mcp ledger verify` checks the ledger."
+        ) from error
+
+
+def _claim(folder: Path, undo: ExitStack) -> None:
+    if not os.path.lexists(folder):
+        folder.mkdir(mode=0o700, parents=True)
+        undo.callback(folder.rmdir)
+    elif not folder.is_dir() or any(folder.iterdir()):
+        raise BadInput(
+            f"{folder} already exists and is not an empty folder. Nothing was overwritten. "
+            "Name a new folder."
+        )
+    folder.chmod(0o700)
+
+
+def _copy(reader: Reader, copy: Home, undo: ExitStack, progress: Callable[[int, int], None]) -> int:
+    # The database takes its name last, so a copy that was killed never passes for a whole one.
+    home, partial = reader.home, copy.path / "ledger.db.partial"
+    partial.touch(mode=0o600, exist_ok=False)
+    undo.callback(partial.unlink, missing_ok=True)
+    undo.callback(copy.checkpoint.unlink, missing_ok=True)
+    write_note_file(copy, reader.note())
+    total = home.database.stat().st_size
+    reader.db.set_progress_handler(
+        lambda: progress(partial.stat().st_size, total), _STEPS_PER_REPORT
+    )
+    try:
+        # One snapshot, and only its live rows: no erased text comes along in unused space.
+        reader.db.execute("VACUUM INTO ?", (f"file:{quote(os.fsencode(partial))}",))
+    finally:
+        reader.db.set_progress_handler(None, 0)
+    with open(partial, "rb") as written:
+        os.fsync(written.fileno())
+    with closing(Reader(copy, connect(partial, "immutable=1"))) as snapshot:
+        size = snapshot.size()
+        write_note_file(copy, snapshot.note())
+    for name in (home.signing_key.name, home.receipt_key.name, *_OPERATOR_FILES):
+        if (home.path / name).exists():
+            undo.callback((copy.path / name).unlink, missing_ok=True)
+            with atomic_file(copy.path / name) as file:
+                file.write((home.path / name).read_bytes())
+    undo.callback(copy.database.unlink, missing_ok=True)
+    partial.rename(copy.database)
+    sync_folder(copy.path)
+    sync_folder(copy.path.parent)
+    return size

@@ -1,0 +1,149 @@
+"""Deleting a plan's private part, or old output. An event records each deletion."""
+
+import sqlite3
+import time
+
+from msgspec import Struct
+
+from ledger.engine import grants
+from ledger.errors import LedgerUnavailable, Refusal
+from ledger.format.bodies import Act
+from ledger.format.codec import decode_public
+from ledger.format.events import (
+    LEDGER_STREAM,
+    ApprovalGranted,
+    OutputsPruned,
+    PlanDrafted,
+    PolicyDecided,
+    Unknown,
+)
+from ledger.plan.actions import Caller, Erase, Expire
+from ledger.plan.plan_events import Story
+from ledger.store.home import read_key
+from ledger.store.reader import BUSY_TIMEOUT_S, Reader
+from ledger.store.transaction import Transaction
+from ledger.store.writer import Writer
+
+READER_PATIENCE_S = 5.0
+_RETRY_S = 0.05
+
+
+class Erasure(Struct, frozen=True):
+    # Where the `plan.erased` event stands.
+    index: int
+    was_erased_already: bool
+    revoked_grants: tuple[str, ...] = ()
+
+
+class OldOutputs(Struct, frozen=True):
+    before_index: int = 0
+    runs: int = 0
+    size_bytes: int = 0
+
+
+def erase(transaction: Transaction, plan_id: str, by: Caller) -> Erasure:
+    """The event and the deletion share a commit. The files keep the text until `compact`."""
+    story = transaction.act(plan_id, Expire())
+    if story.plan.erasure:
+        return Erasure(story.plan.erasure.index, was_erased_already=True)
+    # A Problem does not undo a transaction, so whatever can raise one comes before the event.
+    remembered = _grants_from(transaction, story)
+    indexes = tuple(event.public.index for event in story.events)
+    index = transaction.apply(story, Erase(by, indexes)).events[-1].public.index
+    db, rows = transaction.read().db, [(erased,) for erased in indexes]
+    db.executemany("UPDATE events SET private = NULL WHERE idx = ?", rows)
+    db.executemany("DELETE FROM outputs WHERE idx = ?", rows)
+    for name in remembered:
+        grants.revoke(transaction, name, by)
+    return Erasure(index, was_erased_already=False, revoked_grants=remembered)
+
+
+def outputs_before(reader: Reader, before_ms: int) -> OldOutputs:
+    """Stops at the first newer run, so a clock that was set back never costs newer output."""
+    before_index = runs = size_bytes = 0
+    for index, public, length in reader.db.execute(
+        "SELECT idx, public, length(stdout) + length(stderr) "
+        "FROM outputs CROSS JOIN events USING (idx) ORDER BY outputs.idx"
+    ):
+        if decode_public(public).at_ms >= before_ms:
+            break
+        before_index, runs, size_bytes = index + 1, runs + 1, size_bytes + length
+    return OldOutputs(before_index, runs, size_bytes)
+
+
+def prune(transaction: Transaction, before_index: int, by: Caller) -> None:
+    reader = transaction.read()
+    earlier = reader.stream(LEDGER_STREAM)
+    if any(isinstance(event.public, Unknown) for event in earlier):
+        raise Refusal(
+            "newer_release",
+            "The ledger holds upkeep events from a newer term-mcp. Upgrade to prune it.",
+        )
+    pruned = OutputsPruned(before_index=before_index)
+    transaction.append(LEDGER_STREAM, len(earlier), [(pruned, Act(actor=by.actor))])
+    # Zeroing the freed pages would take as much room in the WAL, on a disk that may be full.
+    reader.db.execute("PRAGMA secure_delete = FAST")
+    try:
+        reader.db.execute("DELETE FROM outputs WHERE idx < ?", (before_index,))
+    finally:
+        reader.db.execute("PRAGMA secure_delete = ON")
+
+
+def compact(writer: Writer, patience_s: float = READER_PATIENCE_S) -> None:
+    """Rewrite the database from its live rows and empty the WAL. Other writers wait meanwhile.
+
+    `secure_delete` is not enough: when SQLite moves a row to a neighbouring page, it can leave a
+    copy in the unused part of the old one. The message of a failure is a clause that says why.
+    """
+    try:
+        # Behind a reader, the rewrite would only add a whole copy of the database to the WAL.
+        _empty_wal(writer, patience_s)
+        with writer.lock:
+            writer.reader.db.execute("VACUUM")
+        _empty_wal(writer, patience_s)
+    except sqlite3.Error as error:
+        raise LedgerUnavailable(
+            f"the database could not be rewritten ({error}), which takes free space of its size "
+            "both beside it and in TMPDIR. Make room"
+        ) from error
+
+
+def _empty_wal(writer: Writer, patience_s: float) -> None:
+    db, deadline = writer.reader.db, time.monotonic() + patience_s
+    # Wait between attempts, not inside one, where every other writer would wait too.
+    db.execute("PRAGMA busy_timeout = 0")
+    try:
+        while True:
+            with writer.lock:
+                is_busy = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            if not is_busy:
+                return
+            if time.monotonic() >= deadline:
+                raise LedgerUnavailable(
+                    "another process, such as an export, a replay or a backup, is still reading "
+                    "an older state of the ledger. Let it finish"
+                )
+            time.sleep(_RETRY_S)
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT_S * 1000}")
+
+
+def _grants_from(transaction: Transaction, story: Story) -> tuple[str, ...]:
+    """The grants in force that were made by approving any version of this plan."""
+    reader, names = transaction.read(), {}
+    terms = draft = ruling = None
+    for event in story.events:
+        public = event.public
+        if isinstance(public, PlanDrafted):
+            terms, draft = public, story.private(public)
+        elif isinstance(public, PolicyDecided):
+            ruling = story.private(public)
+        elif isinstance(public, ApprovalGranted) and terms and draft and ruling:
+            name = grants.grant_id(read_key(reader.home.receipt_key), terms, draft, ruling)
+            if standing := grants.standing(reader.stream(name)):
+                names[name] = standing[0]
+    return tuple(
+        name
+        for name, grant in names.items()
+        if grant.plan_id == story.plan.id and grant.expires_at_ms > transaction.now_ms
+    )

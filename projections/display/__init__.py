@@ -1,0 +1,1 @@
+"""Plans in words and as JSON, the same for every interface."""

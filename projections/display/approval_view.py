@@ -1,0 +1,141 @@
+"""Everything that an approver is shown, whether in a terminal, the console or a host's form."""
+
+import difflib
+import shlex
+
+from msgspec import Struct
+
+from ledger.errors import LedgerDamaged
+from ledger.format.bodies import Draft, Stage
+from ledger.format.events import PlanDrafted
+from ledger.format.vocabulary import ApprovalChannel, Channel, Kind, Mode, Risk, SandboxLevel
+from ledger.plan.plan_events import Story
+from ledger.text import visible
+from projections.display.status import iso_time
+
+# Past this many lines, a diff could take quadratic time; the new text is shown in full anyway.
+_MAX_DIFF_LINES = 2000
+
+
+class Review(Struct, frozen=True, kw_only=True):
+    approval_id: str
+    plan_id: str
+    session_id: str
+    version: int
+    requested_at: str
+    expires_at: str
+    channels: tuple[ApprovalChannel, ...]
+    actor: str
+    channel: Channel
+    intent: str
+    command: str
+    stdin: str
+    cwd: str
+    workspace: str
+    stages: tuple[Stage, ...]
+    mode: Mode
+    kind: Kind
+    risk: Risk
+    rule: str
+    reasons: tuple[str, ...]
+    timeout_ms: int
+    max_output_bytes: int
+    network: bool
+    sandbox: SandboxLevel
+    redacted: bool
+    # What differs from the version before, a line each.
+    changes: tuple[str, ...]
+
+
+def review(story: Story) -> Review:
+    """For a plan whose newest version asked for approval."""
+    plan = story.plan
+    assert plan.intent and plan.terms and plan.decision and plan.request
+    intent, draft = story.private(plan.intent), story.private(plan.terms)
+    ruling = story.private(plan.decision)
+    if not (intent and draft and ruling):
+        raise LedgerDamaged(f"Plan {plan.id} has lost its text. Run `term-mcp ledger verify`.")
+    drafts = [event.public for event in story.events if isinstance(event.public, PlanDrafted)]
+    earlier = story.private(drafts[-2]) if len(drafts) > 1 else None
+    return Review(
+        approval_id=plan.request.approval_id,
+        plan_id=plan.id,
+        session_id=plan.intent.session_id,
+        version=plan.version,
+        requested_at=iso_time(plan.request.at_ms),
+        expires_at=iso_time(plan.request.expires_at_ms),
+        channels=plan.request.channels,
+        actor=intent.actor,
+        channel=plan.intent.channel,
+        intent=intent.why,
+        command=draft.command,
+        stdin=draft.stdin,
+        cwd=draft.cwd,
+        workspace=draft.workspace,
+        stages=ruling.stages,
+        mode=plan.terms.mode,
+        kind=plan.decision.kind,
+        risk=plan.decision.risk,
+        rule=ruling.rule,
+        reasons=ruling.reasons,
+        timeout_ms=draft.timeout_ms,
+        max_output_bytes=draft.max_output_bytes,
+        network=plan.decision.network,
+        sandbox=plan.terms.sandbox,
+        redacted=draft.redacted,
+        changes=_differences(earlier, draft) if earlier else (),
+    )
+
+
+def review_lines(shown: Review) -> list[tuple[str, str]]:
+    """(label, one line of safe text). A field's further lines have an empty label."""
+    limits = f"{shown.timeout_ms / 1000:g} s, {shown.max_output_bytes:,} bytes a stream"
+    fields = {
+        "Asked by": [f"{shown.actor} through {shown.channel}"],
+        "Intent": [shown.intent or "(none stated)"],
+        "Command": _lines(shown.command),
+        "Stages": [_stage(number, stage) for number, stage in enumerate(shown.stages, 1)],
+        "Stdin": _lines(shown.stdin),
+        "Folder": [shown.cwd],
+        "Workspace": [shown.workspace] if shown.workspace != shown.cwd else [],
+        "Risk": [f"{shown.risk} ({shown.kind}), by rule {shown.rule} in {shown.mode} mode"],
+        "Reasons": shown.reasons,
+        "Limits": [f"{limits}, network {'ON' if shown.network else 'off'}"],
+        "Sandbox": [shown.sandbox],
+        "Secrets": ["shown as [REDACTED]; it runs with their values"] if shown.redacted else [],
+        f"Since v{shown.version - 1}": shown.changes,
+    }
+    return [
+        ("" if number else label, visible(line))
+        for label, lines in fields.items()
+        for number, line in enumerate(lines)
+    ]
+
+
+def _lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def _stage(number: int, stage: Stage) -> str:
+    program = f", {stage.program}" if stage.program else ""
+    return f"{number}. {shlex.join(stage.argv)}  [{stage.kind}{program}]"
+
+
+def _differences(old: Draft, new: Draft) -> tuple[str, ...]:
+    found = []
+    for name, before, after in (
+        ("command", old.command, new.command),
+        ("stdin", old.stdin, new.stdin),
+    ):
+        if before == after:
+            continue
+        found.append(f"{name} changed:")
+        lines = before.split("\n"), after.split("\n")
+        if max(map(len, lines)) <= _MAX_DIFF_LINES:
+            diff = list(difflib.unified_diff(*lines, n=0, lineterm=""))[2:]
+            found += [f"{line[0]} {line[1:]}" for line in diff if not line.startswith("@@")]
+    if old.cwd != new.cwd:
+        found.append(f"folder was {old.cwd}")
+    if old.timeout_ms != new.timeout_ms:
+        found.append(f"timeout was {old.timeout_ms / 1000:g} s")
+    return tuple(found) or ("the command, stdin, folder and timeout are the same",)

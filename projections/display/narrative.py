@@ -1,0 +1,189 @@
+"""A plan's events in words, for `show`, the replay, the console and the HTML report.
+
+Every string has been through `visible`; only a detail's value may hold newlines and tabs. Where a
+private body is erased or withheld, a step says what its public body does.
+"""
+
+import shlex
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ledger.format import events as e
+from ledger.format.bodies import Act, Draft, Intent, Outcome, Ruling, Stage
+from ledger.format.output import Changes
+from ledger.plan.plan_events import Story
+from ledger.text import visible
+from projections.display.amounts import counted, duration
+
+StageName = Literal[
+    "intent", "plan", "policy", "approval", "process", "receipt", "erasure", "unknown"
+]
+Details = list[tuple[str, str]]
+Telling = tuple[str, Details]
+
+_VERDICTS = {"run": "Cleared to run", "ask": "Needs approval", "block": "Blocked"}
+_SANDBOXES = {"full": "a full sandbox", "partial": "a partial sandbox", "none": "no sandbox"}
+_UNANSWERED = {"decline": "declined", "cancel": "dismissed", "empty": "returned an empty answer to"}
+
+
+class Step(Struct, frozen=True):
+    index: int
+    at_ms: int
+    stage: StageName
+    # One line.
+    text: str
+    # Label and value.
+    details: tuple[tuple[str, str], ...]
+
+
+def steps(story: Story) -> list[Step]:
+    told = []
+    for event in story.events:
+        public = event.public
+        stage, tell = _TELLERS.get(type(public), _UNKNOWN)
+        text, details = tell(public, story.private(public))
+        safe = tuple([(label, visible(value, keep="\n\t")) for label, value in details if value])
+        told.append(Step(public.index, public.at_ms, stage, visible(text), safe))
+    return told
+
+
+def _lines(lines: Iterable[str]) -> str:
+    """A newline inside one of them is spelled out, so that it cannot pass for another."""
+    return "\n".join(map(visible, lines))
+
+
+def _by(event: Any, act: Act | Intent | None) -> str:
+    return f"{f'by {act.actor} ' if act else ''}through {event.channel}"
+
+
+def _act(verb: str) -> Callable[[Any, Act | None], Telling]:
+    return lambda event, act: (f"{verb} {_by(event, act)}", [("Reason", act.reason if act else "")])
+
+
+def _intent(event: e.IntentStated, intent: Intent | None) -> Telling:
+    details = [("Why", intent.why if intent else ""), ("Session", event.session_id)]
+    if origin := intent and intent.origin:
+        details += [("Recipe", origin.recipe_id), ("Resource", origin.resource)]
+    return f"{'Revised' if event.seq else 'Asked'} {_by(event, intent)}", details
+
+
+def _draft(event: e.PlanDrafted, draft: Draft | None) -> Telling:
+    terms = f"{event.mode} mode{', network allowed' if event.allow_network else ''}"
+    if draft is None:
+        return f"Version {event.version}, {terms}", []
+    return f"Version {event.version}, {terms}, in {draft.cwd}", [
+        ("Command", draft.command),
+        ("Stdin", draft.stdin),
+        ("Workspace", draft.workspace if draft.workspace != draft.cwd else ""),
+        ("Limits", f"{duration(draft.timeout_ms)}, {draft.max_output_bytes:,} bytes a stream"),
+        ("Secrets", "shown as [REDACTED], never stored" if draft.redacted else ""),
+    ]
+
+
+def _decision(event: e.PolicyDecided, ruling: Ruling | None) -> Telling:
+    risk = "" if event.risk == "blocked" else f", {event.risk} risk"
+    text = f"{_VERDICTS[event.verdict]}: class {event.kind}{risk}"
+    if ruling is None:
+        return text, [("Reason", ", ".join(event.codes))]
+    stages = _lines(map(_stage, ruling.stages))
+    rule = f", by rule {ruling.rule}" if ruling.rule else ""
+    return text + rule, [("Reason", _lines(ruling.reasons)), ("Stages", stages)]
+
+
+def _stage(stage: Stage) -> str:
+    return f"{shlex.join(stage.argv)}  [{', '.join(filter(None, (stage.kind, stage.program)))}]"
+
+
+def _request(event: e.ApprovalRequested, _: object) -> Telling:
+    within = duration(event.expires_at_ms - event.at_ms)
+    text = f"Requested, to be answered within {within} through {', '.join(event.channels)}"
+    return text, [("Approval", event.approval_id)]
+
+
+def _approval(event: e.ApprovalGranted, act: Act | None) -> Telling:
+    if event.grant_id is None:
+        return f"Approved {_by(event, act)}", []
+    giver = f" from {act.actor}" if act else ""
+    return f"Approved by a remembered approval{giver}", [("Grant", event.grant_id)]
+
+
+def _unanswered(event: e.ApprovalUnanswered, act: Act | None) -> Telling:
+    host = f"The host {act.actor}" if act else "The host"
+    return f"{host} {_UNANSWERED[event.action]} the form; the request still stood", []
+
+
+def _start(event: e.RunStarted, act: Act | None) -> Telling:
+    backend = "" if event.backend == "none" else f" ({event.backend})"
+    return f"Started {_by(event, act)}, with {_SANDBOXES[event.sandbox]}{backend}", []
+
+
+def _finish(event: e.RunFinished, outcome: Outcome | None) -> Telling:
+    parts = [f"{event.status.replace('_', ' ').capitalize()} after {duration(event.duration_ms)}"]
+    if event.signal:
+        parts.append(f"signal {event.signal}")
+    elif event.exit_code is not None:
+        parts.append(f"exit {event.exit_code}")
+    if event.files_changed is not None:
+        parts.append(f"{counted(event.files_changed, 'file')} changed")
+    if event.truncated:
+        parts.append("output truncated")
+    if outcome is None:
+        return ", ".join(parts), [("Reason", ", ".join(event.codes))]
+    ran = _lines(f"{shlex.join(end.argv)}  [exit {end.exit_code}]" for end in outcome.stages)
+    details = [("Reason", _lines(outcome.reasons)), ("Ran", ran)]
+    return ", ".join(parts), details + (_changes(outcome.changes) if outcome.changes else [])
+
+
+def _is_cache(path: str) -> bool:
+    """These go last, so that a shortened list shows the files that a person cares about."""
+    return any(name.endswith(("cache", "cache__")) for name in path.split("/")[:-1])
+
+
+def _changes(changes: Changes) -> Details:
+    folders = (
+        f"{f.path}/: {f.created:,} created, {f.modified:,} modified, {f.deleted:,} deleted"
+        for f in changes.folders
+    )
+    doubts = (
+        ("Part of the workspace could not be examined.", not changes.complete),
+        ("Another run wrote meanwhile, so some changes may be its own.", changes.overlapped),
+    )
+    return [
+        ("Created", _lines(sorted(changes.created, key=_is_cache))),
+        ("Modified", _lines(sorted(changes.modified, key=_is_cache))),
+        ("Deleted", _lines(sorted(changes.deleted, key=_is_cache))),
+        ("Folders", _lines(folders)),
+        ("Caution", _lines(doubt for doubt, holds in doubts if holds)),
+    ]
+
+
+def _says(text: str) -> Callable[[Any, Any], Telling]:
+    return lambda event, body: (text, [])
+
+
+_Teller = tuple[StageName, Callable[[Any, Any], Telling]]
+_UNKNOWN: _Teller = (
+    "unknown",
+    lambda event, _: (f"An event from a newer term-mcp: {getattr(event, 'name', '')}", []),
+)
+_TELLERS: dict[type, _Teller] = {
+    e.IntentStated: ("intent", _intent),
+    e.PlanDrafted: ("plan", _draft),
+    e.PolicyDecided: ("policy", _decision),
+    e.ApprovalRequested: ("approval", _request),
+    e.ApprovalGranted: ("approval", _approval),
+    e.ApprovalDenied: ("approval", _act("Denied")),
+    e.ApprovalUnanswered: ("approval", _unanswered),
+    e.ApprovalExpired: ("approval", _says("Expired: not given, or not used, in time")),
+    e.ApprovalVoided: ("approval", _act("Voided for a revision")),
+    e.PlanCancelled: ("plan", _act("Cancelled before it started,")),
+    e.RunStarted: ("process", _start),
+    e.RunPaused: ("process", _act("Paused")),
+    e.RunResumed: ("process", _act("Resumed")),
+    e.RunCancelRequested: ("process", _act("Told to stop")),
+    e.RunFinished: ("receipt", _finish),
+    e.RunLost: ("receipt", _says("Lost: its process ended before it could record the outcome")),
+    e.PlanErased: ("erasure", _act("Its text and output were erased")),
+}

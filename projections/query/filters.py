@@ -1,0 +1,157 @@
+"""The filters that every listing shares, as one pure test on a plan's story."""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import cast, get_args
+
+from msgspec import Struct
+
+from ledger.errors import BadInput
+from ledger.format.codec import Event, decode_private
+from ledger.format.events import IntentStated, PlanDrafted, RunFinished
+from ledger.format.output import Changes
+from ledger.plan.plan_events import Story
+from ledger.text import storable
+from projections.display.status import ShownStatus, shown_status
+from projections.display.times import moment_ms
+
+
+class Filters(Struct, frozen=True, kw_only=True):
+    """Times bound when the plan was first asked for: `since_ms` <= time < `until_ms`."""
+
+    since_ms: int | None = None
+    until_ms: int | None = None
+    # Absolute and resolved.
+    workspace: str | None = None
+    # An id, or the beginning of one.
+    session: str | None = None
+    plan: str | None = None
+    statuses: tuple[ShownStatus, ...] = ()
+    # A regular expression, sought in the command and the stated intent.
+    grep: str | None = None
+    # A changed file, a folder above one, or a glob.
+    path: str | None = None
+    # The folder that `path` may be relative to, besides each plan's workspace.
+    typed_in: str | None = None
+
+    @property
+    def reads_private(self) -> bool:
+        return bool(self.workspace or self.grep or self.path)
+
+    def matches(self, story: Story) -> bool:
+        plan, asked_ms = story.plan, story.events[0].public.at_ms
+        if (
+            (self.since_ms is not None and asked_ms < self.since_ms)
+            or (self.until_ms is not None and asked_ms >= self.until_ms)
+            or (self.plan and not plan.id.startswith(self.plan))
+            or (self.statuses and shown_status(plan) not in self.statuses)
+            or (
+                self.session
+                and not (plan.intent and plan.intent.session_id.startswith(self.session))
+            )
+        ):
+            return False
+        return self._matches_private(story) if self.reads_private else True
+
+    def _matches_private(self, story: Story) -> bool:
+        plan = story.plan
+        draft = story.private(plan.terms)
+        if draft is None or (self.workspace and draft.workspace != storable(self.workspace)):
+            return False
+        if self.grep and not mentions(story.events, self.grep):
+            return False
+        if not self.path:
+            return True
+        if not (isinstance(plan.end, RunFinished) and plan.end.files_changed):
+            return False
+        outcome = story.private(plan.end)
+        changes, workspace = outcome and outcome.changes, draft.workspace
+        starts = [workspace]
+        if self.typed_in and storable(self.typed_in).startswith(f"{workspace}/"):
+            starts.append(storable(self.typed_in))
+        paths = (posixpath.join(start, storable(self.path)) for start in starts)
+        return bool(
+            changes and any(_touches(changes, posixpath.relpath(p, workspace)) for p in paths)
+        )
+
+
+def mentions(events: Iterable[Event], pattern: str) -> bool:
+    """In the command or the stated intent of any version."""
+    search = searcher(pattern)
+    for event in events:
+        public, private = event.public, event.private
+        if private and isinstance(public, PlanDrafted):
+            if search(decode_private(public, private).command):
+                return True
+        elif private and isinstance(public, IntentStated):
+            why = decode_private(public, private).why
+            if why and search(why):
+                return True
+    return False
+
+
+@lru_cache(32)
+def searcher(pattern: str) -> Callable[[str], object]:
+    """RE2 takes linear time, whatever the pattern."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        search: Callable[[str], object] = re2.compile(storable(pattern), options).search
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace")
+        raise BadInput(
+            f"{pattern[:80]!r} is not a regular expression ({cause}). "
+            "Put a backslash before a literal ( [ * + or ?."
+        ) from error
+    return search
+
+
+def _touches(changes: Changes, wanted: str) -> bool:
+    def is_under(path: str, folder: str) -> bool:
+        return folder == "." or f"{path}/".startswith(f"{folder}/")
+
+    listed = (*changes.created, *changes.modified, *changes.deleted)
+    return any(is_under(path, wanted) or fnmatchcase(path, wanted) for path in listed) or any(
+        # A summed-up folder may hold the file.
+        is_under(folder.path, wanted) or is_under(wanted, folder.path)
+        for folder in changes.folders
+    )
+
+
+def parse_filters(
+    *,
+    since: str | None = None,
+    until: str | None = None,
+    workspace: str | None = None,
+    session: str | None = None,
+    plan: str | None = None,
+    status: str | None = None,
+    grep: str | None = None,
+    path: str | None = None,
+) -> Filters:
+    """From the text that a person typed. `status` may list several, with commas."""
+    now = datetime.now()
+    statuses = tuple((status or "").lower().replace("-", "_").replace(",", " ").split())
+    for name in statuses:
+        if name not in get_args(ShownStatus):
+            raise BadInput(
+                f"{name[:80]!r} is not a status. Use {', '.join(get_args(ShownStatus))}."
+            )
+    if grep:
+        searcher(grep)
+    return Filters(
+        since_ms=moment_ms(since, now) if since else None,
+        until_ms=moment_ms(until, now, end_of_day=True) if until else None,
+        workspace=os.path.realpath(os.path.expanduser(workspace)) if workspace else None,
+        session=session.strip().lower() if session else None,
+        plan=plan.strip().lower() if plan else None,
+        statuses=cast(tuple[ShownStatus, ...], statuses),
+        grep=grep or None,
+        path=path or None,
+    )

@@ -1,0 +1,189 @@
+"""Questions about past and present plans. The index narrows them; the ledger answers them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from ledger.engine import grants
+from ledger.errors import BadInput, NotFound
+from ledger.format.events import GrantCreated, IntentStated
+from ledger.plan.plan_events import Story
+from ledger.store.reader import Reader
+from ledger.text import storable
+from projections.display.amounts import Progress
+from projections.display.status import iso_time
+from projections.query import index
+from projections.query.filters import Filters, mentions
+
+_PAGE_PLANS = 2000
+_FIRST_PAGE_PLANS = 128
+_ID_PREFIX = re.compile("[0-9a-f-]{1,36}")
+# Sorts after every character of an id.
+_AFTER_IDS = "g"
+
+
+class Grant(Struct, frozen=True):
+    created: GrantCreated
+    actor: str
+    # The plan whose approval was remembered.
+    story: Story
+
+    def summary(self) -> dict[str, str]:
+        draft = self.story.private(self.story.plan.terms)
+        return {
+            "grant_id": self.created.stream,
+            "plan_id": self.created.plan_id,
+            "command": draft.command if draft else "(erased)",
+            "cwd": draft.cwd if draft else "(erased)",
+            "actor": self.actor,
+            "channel": self.created.channel,
+            "created_at": iso_time(self.created.at_ms),
+            "expires_at": iso_time(self.created.expires_at_ms),
+        }
+
+
+class History:
+    """Blocks while the index catches up: from an event loop, use it in a thread."""
+
+    def __init__(self, reader: Reader, progress: Progress | None = None) -> None:
+        self.reader = reader
+        self._progress = progress
+
+    def plans(
+        self, filters: Filters, *, newest_first: bool = False, beyond_index: int | None = None
+    ) -> Iterator[Story]:
+        """Lazily, by the index of each plan's first event; `beyond_index` resumes after one."""
+        if filters.plan:
+            names = self._plan_ids(filters.plan, most=None)
+            stories = sorted(map(self.reader.story, names), key=_first_index, reverse=newest_first)
+            sign = -1 if newest_first else 1
+            for story in filter(filters.matches, stories):
+                if beyond_index is None or sign * (_first_index(story) - beyond_index) > 0:
+                    yield story
+            return
+        where, values = _conditions(filters)
+        after, order = ("<", "DESC") if newest_first else (">", "ASC")
+        position = beyond_index if beyond_index is not None else (1 << 62) if newest_first else -1
+        limit = _FIRST_PAGE_PLANS
+        while True:
+            rows = self._query(
+                f"SELECT first_index, id, revised FROM plans WHERE first_index {after} ? "
+                f"{where} ORDER BY first_index {order} LIMIT {limit}",
+                (position, *values),
+            )
+            for first, name, is_revised in rows:
+                # A plan's intent and draft are neighbours: most plans need not be folded whole.
+                pattern = not is_revised and filters.grep
+                if pattern and not mentions(self.reader.events(first, first + 2), pattern):
+                    continue
+                if filters.matches(story := self.reader.story(name)):
+                    yield story
+            if len(rows) < limit:
+                return
+            position, limit = rows[-1][0], _PAGE_PLANS
+
+    def queue(self, now_ms: int) -> list[Story]:
+        """The plans that wait for an answer, oldest first."""
+        pending = self.plans(Filters(statuses=("pending_approval",)))
+        return [story for story in pending if not story.plan.is_overdue(now_ms)]
+
+    def with_deadline(self) -> list[Story]:
+        """The plans that expire unless they are answered or started."""
+        return list(self.plans(Filters(statuses=("pending_approval", "approved"))))
+
+    def overdue(self, now_ms: int) -> list[Story]:
+        """The plans whose expiry nobody has recorded yet."""
+        return [story for story in self.with_deadline() if story.plan.is_overdue(now_ms)]
+
+    def grants(self, now_ms: int) -> list[Grant]:
+        found = []
+        for (name,) in self._query("SELECT id FROM grants WHERE expires_at_ms > ?", (now_ms,)):
+            if standing := grants.standing(self.reader.stream(name)):
+                found.append(Grant(*standing, self.reader.story(standing[0].plan_id)))
+        return sorted(found, key=lambda grant: grant.created.index)
+
+    def activity(self, since_ms: int, workspace: str | None = None) -> list[tuple[int, str, int]]:
+        """For each hour and status: when the hour began, the status, the plans asked for in it."""
+        where, values = _conditions(Filters(workspace=workspace))
+        return self._query(
+            f"SELECT hour * {index.HOUR_MS}, status, sum(plans) FROM activity "
+            f"WHERE hour >= ? AND plans {where} GROUP BY hour, status ORDER BY hour, status",
+            (since_ms // index.HOUR_MS, *values),
+        )
+
+    def find_plan(self, prefix: str) -> Story:
+        """By the beginning of its id, or of the id of one of its approvals."""
+        names = self._plan_ids(prefix, most=2) or list({p for p, _ in self._approvals(prefix)})
+        hint = "`term-mcp ledger replay` lists the plans."
+        return self.reader.story(_only(names, "plan", prefix, hint))
+
+    def find_approval(self, prefix: str) -> tuple[str, str]:
+        """The plan's id and the approval's."""
+        plan_ids = {approval_id: plan_id for plan_id, approval_id in self._approvals(prefix)}
+        hint = (
+            f"`term-mcp approvals` lists those that wait in {self.reader.home.path}; the server "
+            "may have another TERM_MCP_HOME."
+        )
+        if not plan_ids and self._plan_ids(prefix, most=1):
+            hint = f"That is a plan's id, which could cover a version you have not seen. {hint}"
+        approval_id = _only(list(plan_ids), "approval", prefix, hint)
+        return plan_ids[approval_id], approval_id
+
+    def find_grant(self, prefix: str) -> str:
+        rows = self._query("SELECT id FROM grants WHERE id >= ? AND id < ? LIMIT 2", _span(prefix))
+        return _only([row[0] for row in rows], "grant", prefix, "`term-mcp grants` lists them.")
+
+    def _approvals(self, prefix: str) -> list[tuple[str, str]]:
+        statement = "SELECT plan_id, id FROM approvals WHERE id >= ? AND id < ? LIMIT 2"
+        return self._query(statement, _span(prefix))
+
+    def _plan_ids(self, prefix: str, most: int | None) -> list[str]:
+        statement = "SELECT DISTINCT stream FROM events WHERE stream >= ? AND stream < ?"
+        names = []
+        for (stream,) in self.reader.db.execute(statement, _span(prefix)):
+            if isinstance(self.reader.stream(stream.decode(), limit=1)[0].public, IntentStated):
+                names.append(stream.decode())
+            if len(names) == most:
+                break
+        return names
+
+    def _query(self, statement: str, values: tuple[object, ...]) -> list[Any]:
+        return index.query(self.reader, statement, values, self._progress)
+
+
+def _first_index(story: Story) -> int:
+    return story.events[0].public.index
+
+
+def _span(prefix: str) -> tuple[str, str]:
+    prefix = prefix.strip().lower()
+    return (prefix, prefix + _AFTER_IDS) if _ID_PREFIX.fullmatch(prefix) else ("", "")
+
+
+def _only(names: list[str], what: str, prefix: str, hint: str) -> str:
+    if not names:
+        raise NotFound(f"No {what} has an id that begins {prefix[:80]!r}. {hint}")
+    if len(names) > 1:
+        raise BadInput(f"More than one {what} has an id that begins {prefix!r}. Give more of it.")
+    return names[0]
+
+
+def _conditions(filters: Filters) -> tuple[str, list[object]]:
+    tests: list[tuple[str, tuple[object, ...]]] = []
+    if filters.since_ms is not None:
+        tests.append(("at_ms >= ?", (filters.since_ms,)))
+    if filters.until_ms is not None:
+        tests.append(("at_ms < ?", (filters.until_ms,)))
+    if filters.workspace:
+        tests.append(("workspace = ?", (index.workspace_key(storable(filters.workspace)),)))
+    if filters.session and len(filters.session) == 36:
+        tests.append(("session_id = ?", _span(filters.session)[:1]))
+    elif filters.session:
+        tests.append(("session_id >= ? AND session_id < ?", _span(filters.session)))
+    if filters.statuses:
+        tests.append((f"status IN ({', '.join('?' * len(filters.statuses))})", filters.statuses))
+    if filters.path:
+        tests.append(("wrote", ()))
+    return "".join(f" AND {test}" for test, _ in tests), [v for _, values in tests for v in values]

@@ -1,0 +1,90 @@
+"""What another operator's policy would have said of past commands, from recorded facts alone."""
+
+import math
+from functools import lru_cache
+
+from msgspec import Struct
+
+from ledger.config.policy_file import OperatorPolicy
+from ledger.config.settings import PARSERS
+from ledger.format.codec import decode_private
+from ledger.format.events import PlanDrafted, PolicyDecided, SettingsRecorded
+from ledger.format.vocabulary import Verdict
+from ledger.plan.plan_events import Story
+from ledger.policy.verdict import rejudge
+from projections.query.replay import Replay
+
+_ENGINES_REMEMBERED = 256
+
+
+class Difference(Struct, frozen=True):
+    version: int
+    # The index of the recorded decision.
+    index: int
+    command: str
+    was: Verdict
+    would_be: Verdict
+
+
+class Counts(Struct):
+    """Of commands: each version of a plan is one."""
+
+    judged: int = 0
+    differing: int = 0
+    # Erased or withheld, so that the facts are gone.
+    unjudged: int = 0
+
+
+class Hindsight:
+    """Each version of a plan is judged in the mode and under the settings of its own day."""
+
+    def __init__(self, replay: Replay, policy: OperatorPolicy) -> None:
+        self.counts = Counts()
+        self._replay, self._policy = replay, policy
+        self._settings = lru_cache(_ENGINES_REMEMBERED)(self._recorded_settings)
+
+    def differences(self, story: Story) -> list[Difference]:
+        found, terms = [], None
+        for event in story.events:
+            public = event.public
+            if isinstance(public, PlanDrafted):
+                terms = public
+            elif isinstance(public, PolicyDecided) and (other := self._judge(story, terms, public)):
+                found.append(other)
+        self.counts.differing += len(found)
+        return found
+
+    def _judge(
+        self, story: Story, terms: PlanDrafted | None, decision: PolicyDecided
+    ) -> Difference | None:
+        draft, ruling = story.private(terms), story.private(decision)
+        if not (terms and draft and ruling and (settings := self._settings(decision.engine))):
+            self.counts.unjudged += 1
+            return None
+        self.counts.judged += 1
+        verdict = rejudge(
+            ruling.stages,
+            mode=terms.mode,
+            allow_network=terms.allow_network,
+            sandbox_level=terms.sandbox,
+            operator_policy=self._policy,
+            workspace=draft.workspace,
+            sandbox_choice=settings[0],
+            timeout_ms=draft.timeout_ms,
+            default_timeout_ms=settings[1],
+        )
+        if verdict == decision.verdict:
+            return None
+        return Difference(terms.version, decision.index, draft.command, decision.verdict, verdict)
+
+    def _recorded_settings(self, engine: str) -> tuple[str, int] | None:
+        """The choice of sandbox and the default timeout."""
+        for event in self._replay.stream(engine, self._replay.report.sound):
+            if isinstance(event.public, SettingsRecorded) and event.private is not None:
+                settings = decode_private(event.public, event.private).settings
+                try:
+                    seconds = PARSERS["COMMAND_TIMEOUT"](settings["COMMAND_TIMEOUT"])
+                    return settings["SANDBOX"], math.ceil(seconds * 1000)
+                except (KeyError, ValueError):
+                    return None
+        return None

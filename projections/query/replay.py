@@ -1,0 +1,127 @@
+"""Refolding history: the plans of a verified ledger, in the order in which they were asked for.
+
+The whole ledger is verified before the first plan is given out, because a rewritten event shows
+only at the checkpoint, far after it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ledger.errors import BadInput, LedgerDamaged
+from ledger.format.codec import Event, decode_public
+from ledger.format.events import IntentStated
+from ledger.plan.lifecycle import CLOSED, Plan, evolve
+from ledger.plan.plan_events import Story
+from projections.display.amounts import Progress
+from projections.query.filters import Filters
+from projections.query.tally import Tally
+from projections.verification.source import Source
+from projections.verification.sqlite import open_source
+from projections.verification.verifier import Report, unreadable, verify
+
+# How many plans may wait behind an open one before the rest of that one is looked up.
+_WINDOW_PLANS = 64
+_PROGRESS_EVENTS = 16_384
+
+
+class Replay:
+    """A source and the report of its verification."""
+
+    def __init__(self, source: Source | None, report: Report) -> None:
+        self._source = source
+        self.report = report
+
+    @classmethod
+    def of(cls, source: Source, progress: Progress | None = None) -> "Replay":
+        return cls(source, verify(source, progress=progress))
+
+    def stories(
+        self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
+    ) -> Iterator[Story]:
+        """The plans as they stood after event `at`. Raises at once if the ledger is damaged."""
+        self.report.require_ok()
+        return self.sound_stories(filters, at=at, progress=progress)
+
+    def sound_stories(
+        self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
+    ) -> Iterator[Story]:
+        """As `stories`, but as far as any damage. To be shown with the report, never signed."""
+        stories = self._fold(self.end(at), progress)
+        return stories if filters == Filters() else filter(filters.matches, stories)
+
+    def tally(
+        self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
+    ) -> Tally:
+        """The sum of `sound_stories`. Verification has that of the whole ledger already."""
+        report = self.report
+        if report.tally and filters == Filters() and at is None and not report.unknown:
+            return report.tally
+        tally = Tally()
+        for story in self.sound_stories(filters, at=at, progress=progress):
+            tally.count(story.plan)
+        return tally
+
+    def end(self, at: int | None) -> int:
+        """The number of events that a replay up to event `at` folds."""
+        report = self.report
+        if at is not None and report.ok and at >= report.events:
+            raise BadInput(
+                f"There is no event {at}: the ledger has {report.events}, numbered from 0."
+            )
+        return report.sound if at is None else min(at + 1, report.sound)
+
+    def stream(self, name: str, end: int) -> list[Event]:
+        """The events of any stream below `end`, which is at most `report.sound`."""
+        rows = list(self._source.stream_rows(name, end)) if self._source else []
+        return [Event(decode_public(row[3]), row[4]) for row in reversed(rows)]
+
+    def _fold(self, end: int, progress: Progress | None) -> Iterator[Story]:
+        """Folds each plan in passing. A window of them waits, so that they leave in order."""
+        window: dict[str, tuple[Plan, list[Event]]] = {}
+        for index, _, _, data, private in self._source.rows(0, end) if self._source and end else ():
+            public = decode_public(data)
+            name = public.stream
+            if progress and not index % _PROGRESS_EVENTS:
+                progress(index, end)
+            if name in window:
+                plan, events = window[name]
+            elif public.seq == 0 and type(public) is IntentStated:
+                plan, events = Plan(name), []
+            else:
+                continue
+            events.append(Event(public, private))
+            plan = evolve(plan, public)
+            window[name] = plan, events
+            if plan.status not in CLOSED and len(window) <= _WINDOW_PLANS:
+                continue
+            while window:
+                oldest, _ = next(iter(window.values()))
+                if oldest.status not in CLOSED and len(window) <= _WINDOW_PLANS:
+                    break
+                yield self._whole(*window.pop(oldest.id), end)
+        for plan, events in window.values():
+            yield self._whole(plan, events, end)
+
+    def _whole(self, plan: Plan, events: list[Event], end: int) -> Story:
+        """With whatever came after the events that were seen."""
+        report = self.report
+        may_be_erased = (report.tally is None or report.tally.erased) and (
+            events[0].private is None or not (self._source and self._source.original)
+        )
+        if plan.status in CLOSED and not may_be_erased and not report.unknown:
+            return Story(plan, tuple(events))
+        return Story(plan, tuple(events)).then(self.stream(plan.id, end)[len(events) :])
+
+
+@contextmanager
+def open_replay(home: Path, progress: Progress | None = None) -> Iterator[Replay]:
+    """Verify the ledger in `home`, and hold that snapshot of it. Damage is in the report."""
+    with ExitStack() as stack:
+        try:
+            source = stack.enter_context(open_source(home))
+        except LedgerDamaged as damage:
+            replay = Replay(None, unreadable(damage))
+        else:
+            replay = Replay.of(source, progress)
+        yield replay

@@ -1,0 +1,77 @@
+"""What every route of the console is given: the server's parts, and who is asking."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import StreamingResponse
+
+from ledger.engine.engine import Engine
+from ledger.engine.services import Toolkit
+from ledger.engine.sessions import Session
+from ledger.errors import BadInput
+from ledger.plan.actions import Caller
+from ledger.plan.plan_events import Story
+from projections.query.history import History
+from transport.console.change_feed import Pulse
+from transport.console.threads import from_history
+from transport.console.verifier import Verifier
+from transport.http.access import Role
+
+T = TypeVar("T")
+PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+class Visit(Struct, frozen=True):
+    engine: Engine
+    toolkit: Toolkit
+    pulse: Pulse
+    verifier: Verifier
+    request: Request
+    role: Role
+    # Each role has one for as long as the server runs.
+    session: Session
+
+    @property
+    def caller(self) -> Caller:
+        return Caller("console", f"{self.role} token at {self.request.state.address}")
+
+    @property
+    def workspace(self) -> str | None:
+        """The only one that this visitor may see, or None for all of them."""
+        return None if self.role == "operator" else str(self.engine.settings.workspace_root)
+
+    @property
+    def id(self) -> str:
+        return str(self.request.path_params["id"])
+
+    def query(self, name: str) -> str | None:
+        return self.request.query_params.get(name) or None
+
+    def body(self, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.request.state.body, type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise BadInput(f"The request's body is not the JSON expected: {error}.") from error
+
+    async def story(self) -> Story:
+        """The plan that the path names."""
+        if self.role == "operator":
+            return self.toolkit.reader.story(self.id)
+        return await self.engine.story(self.id)
+
+    async def history(self, ask: Callable[[History], T]) -> T:
+        return await from_history(self.engine.settings.term_mcp_home, ask)
+
+
+def json_lines(values: AsyncGenerator[object, None]) -> StreamingResponse:
+    async def lines() -> AsyncIterator[bytes]:
+        async with aclosing(values):
+            async for value in values:
+                yield msgspec.json.encode(value) + b"\n"
+
+    headers = {**PRIVATE_HEADERS, "x-accel-buffering": "no"}
+    return StreamingResponse(lines(), media_type="application/x-ndjson", headers=headers)

@@ -1,0 +1,1 @@
+"""Connects agent hosts to term-mcp."""

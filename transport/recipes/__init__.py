@@ -1,0 +1,1 @@
+"""Read-only checklists that run by name."""
