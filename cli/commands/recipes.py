@@ -7,7 +7,7 @@ import typer
 from cli import context
 from cli.terminal.output import JsonFlag, print_json, say
 from ledger.text import storable, visible, without_terminal_escapes
-from transport.recipes.schema import Fault, Step, locate, read_recipe, shipped_paths
+from transport.recipes.schema import Fault, RecipeStep, locate, read_recipe, shipped_paths
 
 if TYPE_CHECKING:
     from projections.receipts.receipt import Receipt
@@ -100,7 +100,7 @@ def _fault_lines(file: str, faults: list[Fault]) -> str:
     return "\n".join(visible(": ".join(part)) for part in parts)
 
 
-def _print_step(step: Step, receipt: "Receipt") -> None:
+def _print_step(step: RecipeStep, receipt: "Receipt") -> None:
     def plain(text: str) -> str:
         text = without_terminal_escapes(text).replace("\r\n", "\n")
         return visible(text, keep="\n\t").rstrip("\n")

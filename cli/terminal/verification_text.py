@@ -19,7 +19,7 @@ from projections.verification.verifier import Report
 
 if TYPE_CHECKING:
     from ledger.config.policy_file import OperatorPolicy
-    from projections.query.policy_replay import Difference, Hindsight
+    from projections.query.policy_replay import Difference, PolicyReplay
 
 _VERDICTS = {"run": "run unasked", "ask": "need approval", "block": "be blocked"}
 _RECORDED = {"run": "was cleared to run", "ask": "needed approval", "block": "was blocked"}
@@ -51,9 +51,9 @@ def print_replay(
     """The plans, then a summary. Exits with 1 if the ledger is damaged."""
     report, hindsight = replay.report, None
     if policy:
-        from projections.query.policy_replay import Hindsight
+        from projections.query.policy_replay import PolicyReplay
 
-        hindsight = Hindsight(replay, policy)
+        hindsight = PolicyReplay(replay, policy)
     tally = print_plans(replay, filters, at=at, hindsight=hindsight, quiet=quiet, as_json=as_json)
     if as_json and quiet:
         judged = hindsight and hindsight.counts
@@ -81,7 +81,7 @@ def print_plans(
     at: int | None,
     quiet: bool,
     as_json: bool,
-    hindsight: "Hindsight | None" = None,
+    hindsight: "PolicyReplay | None" = None,
     labels: dict[str, object] | None = None,
 ) -> Tally:
     """`quiet` only counts them. `labels` are added to each plan's JSON."""
@@ -109,7 +109,7 @@ def _difference(difference: "Difference", versions: int) -> str:
     return f"{subject} would {would} under that policy; it {was}."
 
 
-def _replay_facts(tally: Tally, hindsight: "Hindsight | None", at: int | None) -> Iterator[Fact]:
+def _replay_facts(tally: Tally, hindsight: "PolicyReplay | None", at: int | None) -> Iterator[Fact]:
     if at is not None:
         yield "As of", f"event {at}"
     if hindsight:

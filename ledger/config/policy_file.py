@@ -13,15 +13,15 @@ from ledger.errors import BadInput
 from ledger.files import read_user_text
 
 MAX_POLICY_BYTES = 1 << 20
-Action = Literal["allow", "ask", "deny"]
-_ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
+RuleAction = Literal["allow", "ask", "deny"]
+_ACTIONS: tuple[RuleAction, ...] = ("allow", "ask", "deny")
 _TOP_KEYS = ("readable", "secret_files", "pass_variables", "rule")
 _RULE_KEYS = ("action", "program", "subcommand", "flags", "reason", "match", "no_match")
 
 
 class OperatorRule(Struct, frozen=True, kw_only=True):
     id: str
-    action: Action
+    action: RuleAction
     program: str
     subcommand: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()

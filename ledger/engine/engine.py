@@ -24,10 +24,10 @@ from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.format.output import Output
 from ledger.ids import new_id
 from ledger.plan.actions import (
+    Action,
     Approve,
     Caller,
     Cancel,
-    Command,
     Deny,
     Expire,
     Propose,
@@ -38,8 +38,8 @@ from ledger.store.transaction import Transaction
 
 if TYPE_CHECKING:
     from ledger.engine.run import Listener
-    from ledger.engine.services import Toolkit
-    from ledger.engine.supervisor import Runs
+    from ledger.engine.services import Services
+    from ledger.engine.supervisor import Supervisor
 
 MAX_ACTOR_CHARACTERS = 200
 _REMEMBERED_SESSIONS = 1024
@@ -66,7 +66,7 @@ class Engine:
         self._workspace = str(settings.workspace_root)
         self._clock = clock
         self._on_settled = on_settled
-        self._runs: Runs | None = None
+        self._runs: Supervisor | None = None
         self._opening = asyncio.Lock()
         self._closing = False
         self._chores: set[asyncio.Task[Any]] = set()
@@ -78,7 +78,7 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def toolkit(self) -> "Toolkit":
+    async def toolkit(self) -> "Services":
         return (await self._open()).toolkit
 
     async def submit(
@@ -160,7 +160,7 @@ class Engine:
         finally:
             watcher.release(watch)
 
-    async def act(self, plan_id: str, command: Command) -> Story:
+    async def act(self, plan_id: str, command: Action) -> Story:
         """Deny, cancel, pause, resume and the like, on any plan in the ledger."""
         toolkit = await self.toolkit()
         if isinstance(command, Deny | Cancel):
@@ -237,7 +237,7 @@ class Engine:
             if self._on_settled:
                 await asyncio.to_thread(self._on_settled)
 
-    async def _open(self) -> "Runs":
+    async def _open(self) -> "Supervisor":
         if self._runs:
             return self._runs
         async with self._opening:
@@ -246,11 +246,11 @@ class Engine:
             if self._runs is None:
                 # A host waits for the tool list at every launch, and may never call a tool.
                 from ledger.engine.services import open_toolkit
-                from ledger.engine.supervisor import Runs
+                from ledger.engine.supervisor import Supervisor
 
                 toolkit = await open_toolkit(self.settings, self._operator_policy, self._clock)
                 toolkit.store.on_signed = self._after_checkpoint
-                self._runs = Runs(toolkit, self.settings)
+                self._runs = Supervisor(toolkit, self.settings)
             return self._runs
 
     def _after_checkpoint(self) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ledger.engine.proposal import redacted
-from ledger.engine.services import Toolkit
+from ledger.engine.services import Services
 from ledger.errors import Problem
 from ledger.execution.interpreter import Execution, interpret
 from ledger.format.bodies import Outcome
@@ -19,7 +19,7 @@ from ledger.format.output import Changes, Output
 from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
-from ledger.policy.policy import Judgement
+from ledger.policy.policy import CheckedScript
 from ledger.sandbox import file_changes
 from ledger.sandbox.capture import Capture
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
@@ -32,7 +32,7 @@ _STDERR_BYTES_TO_EXPLAIN = 8192
 
 class Run:
     def __init__(
-        self, toolkit: Toolkit, judgement: Judgement, stdin: str, max_output_bytes: int
+        self, toolkit: Services, judgement: CheckedScript, stdin: str, max_output_bytes: int
     ) -> None:
         self.listener: Listener | None = None
         self._toolkit = toolkit

@@ -14,14 +14,14 @@ from ledger.format.events import SettingsRecorded
 from ledger.policy.policy import Policy
 from ledger.redaction.redactor import Redactor
 from ledger.sandbox.sandbox import Sandbox
-from ledger.store.async_writer import Store
+from ledger.store.async_writer import AsyncWriter
 from ledger.store.reader import Reader
 from ledger.store.watch import Watcher
 from ledger.version import VERSION
 
 
-class Toolkit(Struct, frozen=True):
-    store: Store
+class Services(Struct, frozen=True):
+    store: AsyncWriter
     reader: Reader
     watcher: Watcher
     boundary: Boundary
@@ -33,10 +33,10 @@ class Toolkit(Struct, frozen=True):
 
 async def open_toolkit(
     settings: Settings, operator_policy: OperatorPolicy, clock: Callable[[], int]
-) -> Toolkit:
+) -> Services:
     """Open everything or nothing, and record the settings in force."""
     async with AsyncExitStack() as resources:
-        store = await Store.open(settings.term_mcp_home, clock)
+        store = await AsyncWriter.open(settings.term_mcp_home, clock)
         resources.push_async_callback(store.close)
         home = store.writer.home
         reader = Reader.open(home.path)
@@ -58,4 +58,4 @@ async def open_toolkit(
         entry = (recorded, map_text(in_force, redactor.text))
         await store.transact(lambda transaction: transaction.append(store.writer.id, 0, [entry]))
         parts = (store, reader, watcher, boundary, sandbox, policy, redactor)
-        return Toolkit(*parts, resources.pop_all())
+        return Services(*parts, resources.pop_all())

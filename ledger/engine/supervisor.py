@@ -16,7 +16,7 @@ from ledger.engine import grants
 from ledger.engine.proposal import proposal, redacted_folder, ruling_for
 from ledger.engine.request import Request
 from ledger.engine.run import Listener, Run, record_finish
-from ledger.engine.services import Toolkit
+from ledger.engine.services import Services
 from ledger.errors import LedgerUnavailable, Problem, Refusal
 from ledger.format.codec import map_text
 from ledger.format.events import RunStarted
@@ -24,7 +24,7 @@ from ledger.format.output import Output
 from ledger.plan.actions import Caller, Finish, Propose, Start
 from ledger.plan.lifecycle import STARTABLE, Plan
 from ledger.plan.plan_events import Story
-from ledger.policy.policy import Judgement
+from ledger.policy.policy import CheckedScript
 from ledger.store.transaction import Transaction
 from ledger.store.writer import Work
 from ledger.text import storable
@@ -39,13 +39,13 @@ log = logging.getLogger(__name__)
 
 class Prepared(Struct, frozen=True):
     request: Request
-    judgement: Judgement
+    judgement: CheckedScript
     max_output_bytes: int
     is_redacted: bool
 
 
-class Runs:
-    def __init__(self, toolkit: Toolkit, settings: Settings) -> None:
+class Supervisor:
+    def __init__(self, toolkit: Services, settings: Settings) -> None:
         self.toolkit = toolkit
         self._settings = settings
         self._id = toolkit.store.writer.id
@@ -148,7 +148,7 @@ class Runs:
             return not self.owns(start.stream)
         return not self.toolkit.reader.home.is_alive(start.engine)
 
-    def _judge(self, request: Request) -> Judgement:
+    def _judge(self, request: Request) -> CheckedScript:
         self.toolkit.redactor.refresh()
         return self.toolkit.policy.judge(
             request.command,

@@ -10,15 +10,15 @@ from functools import partial
 from msgspec import Struct, structs
 
 from ledger.execution.matches_plan import is_cleared
-from ledger.execution.pipelines import TIMED_OUT, Starter, Stopped, Wrapping, wrappings
+from ledger.execution.pipelines import TIMED_OUT, PipelineRunner, Stopped, Wrapping, wrappings
 from ledger.execution.streams import Streams
 from ledger.format.bodies import StageEnd
 from ledger.policy import builtins, globs
-from ledger.policy.classify import Call, Finding, Lookup, child_shell, refused
+from ledger.policy.classify import ClassifiedStage, Lookup, ResolvedCommand, child_shell, refused
 from ledger.policy.decision import Decision
 from ledger.policy.paths import resolve
 from ledger.policy.planner import check_depth
-from ledger.policy.policy import Judgement
+from ledger.policy.policy import CheckedScript
 from ledger.policy.programs.find import Action, Find
 from ledger.policy.programs.rule import Argv
 from ledger.policy.programs.xargs import UnmatchedQuote, Xargs, batches
@@ -54,7 +54,7 @@ class _Context(Struct, frozen=True):
     streams: Streams = Streams()
     around: tuple[Wrapping, ...] = ()
     # Inside xargs, find or `sh -c`: what the plan found in that command, and how deep we are.
-    cleared: Sequence[Finding] = ()
+    cleared: Sequence[ClassifiedStage] = ()
     inlined: int = 0
     # Where a failure is being tested for, `set -e` does not apply.
     tested: bool = False
@@ -74,18 +74,18 @@ class _Break(Exception):
 
 
 class _Stricter(Exception):
-    def __init__(self, findings: list[Finding]) -> None:
+    def __init__(self, findings: list[ClassifiedStage]) -> None:
         self.findings = findings
 
 
 _OUTERMOST = _Context()
 
 
-async def interpret(judgement: Judgement, runner: Runner) -> Execution:
+async def interpret(judgement: CheckedScript, runner: Runner) -> Execution:
     decision = judgement.decision
     if decision.verdict == "block":
         return Execution(REFUSED, (), decision)
-    starter = Starter(judgement, runner)
+    starter = PipelineRunner(judgement, runner)
     shell = Shell(decision.cwd, judgement.environment)
     try:
         exit_code = await _Interpreter(judgement, starter).subshell(judgement.script, shell)
@@ -112,7 +112,7 @@ async def interpret(judgement: Judgement, runner: Runner) -> Execution:
 
 
 class _Interpreter:
-    def __init__(self, judgement: Judgement, starter: Starter) -> None:
+    def __init__(self, judgement: CheckedScript, starter: PipelineRunner) -> None:
         self._judgement = judgement
         self._examiner = judgement.policy.examiner
         self._starter = starter
@@ -153,7 +153,7 @@ class _Interpreter:
         statuses: list[int] = []
         source, outer = context.streams.source, context.streams
         while (start := len(statuses)) < len(commands):
-            programs: list[Call] = []
+            programs: list[ResolvedCommand] = []
             for call in calls[start:]:
                 if not (call and call.program and call.ours is None):
                     break
@@ -180,7 +180,7 @@ class _Interpreter:
         return statuses[-1]
 
     async def _command(
-        self, command: Command, shell: Shell, context: _Context, call: Call | None = None
+        self, command: Command, shell: Shell, context: _Context, call: ResolvedCommand | None = None
     ) -> int:
         if any(w.deadline and w.deadline <= time.monotonic() for w in context.around):
             shell.status = TIMED_OUT
@@ -189,7 +189,7 @@ class _Interpreter:
         if isinstance(command, Simple):
             call = call or await self._examine(command, shell, context)
             return await self._call(call, shell, context, self._cleared(command, context))
-        found: list[Finding] = []
+        found: list[ClassifiedStage] = []
         redirects = self._examiner.redirects(command.redirections, shell, self._glob(shell), found)
         self._check(found, shell.cwd, self._cleared(command, context))
         if not await self._starter.open(redirects, shell.cwd, context.streams):
@@ -221,7 +221,7 @@ class _Interpreter:
         shell.work.renew()
         self._examiner.paths.look_again()
 
-    async def _examine(self, simple: Simple, shell: Shell, context: _Context) -> Call:
+    async def _examine(self, simple: Simple, shell: Shell, context: _Context) -> ResolvedCommand:
         self._starter.check_running()
         examine = self._examiner.simple
         literal = [word for word in simple.words if isinstance(word, str)]
@@ -239,10 +239,12 @@ class _Interpreter:
             await self._starter.write(context.streams.err, trace, shell.cwd)
         return call
 
-    def _cleared(self, command: Command, context: _Context) -> Sequence[Finding]:
+    def _cleared(self, command: Command, context: _Context) -> Sequence[ClassifiedStage]:
         return context.cleared if context.inlined else self._judgement.cleared.get(id(command), ())
 
-    def _check(self, findings: list[Finding], cwd: str, cleared: Sequence[Finding]) -> None:
+    def _check(
+        self, findings: list[ClassifiedStage], cwd: str, cleared: Sequence[ClassifiedStage]
+    ) -> None:
         for finding in findings:
             if not is_cleared(finding, cwd, cleared, self._judgement.policy.terms):
                 raise _Stricter([finding])
@@ -260,7 +262,11 @@ class _Interpreter:
         self._starter.check_running()
 
     async def _call(
-        self, call: Call, shell: Shell, context: _Context, cleared: Sequence[Finding]
+        self,
+        call: ResolvedCommand,
+        shell: Shell,
+        context: _Context,
+        cleared: Sequence[ClassifiedStage],
     ) -> int:
         starter, cwd = self._starter, shell.cwd
         if call.program and call.ours is None:
@@ -305,7 +311,9 @@ class _Interpreter:
             raise _Exit
         return 0
 
-    async def _look_up(self, lookup: Lookup, call: Call, shell: Shell, streams: Streams) -> int:
+    async def _look_up(
+        self, lookup: Lookup, call: ResolvedCommand, shell: Shell, streams: Streams
+    ) -> int:
         found = []
         for name in lookup.names:
             path = self._examiner.search(name, call, shell)
@@ -323,7 +331,9 @@ class _Interpreter:
         script = [Pipeline([Simple([], list(argv), [])])]
         return await self.subshell(script, shell.copy(), context)
 
-    async def _xargs(self, xargs: Xargs, call: Call, shell: Shell, context: _Context) -> int:
+    async def _xargs(
+        self, xargs: Xargs, call: ResolvedCommand, shell: Shell, context: _Context
+    ) -> int:
         text = os.fsdecode(await self._starter.read_input(shell.cwd, context.streams))
         context = structs.replace(context, streams=context.streams.without_input())
         say = partial(self._starter.write, context.streams.err, cwd=shell.cwd)
@@ -343,7 +353,9 @@ class _Interpreter:
             return 1
         return result
 
-    async def _find(self, find: Find, call: Call, shell: Shell, context: _Context) -> int:
+    async def _find(
+        self, find: Find, call: ResolvedCommand, shell: Shell, context: _Context
+    ) -> int:
         held = bytearray()
         listing = structs.replace(call, argv=find.listing, redirects=(), prefixes=())
         streams = Streams("/dev/null", held, context.streams.err)

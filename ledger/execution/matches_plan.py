@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from ledger.policy.classify import Finding
-from ledger.policy.verdict import Terms
+from ledger.policy.classify import ClassifiedStage
+from ledger.policy.verdict import VerdictRules
 
 # A planned word is open from its first glob character or `{}` to its last.
 _OPENER = re.compile(r"[*?\[]|\{\}")
 
 
-def is_cleared(finding: Finding, cwd: str, planned: Sequence[Finding], terms: Terms) -> bool:
+def is_cleared(
+    finding: ClassifiedStage, cwd: str, planned: Sequence[ClassifiedStage], terms: VerdictRules
+) -> bool:
     """What runs unasked may vary within its class; what needs approval must be as it was shown."""
     stage = finding.stage
     verdict = terms.decide(stage.kind, stage.argv)[0]

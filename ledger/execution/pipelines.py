@@ -11,9 +11,9 @@ from msgspec import Struct
 from ledger.execution import git_guard
 from ledger.execution.streams import Sink, Streams
 from ledger.format.bodies import StageEnd
-from ledger.policy.classify import Call, Prefix
+from ledger.policy.classify import Prefix, ResolvedCommand
 from ledger.policy.paths import resolve
-from ledger.policy.policy import Judgement
+from ledger.policy.policy import CheckedScript
 from ledger.policy.programs.rule import Argv, GitCall
 from ledger.sandbox.spawn import Redirect, Runner, Spawn
 from ledger.shell.ast import Refused, too_large
@@ -44,8 +44,8 @@ def wrappings(prefixes: Sequence[Prefix]) -> tuple[Wrapping, ...]:
     )
 
 
-class Starter:
-    def __init__(self, judgement: Judgement, runner: Runner) -> None:
+class PipelineRunner:
+    def __init__(self, judgement: CheckedScript, runner: Runner) -> None:
         self.ends: list[StageEnd] = []
         self.last_exit_code = 0
         self._recorded_characters = 0
@@ -60,7 +60,11 @@ class Starter:
             raise Stopped
 
     async def pipeline(
-        self, calls: Sequence[Call], cwd: str, streams: Streams, around: tuple[Wrapping, ...]
+        self,
+        calls: Sequence[ResolvedCommand],
+        cwd: str,
+        streams: Streams,
+        around: tuple[Wrapping, ...],
     ) -> tuple[int, ...]:
         try:
             spawns = []
@@ -123,7 +127,11 @@ class Starter:
         return end.exit_codes
 
     async def _spawn(
-        self, call: Call, cwd: str, inherited: list[Redirect], around: tuple[Wrapping, ...]
+        self,
+        call: ResolvedCommand,
+        cwd: str,
+        inherited: list[Redirect],
+        around: tuple[Wrapping, ...],
     ) -> Spawn:
         for root in call.follows:
             real = resolve(cwd, root)
@@ -144,7 +152,7 @@ class Starter:
         redirects = (*inherited, *call.redirects)
         return Spawn(program=program, argv=argv, cwd=cwd, variables=variables, redirects=redirects)
 
-    def _path_variables(self, call: Call) -> tuple[tuple[str, str], ...]:
+    def _path_variables(self, call: ResolvedCommand) -> tuple[tuple[str, str], ...]:
         """`which` answers for project code. Other reads may start helpers, so not the project's."""
         name = os.path.basename(call.program)
         as_project_code = not call.is_read or name in ("env", "printenv")
@@ -155,7 +163,9 @@ class Starter:
             return ()
         return (("PATH", self._examiner.environment.read["PATH"]),)
 
-    async def _guard_git(self, call: Call, cwd: str) -> tuple[Argv, tuple[tuple[str, str], ...]]:
+    async def _guard_git(
+        self, call: ResolvedCommand, cwd: str
+    ) -> tuple[Argv, tuple[tuple[str, str], ...]]:
         git = call.git
         assert git
         folder = resolve(cwd, git.folder)
@@ -170,7 +180,7 @@ class Starter:
                 variables += (("GIT_INDEX_FILE", copy),)
         return argv, variables
 
-    async def _probe_git(self, call: Call, git: GitCall, cwd: str) -> bytes:
+    async def _probe_git(self, call: ResolvedCommand, git: GitCall, cwd: str) -> bytes:
         """The probe doubles the cost of a git read, so the usual answer is kept."""
         usual = self._examiner.usual_git_probes
         is_usual = (

@@ -93,7 +93,7 @@ class Erase(Struct, frozen=True):
     indexes: tuple[int, ...]
 
 
-Command = (
+Action = (
     Propose
     | Approve
     | Deny

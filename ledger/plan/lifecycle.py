@@ -210,7 +210,7 @@ def violation(plan: Plan, event: Public[Any]) -> str | None:
     return f"{type_name(event)} cannot follow the status {plan.status}"
 
 
-def decide(plan: Plan, command: c.Command, now_ms: int) -> list[Entry]:
+def decide(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
     """The events that `command` causes. Raises Refusal where it can cause none."""
     if plan.has_unknown:
         raise Refusal(
@@ -227,7 +227,7 @@ def decide(plan: Plan, command: c.Command, now_ms: int) -> list[Entry]:
     return entries
 
 
-def _entries(plan: Plan, command: c.Command, now_ms: int) -> list[Entry]:
+def _entries(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
     match command:
         case c.Propose():
             return _proposal(plan, command, now_ms)
@@ -340,7 +340,7 @@ _VERBS = {
 }
 
 
-def _refusal(plan: Plan, command: c.Command, fault: str, *, in_order: bool) -> Refusal:
+def _refusal(plan: Plan, command: c.Action, fault: str, *, in_order: bool) -> Refusal:
     verb = _VERBS.get(type(command), "closed")
     if in_order:
         return Refusal("not_allowed", f"Plan {plan.id} was not {verb}: {fault}.")

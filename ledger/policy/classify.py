@@ -19,7 +19,7 @@ from ledger.policy.programs.archives import ARCHIVES
 from ledger.policy.programs.find import Find, read_find
 from ledger.policy.programs.git import read_git
 from ledger.policy.programs.reads import ABOUT_ITSELF, READS, SELF_DESCRIBING
-from ledger.policy.programs.rule import Argv, GitCall, Reading, guesses, project_code
+from ledger.policy.programs.rule import Argv, Effects, GitCall, guesses, project_code
 from ledger.policy.programs.writes import CHANGES, check_not_wiping, launched, needs_network
 from ledger.policy.programs.xargs import Xargs, read_xargs
 from ledger.policy.wrappers import (
@@ -32,7 +32,7 @@ from ledger.policy.wrappers import (
 )
 from ledger.sandbox.spawn import Redirect
 from ledger.shell.ast import Redirection, Refused, Simple, quoted, too_large, unsupported
-from ledger.shell.budget import COMMAND_STEPS, LOOKUP_STEPS, PATH_STEPS, Work
+from ledger.shell.budget import COMMAND_STEPS, LOOKUP_STEPS, PATH_STEPS, Budget
 from ledger.shell.state import Globber, Shell
 
 MAX_WRAPPERS = 16
@@ -44,7 +44,7 @@ _INSTALLED_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin", "/opt/homebrew/bin")
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
-class Finding(Struct):
+class ClassifiedStage(Struct):
     stage: Stage
     # Why it is more than a read.
     why: str = ""
@@ -67,10 +67,10 @@ class Prefix(Struct, frozen=True):
     seconds: float | None
 
 
-class Call(Struct):
+class ResolvedCommand(Struct):
     argv: Argv
     # The first is the command's own; wrappers, variables and redirections follow.
-    findings: list[Finding]
+    findings: list[ClassifiedStage]
     variables: dict[str, str]
     prefixes: tuple[Prefix, ...] = ()
     redirects: Sequence[Redirect] = ()
@@ -87,7 +87,7 @@ class Call(Struct):
         return not self.argv or self.argv[0] in builtins.BUILTINS
 
 
-class Examiner:
+class Classifier:
     def __init__(self, boundary: Boundary, environment: Environment) -> None:
         self.environment = environment
         self._read_folders = environment.read["PATH"].split(":")
@@ -97,7 +97,9 @@ class Examiner:
         # By program: what `git_guard.PROBE` prints where the repository adds nothing.
         self.usual_git_probes: dict[str, bytes] = {}
 
-    def simple(self, simple: Simple, shell: Shell, glob: Globber, *, expanded: bool) -> Call:
+    def simple(
+        self, simple: Simple, shell: Shell, glob: Globber, *, expanded: bool
+    ) -> ResolvedCommand:
         argv: Argv
         if simple.words[:1] == ["export"]:
             argv = tuple(map(shell.text, simple.words))
@@ -110,14 +112,14 @@ class Examiner:
                 builtins.assign(assigned, name, assigned.text(word))
             if argv:
                 assigned.exported |= {name for name, _ in simple.assignments}
-        call = self.call(argv, assigned, expanded=expanded) if argv else Call((), [], {})
+        call = self.call(argv, assigned, expanded=expanded) if argv else ResolvedCommand((), [], {})
         if simple.redirections:
             call.redirects = self.redirects(simple.redirections, shell, glob, call.findings)
         return call
 
-    def call(self, argv: Argv, shell: Shell, *, expanded: bool) -> Call:
+    def call(self, argv: Argv, shell: Shell, *, expanded: bool) -> ResolvedCommand:
         """`expanded` says that some arguments came from a glob, find or xargs."""
-        call = Call(
+        call = ResolvedCommand(
             argv, [], shell.passed_on() if shell.variables else {}, virtualenv=shell.virtualenv
         )
         while (name := self._system_name(call.argv[0])) in WRAPPERS:
@@ -143,7 +145,11 @@ class Examiner:
         return call
 
     def redirects(
-        self, written: list[Redirection], shell: Shell, glob: Globber, findings: list[Finding]
+        self,
+        written: list[Redirection],
+        shell: Shell,
+        glob: Globber,
+        findings: list[ClassifiedStage],
     ) -> list[Redirect]:
         redirects = []
         for redirection in written:
@@ -151,7 +157,9 @@ class Examiner:
             if action == "data":
                 text = shell.text(redirection.target)
                 redirects.append(Redirect(fd, action, os.fsencode(text)))
-                findings.append(Finding(Stage(argv=("<<", text), kind="read", rule="shell.input")))
+                findings.append(
+                    ClassifiedStage(Stage(argv=("<<", text), kind="read", rule="shell.input"))
+                )
                 continue
             targets = shell.fields([redirection.target], glob)
             if len(targets) != 1 or not targets[0]:
@@ -162,22 +170,22 @@ class Examiner:
                 continue
             redirects.append(Redirect(fd, action, os.path.join(shell.cwd, target)))
             if target != "/dev/null":
-                reading = Reading("write", "write.redirect", [(target, "output")])
+                reading = Effects("write", "write.redirect", [(target, "output")])
                 if action == "read":
                     if os.path.isdir(os.path.join(shell.cwd, target)):
                         # As /dev/stdin, a program could walk it unseen.
                         raise unsupported("Input from a folder", "Give `<` a file.")
-                    reading = Reading("read", "shell.input", [(target, "read")])
+                    reading = Effects("read", "shell.input", [(target, "read")])
                 argv = ("2" * (fd == 2) + _OPERATORS[action], target)
                 findings.append(self._finding(argv, reading, shell, "", False))
         return redirects
 
-    def search_path(self, call: Call) -> str:
+    def search_path(self, call: ResolvedCommand) -> str:
         """The PATH that project code would have in this call's place."""
         activated = f"{call.virtualenv}/bin:" if call.virtualenv else ""
         return call.variables.get("PATH") or activated + self.environment.project["PATH"]
 
-    def search(self, name: str, call: Call, shell: Shell) -> str:
+    def search(self, name: str, call: ResolvedCommand, shell: Shell) -> str:
         """Where project code would find a program."""
         cwd, folders = shell.cwd, self.search_path(call).split(":")
         shell.work.spend(LOOKUP_STEPS * len(folders))
@@ -198,7 +206,7 @@ class Examiner:
                     return path
         return found
 
-    def _is_installed(self, call: Call, shell: Shell) -> bool:
+    def _is_installed(self, call: ResolvedCommand, shell: Shell) -> bool:
         """Not the project's own, nor a version manager's shim, which the project's files steer."""
         program = self.system_program(os.path.basename(call.argv[0]))
         is_plain = os.path.dirname(program) in _INSTALLED_FOLDERS
@@ -214,17 +222,17 @@ class Examiner:
             return name
         return ""
 
-    def _unwrap(self, call: Call, name: str) -> bool:
+    def _unwrap(self, call: ResolvedCommand, name: str) -> bool:
         if len(call.findings) >= MAX_WRAPPERS:
             raise too_large(f"The command has over {MAX_WRAPPERS} wrappers")
         if not (wrapped := unwrap(name, call.argv)):
             return False
         own = call.argv[: len(call.argv) - len(wrapped.inner)] or call.argv
-        finding = Finding(Stage(argv=own, kind="read", rule="wrapper"))
+        finding = ClassifiedStage(Stage(argv=own, kind="read", rule="wrapper"))
         if name == "env" and wrapped.prefix:
             # It would also remove the variables that keep a read harmless.
             stage = Stage(argv=own, kind="project", rule="wrapper")
-            finding = Finding(stage, "it removes variables; use NAME= to empty one")
+            finding = ClassifiedStage(stage, "it removes variables; use NAME= to empty one")
         call.findings.append(finding)
         call.argv = wrapped.inner
         call.variables.update(wrapped.variables)
@@ -233,11 +241,11 @@ class Examiner:
             call.prefixes += (Prefix((program, *wrapped.prefix[1:]), wrapped.seconds),)
         return True
 
-    def _read(self, call: Call, name: str, shell: Shell) -> Reading:
+    def _read(self, call: ResolvedCommand, name: str, shell: Shell) -> Effects:
         argv = call.argv
         if rule := RULES.get(name):
             if rule.kind == "read" and argv[1:] in ABOUT_ITSELF:
-                return Reading("read", rule.id)
+                return Effects("read", rule.id)
             return rule.read(argv, shell.cwd)
         if name == "git":
             return read_git(argv, shell.cwd)
@@ -246,11 +254,11 @@ class Examiner:
             return reading
         if call.is_builtin:
             folders = builtins.paths_read(shell, argv)
-            return Reading("read", "shell.builtin", [(folder, "read") for folder in folders])
+            return Effects("read", "shell.builtin", [(folder, "read") for folder in folders])
         if instead := builtins.REFUSED_BUILTINS.get(name):
             raise unsupported(f"The shell builtin `{name}`", instead)
         if name in SELF_DESCRIBING and argv[1:] in ABOUT_ITSELF and self._is_installed(call, shell):
-            return Reading("read", "read.version")
+            return Effects("read", "read.version")
         if name == "xargs":
             call.ours = read_xargs(argv)
         elif name in SHELLS:
@@ -258,15 +266,17 @@ class Examiner:
         elif name in ("type", "command"):
             names = tuple(word for word in argv[1:] if not word.startswith("-"))
             call.ours = Lookup(names, "-v" not in argv and "-p" not in argv and "-P" not in argv)
-            return Reading("read", "read.which", [(n, "mention") for n in names if "/" in n])
+            return Effects("read", "read.which", [(n, "mention") for n in names if "/" in n])
         if call.ours:
-            return Reading("read", "wrapper")
+            return Effects("read", "wrapper")
         name = os.path.basename(argv[0])
         if needs_network(name, argv):
-            return Reading("network", "network.packages", guesses(argv, "guess"))
+            return Effects("network", "network.packages", guesses(argv, "guess"))
         return project_code(argv)
 
-    def _find_program(self, call: Call, name: str, reading: Reading, shell: Shell) -> Reading:
+    def _find_program(
+        self, call: ResolvedCommand, name: str, reading: Effects, shell: Shell
+    ) -> Effects:
         word, cwd = call.argv[0], shell.cwd
         is_known = name in ("git", "find") or reading.rule == "read.version"
         if is_known or (name in RULES and reading.kind != "network"):
@@ -291,8 +301,8 @@ class Examiner:
         return reading
 
     def _finding(
-        self, argv: Argv, reading: Reading, shell: Shell, program: str, expanded: bool
-    ) -> Finding:
+        self, argv: Argv, reading: Effects, shell: Shell, program: str, expanded: bool
+    ) -> ClassifiedStage:
         paths: list[str] = []
         unread: list[int] = []
         refusal: Refused | None = None
@@ -321,9 +331,9 @@ class Examiner:
             unread=tuple(unread),
             kind_but_for_paths=reading.kind if refusal and can_be_opened else None,
         )
-        return Finding(stage, reading.why, refusal)
+        return ClassifiedStage(stage, reading.why, refusal)
 
-    def _check_reach(self, call: Call, name: str, shell: Shell, expanded: bool) -> None:
+    def _check_reach(self, call: ResolvedCommand, name: str, shell: Shell, expanded: bool) -> None:
         """What no single path shows."""
         workspace, cwd = self.paths.workspace, shell.cwd
         if name == "rm":
@@ -335,7 +345,7 @@ class Examiner:
         elif call.git:
             self._check_repositories(resolve(cwd, call.git.folder), shell.work)
 
-    def _check_repositories(self, folder: str, work: Work) -> None:
+    def _check_repositories(self, folder: str, work: Budget) -> None:
         """No repository that git might find on its way up from `folder` may lead outside."""
         while folder not in (self.paths.workspace, "/"):
             work.spend(2 * COMMAND_STEPS + len(folder))
@@ -346,20 +356,22 @@ class Examiner:
                         raise self.paths.outside(f"{folder}/.git")
             folder = os.path.dirname(folder)
 
-    def _variables(self, variables: dict[str, str], only_printed: bool) -> Finding:
+    def _variables(self, variables: dict[str, str], only_printed: bool) -> ClassifiedStage:
         argv = tuple(f"{name}={value}" for name, value in variables.items())
         for name, value in variables.items():
             if not is_harmless(name, value, only_printed=only_printed):
                 stage = Stage(argv=argv, kind="project", rule="shell.variables")
-                return Finding(stage, f"{quoted(name)} may change what a program loads or runs")
-        return Finding(Stage(argv=argv, kind="read", rule="shell.variables"))
+                return ClassifiedStage(
+                    stage, f"{quoted(name)} may change what a program loads or runs"
+                )
+        return ClassifiedStage(Stage(argv=argv, kind="read", rule="shell.variables"))
 
 
-def refused(argv: Argv, refusal: Refused) -> Finding:
-    return Finding(Stage(argv=argv, kind="never", rule=refusal.code), refusal=refusal)
+def refused(argv: Argv, refusal: Refused) -> ClassifiedStage:
+    return ClassifiedStage(Stage(argv=argv, kind="never", rule=refusal.code), refusal=refusal)
 
 
-def child_shell(shell: Shell, call: Call) -> Shell:
+def child_shell(shell: Shell, call: ResolvedCommand) -> Shell:
     """What a program that `call` starts inherits."""
     child = Shell(
         shell.cwd,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from ledger.files import entries
 from ledger.policy.paths import MAX_PATH_CHARACTERS, Paths, resolve
 from ledger.shell.ast import quoted, too_large
-from ledger.shell.budget import Work
+from ledger.shell.budget import Budget
 from ledger.shell.state import is_pattern
 
 MAX_ENTRIES = 500_000
@@ -24,7 +24,7 @@ _CLASSES = {
 }
 
 
-def check_start(paths: Paths, work: Work, cwd: str, pattern: str) -> tuple[()]:
+def check_start(paths: Paths, work: Budget, cwd: str, pattern: str) -> tuple[()]:
     """A plan keeps its globs as written; only the folder that each starts from is judged."""
     fixed = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
     _folder(paths, cwd, fixed[: fixed.rfind("/") + 1], work)
@@ -64,7 +64,7 @@ def _exists(cwd: str, path: str) -> bool:
     return os.path.lexists(os.path.join(cwd, path))
 
 
-def _folder(paths: Paths, cwd: str, folder: str, work: Work | None = None) -> str:
+def _folder(paths: Paths, cwd: str, folder: str, work: Budget | None = None) -> str:
     real = resolve(cwd, folder, work)
     if not paths.may_read(real):
         raise paths.outside(folder)

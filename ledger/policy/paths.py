@@ -9,7 +9,7 @@ from typing import Literal
 from ledger.config.boundary import Boundary
 from ledger.files import entries, within
 from ledger.shell.ast import Refused, quoted
-from ledger.shell.budget import LOOKUP_STEPS, Work
+from ledger.shell.budget import LOOKUP_STEPS, Budget
 
 # read: its contents. list: its name and metadata. output: written through any link.
 # change: its mode, or all below it. replace: a new entry takes its place. remove: it goes.
@@ -31,7 +31,7 @@ _ANY_GIT_FILE = re.compile(_GIT_FILE)
 _INNER_GIT_FOLDER = re.compile(r"/\.git/(modules|worktrees)/.", re.S)
 
 
-def resolve(cwd: str, path: str, work: Work | None = None) -> str:
+def resolve(cwd: str, path: str, work: Budget | None = None) -> str:
     """Like `realpath` from a resolved `cwd`, but it stops in /proc and /dev, where a link means
     something else to the command than to us."""
     if len(path) > MAX_PATH_CHARACTERS:
@@ -85,7 +85,7 @@ class Paths:
     def is_scratch(self, real: str) -> bool:
         return within(real, self._scratch)
 
-    def locate(self, cwd: str, text: str, access: Access, work: Work) -> str | None:
+    def locate(self, cwd: str, text: str, access: Access, work: Budget) -> str | None:
         """The resolved path that `text` touches; None for a stream, or a guess that is no path."""
         if text.startswith("/dev/"):
             if text in _INPUT_STREAMS and access in ("read", "list", *_GUESSES):

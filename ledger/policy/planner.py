@@ -7,7 +7,13 @@ know. The interpreter holds the run to that picture.
 from functools import partial
 
 from ledger.policy import builtins
-from ledger.policy.classify import Call, Examiner, Finding, child_shell, refused
+from ledger.policy.classify import (
+    ClassifiedStage,
+    Classifier,
+    ResolvedCommand,
+    child_shell,
+    refused,
+)
 from ledger.policy.globs import check_start
 from ledger.policy.programs.find import Find
 from ledger.policy.programs.rule import Argv
@@ -24,7 +30,7 @@ from ledger.shell.ast import (
     too_large,
     unsupported,
 )
-from ledger.shell.budget import COMMAND_STEPS, Work
+from ledger.shell.budget import COMMAND_STEPS, Budget
 from ledger.shell.parser import parse
 from ledger.shell.state import Shell
 
@@ -34,10 +40,10 @@ _SCRIPTED = ("read.sed", "read.awk")
 
 
 class Planner:
-    def __init__(self, examiner: Examiner, work: Work, literal_globs: bool) -> None:
-        self.findings: list[Finding] = []
+    def __init__(self, examiner: Classifier, work: Budget, literal_globs: bool) -> None:
+        self.findings: list[ClassifiedStage] = []
         # For each command of the outermost script, by identity: what was found in it.
-        self.by_command: dict[int, list[Finding]] = {}
+        self.by_command: dict[int, list[ClassifiedStage]] = {}
         self._examiner = examiner
         self._glob = None if literal_globs else partial(check_start, examiner.paths, work)
         self._inlined = 0
@@ -65,12 +71,12 @@ class Planner:
                 if refusal.code == "too_large":
                     raise
                 argv = tuple(word for word in command.words if isinstance(word, str))
-                call = Call((), [refused(argv, refusal)], {})
+                call = ResolvedCommand((), [refused(argv, refusal)], {})
             if command.assignments:
                 shell.work.spend_on_text(0, len(command.assignments))
             self._call(call, shell, fed)
         else:
-            found: list[Finding] = []
+            found: list[ClassifiedStage] = []
             self._examiner.redirects(command.redirections, shell, self._glob, found)
             self._add(found, shell)
         if not self._inlined:
@@ -90,7 +96,7 @@ class Planner:
             self.script(command.otherwise, shell.copy())
             self.script(command.body, shell)
 
-    def _call(self, call: Call, shell: Shell, fed: bool) -> None:
+    def _call(self, call: ResolvedCommand, shell: Shell, fed: bool) -> None:
         self._add(call.findings, shell)
         ours = call.ours
         if ours is None:
@@ -115,7 +121,7 @@ class Planner:
     def _started(self, argv: Argv, shell: Shell) -> None:
         self._command(Simple([], list(argv), []), shell, False)
 
-    def _add(self, findings: list[Finding], shell: Shell) -> None:
+    def _add(self, findings: list[ClassifiedStage], shell: Shell) -> None:
         self.findings += findings
         for finding in findings:
             finding.cwd, argv = shell.cwd, finding.stage.argv

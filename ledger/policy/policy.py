@@ -15,11 +15,11 @@ from ledger.config.settings import Settings
 from ledger.format.bodies import Stage
 from ledger.format.codec import map_text
 from ledger.format.vocabulary import Kind, SandboxLevel, Verdict
-from ledger.policy.classify import Examiner, Finding, refused
+from ledger.policy.classify import ClassifiedStage, Classifier, refused
 from ledger.policy.decision import Decision
 from ledger.policy.paths import resolve
 from ledger.policy.planner import Planner
-from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, Terms
+from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, VerdictRules
 from ledger.shell.ast import Refused, Script, quoted, too_large
 from ledger.shell.budget import for_decision
 from ledger.shell.parser import parse
@@ -53,7 +53,7 @@ _BY_VERDICT: dict[Verdict, str] = {
 }
 
 
-class Ruling(Struct, frozen=True):
+class StageVerdict(Struct, frozen=True):
     verdict: Verdict
     kind: Kind
     code: str
@@ -61,12 +61,12 @@ class Ruling(Struct, frozen=True):
     reason: str
 
 
-class Judgement(Struct, frozen=True):
+class CheckedScript(Struct, frozen=True):
     decision: Decision
     policy: "Policy"
     script: Script = []
     # What was found in each command of `script`, by identity. Its run may not go beyond that.
-    cleared: Mapping[int, list[Finding]] = {}
+    cleared: Mapping[int, list[ClassifiedStage]] = {}
     environment: Mapping[str, str] = {}
     literal_globs: bool = False
 
@@ -81,8 +81,8 @@ class Policy:
         sandbox_level: SandboxLevel,
     ) -> None:
         self._settings = settings
-        self.examiner = Examiner(boundary, environment)
-        self.terms = Terms(
+        self.examiner = Classifier(boundary, environment)
+        self.terms = VerdictRules(
             mode=settings.approval_mode,
             allow_network=settings.allow_network,
             sandbox_level=sandbox_level,
@@ -98,7 +98,7 @@ class Policy:
         stdin: str = "",
         timeout_seconds: float | None = None,
         literal_globs: bool = False,
-    ) -> Judgement:
+    ) -> CheckedScript:
         """Never raises: whatever is wrong with the request becomes a blocked decision."""
         folder = self.examiner.paths.workspace
         timeout_ms = math.ceil(self._settings.command_timeout * 1000)
@@ -124,14 +124,14 @@ class Policy:
                     planner = second if _writes(second.findings) else planner
         except Refused as refusal:
             decision = self.decide([refused((), refusal)], folder, timeout_ms, words)
-            return Judgement(self._alike_in_any_process(decision), self)
+            return CheckedScript(self._alike_in_any_process(decision), self)
         decision = self.decide(planner.findings, folder, timeout_ms, words)
         if expands and str(self.examiner.environment.temp) in repr(decision.stages):
             decision = self._alike_in_any_process(decision)
-        return Judgement(decision, self, script, planner.by_command, environment, literal_globs)
+        return CheckedScript(decision, self, script, planner.by_command, environment, literal_globs)
 
     def decide(
-        self, findings: Sequence[Finding], cwd: str, timeout_ms: int, words: tuple[str, ...]
+        self, findings: Sequence[ClassifiedStage], cwd: str, timeout_ms: int, words: tuple[str, ...]
     ) -> Decision:
         rulings = [self._rule_on(finding) for finding in findings]
         default_seconds = self._settings.command_timeout
@@ -139,7 +139,7 @@ class Policy:
             verdict = TABLE["long"][self.terms.mode]
             reason = f"It asks for more than the default {default_seconds:g} s."
             reason += f" {_BY_VERDICT[verdict]}"
-            rulings.append(Ruling(verdict, "long", "long_running", "long.timeout", reason))
+            rulings.append(StageVerdict(verdict, "long", "long_running", "long.timeout", reason))
         kinds = {ruling.kind for ruling in rulings}
         kind = max(kinds, key=KINDS.index)
         if len(rulings) > 1:
@@ -164,13 +164,13 @@ class Policy:
             network=self.terms.allow_network and ("network" in kinds or may_download),
         )
 
-    def _rule_on(self, finding: Finding) -> Ruling:
+    def _rule_on(self, finding: ClassifiedStage) -> StageVerdict:
         stage = finding.stage
         if refusal := finding.refusal:
-            return Ruling("block", "never", refusal.code, stage.rule, refusal.reason)
+            return StageVerdict("block", "never", refusal.code, stage.rule, refusal.reason)
         verdict, code, rule = self.terms.decide(stage.kind, stage.argv)
         reason = _READ_REASON if code == "read_only" else _reason(finding, verdict, code, rule)
-        return Ruling(verdict, stage.kind, code, rule.id if rule else stage.rule, reason)
+        return StageVerdict(verdict, stage.kind, code, rule.id if rule else stage.rule, reason)
 
     def _plan(self, script: Script, shell: Shell, literal_globs: bool) -> Planner:
         planner = Planner(self.examiner, shell.work, literal_globs)
@@ -178,7 +178,9 @@ class Policy:
         if not script:
             raise Refused("empty_command", "There is no command to run. Give one, such as `ls`.")
         if not planner.findings:
-            planner.findings.append(Finding(Stage(argv=(":",), kind="read", rule="shell.builtin")))
+            planner.findings.append(
+                ClassifiedStage(Stage(argv=(":",), kind="read", rule="shell.builtin"))
+            )
         return planner
 
     def _alike_in_any_process(self, decision: Decision) -> Decision:
@@ -224,16 +226,18 @@ class Policy:
         return real
 
 
-def _writes(findings: Sequence[Finding]) -> bool:
+def _writes(findings: Sequence[ClassifiedStage]) -> bool:
     return any(finding.stage.kind in _WRITING_KINDS for finding in findings)
 
 
-def _severity(ruling: Ruling) -> tuple[int, int, bool]:
+def _severity(ruling: StageVerdict) -> tuple[int, int, bool]:
     is_glue = ruling.rule.startswith(("wrapper", "shell."))
     return VERDICTS.index(ruling.verdict), KINDS.index(ruling.kind), not is_glue
 
 
-def _reason(finding: Finding, verdict: Verdict, code: str, rule: OperatorRule | None) -> str:
+def _reason(
+    finding: ClassifiedStage, verdict: Verdict, code: str, rule: OperatorRule | None
+) -> str:
     stage = finding.stage
     shown = " ".join(stage.argv) if stage.rule == "write.redirect" else shlex.join(stage.argv[:40])
     if stage.kind == "never":

@@ -65,7 +65,7 @@ CODE_OF_KIND: dict[Kind, str] = {
 }
 
 
-class Terms(Struct, frozen=True, kw_only=True):
+class VerdictRules(Struct, frozen=True, kw_only=True):
     """Everything besides the stage that a verdict depends on."""
 
     mode: Mode
@@ -107,7 +107,7 @@ def rejudge(
     default_timeout_ms: int,
 ) -> Verdict:
     """The verdict that a recorded plan would get under another operator's policy."""
-    terms = Terms(
+    terms = VerdictRules(
         mode=mode,
         allow_network=allow_network,
         sandbox_level=sandbox_level,

@@ -16,7 +16,7 @@ from msgspec import Struct
 MARKER = b"[REDACTED]"
 
 
-class Rule(Struct, frozen=True):
+class SecretPattern(Struct, frozen=True):
     pattern: bytes
     # Called with the secret and the whole match.
     confirm: Callable[[bytes, Any], object] | None = None
@@ -143,15 +143,15 @@ _TOKEN_SHAPES = (
     rb"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
     rb"eyJ[\w-]{8,}\.eyJ[\w-]{8,}(?:\.[\w-]{16,})?",
 )
-_TOKENS = Rule(b"(" + b"|".join(_TOKEN_SHAPES) + b")")
+_TOKENS = SecretPattern(b"(" + b"|".join(_TOKEN_SHAPES) + b")")
 _AUTHORIZATION = rb"""(?i:authorization)["'\]]{0,2} ?[:=,] ?["']?"""
 _SCHEME = rb"(?i:bearer|basic|token) "
 
 # What these replace is one word of letters, digits and `_ - . + / %`, never starting with a dash.
 COMMAND_RULES = (
     _TOKENS,
-    Rule(rb"[a-z]{3}://[\w.%+-]*:([A-Za-z0-9][\w%+-]{3,})@", _is_literal),
-    Rule(_AUTHORIZATION + _SCHEME + rb"([A-Za-z0-9][\w+-]{11,})", _looks_generated),
+    SecretPattern(rb"[a-z]{3}://[\w.%+-]*:([A-Za-z0-9][\w%+-]{3,})@", _is_literal),
+    SecretPattern(_AUTHORIZATION + _SCHEME + rb"([A-Za-z0-9][\w+-]{11,})", _looks_generated),
 )
 
 _NAME = (
@@ -164,30 +164,36 @@ _BARE = rb"""[^\s\x00"'`\\,;&()<>\[\]{}]"""
 
 TEXT_RULES = (
     _TOKENS,
-    Rule(rb"""://[^\s\x00:/?#"'<>]*:([^\s\x00/?#"'<>]+)@[\w\[]""", _is_literal),
-    Rule(rb"https?://([A-Za-z0-9_-]{20,})[:@]", _looks_generated),
-    Rule(rb"hooks\.slack\.com/services/([A-Za-z0-9/]{20,})", _looks_generated),
-    Rule(rb"[?&](?i:key|sig|signature|x-amz-signature)=([\w%+/=.-]{16,})", _looks_generated),
-    Rule(_AUTHORIZATION + rb"(?i:basic) ([A-Za-z0-9+/]{8,}=*)", lambda s, _: not s[1:].islower()),
-    Rule(
+    SecretPattern(rb"""://[^\s\x00:/?#"'<>]*:([^\s\x00/?#"'<>]+)@[\w\[]""", _is_literal),
+    SecretPattern(rb"https?://([A-Za-z0-9_-]{20,})[:@]", _looks_generated),
+    SecretPattern(rb"hooks\.slack\.com/services/([A-Za-z0-9/]{20,})", _looks_generated),
+    SecretPattern(
+        rb"[?&](?i:key|sig|signature|x-amz-signature)=([\w%+/=.-]{16,})", _looks_generated
+    ),
+    SecretPattern(
+        _AUTHORIZATION + rb"(?i:basic) ([A-Za-z0-9+/]{8,}=*)", lambda s, _: not s[1:].islower()
+    ),
+    SecretPattern(
         rb"(?:" + _AUTHORIZATION + rb"(?:[A-Za-z]+ )?|Bearer )([\w+/~-][\w+/~.=-]{7,})",
         lambda s, _: _looks_generated(s) and not (len(s) < 40 and compiled(_CODE_NAME).search(s)),
     ),
-    Rule(rb"""(?i:cookie): ([\w.-]+=[^\s"';\\]{8,}(?:; [\w.-]+=[^\s"';\\]*)*)""", _looks_generated),
-    Rule(rb'"auth": ?"([A-Za-z0-9+/]{12,}=*)"', _looks_generated),
-    Rule(rb"machine \S+ login \S+ password (\S+)", _is_literal),
-    Rule(rb"<(?i:password)>([^\s<]{4,})</", _is_literal),
-    Rule(_NAME + _ASSIGN + rb"""b?\\?["']([^\s"'\\]{6,})\\?["']""", _confirm_quoted),
-    Rule(_NAME + _ASSIGN + rb"(%s*\d%s*)" % (_BARE, _BARE), _confirm_bare),
-    Rule(
+    SecretPattern(
+        rb"""(?i:cookie): ([\w.-]+=[^\s"';\\]{8,}(?:; [\w.-]+=[^\s"';\\]*)*)""", _looks_generated
+    ),
+    SecretPattern(rb'"auth": ?"([A-Za-z0-9+/]{12,}=*)"', _looks_generated),
+    SecretPattern(rb"machine \S+ login \S+ password (\S+)", _is_literal),
+    SecretPattern(rb"<(?i:password)>([^\s<]{4,})</", _is_literal),
+    SecretPattern(_NAME + _ASSIGN + rb"""b?\\?["']([^\s"'\\]{6,})\\?["']""", _confirm_quoted),
+    SecretPattern(_NAME + _ASSIGN + rb"(%s*\d%s*)" % (_BARE, _BARE), _confirm_bare),
+    SecretPattern(
         rb"(?i:pass(?:word|wd|phrase))"
         + _ASSIGN
         + rb"""["'](\w[\w!@#$^&*-]*(?: [\w!@#$^&*-]+)+)["']""",
         _confirm_phrase,
     ),
-    Rule(rb"--(?:password|token|api-key|secret) (\w%s{7,})" % _BARE, _looks_generated),
+    SecretPattern(rb"--(?:password|token|api-key|secret) (\w%s{7,})" % _BARE, _looks_generated),
     # As `env` and env files print a variable. There even a plain word is a literal.
-    Rule(
+    SecretPattern(
         rb"(?:PASS(?:WORD|WD|PHRASE)|_PASS|SECRET|TOKEN|(?:API|ACCESS|SECRET|PRIVATE)_?KEY)="
         rb"""(?:"([^"\r\n]{4,})"|'([^'\r\n]{4,})'|([^\s\x00"'`\\;=][^\s\x00"'`\\;]{3,}))""",
         _confirm_variable,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ledger.redaction.rules import KEY_HEADER, MARKER, Rule, compiled, compiled_set
+from ledger.redaction.rules import KEY_HEADER, MARKER, SecretPattern, compiled, compiled_set
 
 WINDOW_BYTES = 32 * 1024
 # A secret is found across windows if this much of it, with its name, suffices to recognise it.
@@ -32,7 +32,7 @@ Span = tuple[int, int, int]
 class Scanner:
     """A set of rules, and the one pattern that tells whether any of them could apply."""
 
-    def __init__(self, rules: tuple[Rule, ...], known_values: bytes) -> None:
+    def __init__(self, rules: tuple[SecretPattern, ...], known_values: bytes) -> None:
         """`known_values` is a pattern, or empty."""
         self._rules = rules
         self._patterns = tuple(rule.pattern for rule in rules)

@@ -3,7 +3,7 @@
 import os
 
 from ledger.files import within
-from ledger.sandbox.spec import Description, identity
+from ledger.sandbox.spec import SandboxSpec, identity
 
 _ISOLATION = (
     *("--unshare-all", "--cap-drop", "ALL"),
@@ -14,7 +14,7 @@ _ISOLATION = (
 
 
 def arguments(
-    description: Description, *, empty_file: str, locked_file: str
+    description: SandboxSpec, *, empty_file: str, locked_file: str
 ) -> tuple[list[str], dict[str, tuple[int, int] | None]]:
     """The arguments, and the inode that each protecting or hiding mount must turn out to have."""
     mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
@@ -57,7 +57,7 @@ def arguments(
     return [*words, "--"], identities
 
 
-def _pins(description: Description) -> dict[str, tuple[str, ...]]:
+def _pins(description: SandboxSpec) -> dict[str, tuple[str, ...]]:
     """Renaming a parent would defeat a read-only mount, and a mount point cannot be renamed."""
     pins: dict[str, tuple[str, ...]] = {path: ("--ro-bind", path) for path in description.protected}
     for path in (*description.protected, *description.hidden):

@@ -46,7 +46,7 @@ class LauncherFailed(Problem):
         self.cause = cause
 
 
-class Listener(Protocol):
+class ReportListener(Protocol):
     def reported(self, kind: int, body: bytes) -> None: ...
 
     def lost(self, problem: LauncherFailed) -> None: ...
@@ -56,7 +56,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, wrapper: Sequence[str]) -> None:
         """Make a launcher's process, under the `wrapper` command if there is one."""
         loop = asyncio.get_running_loop()
-        self.listeners: dict[int, Listener] = {}
+        self.listeners: dict[int, ReportListener] = {}
         self.problem: LauncherFailed | None = None
         # What the canary got at, if the launcher was given one.
         self.leaks: list[str] = []

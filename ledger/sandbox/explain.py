@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ledger.config.settings import Settings
 from ledger.files import within
-from ledger.sandbox.spec import Description
+from ledger.sandbox.spec import SandboxSpec
 from ledger.text import visible
 
 _TAIL_CHARACTERS = 16_000
@@ -40,7 +40,7 @@ class Explainer(Struct, frozen=True, kw_only=True):
     # Whether a command without the network still has a loopback to itself.
     own_loopback: bool
 
-    def explain(self, stderr: str, describe: Callable[[], Description]) -> str | None:
+    def explain(self, stderr: str, describe: Callable[[], SandboxSpec]) -> str | None:
         text = stderr[-_TAIL_CHARACTERS:].replace("\0", "")
         if not _says("|".join((_NO_NETWORK, _LOCAL_REFUSAL, _DENIED, _MISSING)), text):
             return None
@@ -69,7 +69,7 @@ class Explainer(Struct, frozen=True, kw_only=True):
             return "The sandbox gave this command no network, loopback included."
         return None
 
-    def _path_cause(self, path: str, description: Description, denied: bool) -> str | None:
+    def _path_cause(self, path: str, description: SandboxSpec, denied: bool) -> str | None:
         shown, settings = visible(path), self.settings
         hidden = (settings.term_mcp_home, *settings.env_files, *description.hidden)
         if path in ("/", "//") or any(within(path, own) for own in ("/proc", "/dev")):
@@ -121,7 +121,7 @@ def _owned_by_another(path: str) -> bool:
     return os.geteuid() == 0 and os.stat(_nearest_existing(path)).st_uid != 0
 
 
-def _what_is_writable(description: Description) -> str:
+def _what_is_writable(description: SandboxSpec) -> str:
     if not description.writes:
         return "The policy classed this command as a read, so it can write only to $TMPDIR."
     return (

@@ -28,7 +28,7 @@ _OVERFLOW, _IGNORED, _ONLY_FOLDER, _IS_FOLDER = 0x4000, 0x8000, 0x1000000, 0x400
 _EVENT = struct.Struct("iIII")
 
 
-class SecretFiles:
+class HiddenFiles:
     """`quiet` costs one system call and a few stats. Only if it fails is `refresh` needed."""
 
     def __init__(

@@ -16,16 +16,16 @@ from ledger.errors import BadInput, Problem
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
-from ledger.sandbox.hidden_files import SecretFiles
+from ledger.sandbox.hidden_files import HiddenFiles
 from ledger.sandbox.repository import find_repository, user_files
 from ledger.sandbox.scratch import Scratch
-from ledger.sandbox.spec import Description, describe
+from ledger.sandbox.spec import SandboxSpec, describe
 
 # A file can be replaced between our look at it and its mount; the launcher then refuses to start.
 START_ATTEMPTS = 3
 
 
-class Blueprint(Struct, frozen=True):
+class LauncherSpec(Struct, frozen=True):
     """Equal blueprints give equal launchers."""
 
     wrapper: list[str]
@@ -34,7 +34,7 @@ class Blueprint(Struct, frozen=True):
     versions: dict[str, object]
 
 
-class Launchers:
+class LauncherPool:
     def __init__(self, settings: Settings, boundary: Boundary, environment: Environment) -> None:
         self._backend: SandboxBackend = "none"
         self._settings = settings
@@ -44,12 +44,12 @@ class Launchers:
         git_files = user_files(boundary.workspace, environment.user_home, self._search_path)
         self._scratch = Scratch(environment, git_files)
         self._toolchains = toolchains.installed(environment)
-        self._secrets: SecretFiles | None = None
+        self._secrets: HiddenFiles | None = None
         self._reader: Connection | None = None
         # The few paths whose versions are compared before every read.
         self._anchors: dict[str, object] = {}
         self._catching_up = asyncio.Lock()
-        self._spare: tuple[Blueprint, asyncio.Task[Connection | None]] | None = None
+        self._spare: tuple[LauncherSpec, asyncio.Task[Connection | None]] | None = None
         self._has_written = False
         self._starting: set[asyncio.Task[Connection | None]] = set()
         self._connections: set[Connection] = set()
@@ -94,7 +94,7 @@ class Launchers:
             connection.hang_up()
         return await self._start(True, False, {})
 
-    def describe(self, writes: bool, network: bool) -> Description:
+    def describe(self, writes: bool, network: bool) -> SandboxSpec:
         repository = find_repository(self._boundary.workspace, self._environment.user_home)
         virtualenv = toolchains.virtualenv(self._environment) if writes else {}
         return describe(
@@ -139,7 +139,7 @@ class Launchers:
         self._anchors = _versions(map(str, anchors))
         if self._backend in ("bubblewrap", "seatbelt"):
             roots = str(workspace), find_repository(workspace, self._environment.user_home).root
-            self._secrets = SecretFiles(roots, self._boundary.is_secret, self._search_path)
+            self._secrets = HiddenFiles(roots, self._boundary.is_secret, self._search_path)
 
     def _retire_reader(self) -> None:
         if self._reader:
@@ -155,7 +155,7 @@ class Launchers:
         self._reader = await self._start(False, False, extra)
         return self._reader
 
-    async def _start_spare(self, blueprint: Blueprint) -> Connection | None:
+    async def _start_spare(self, blueprint: LauncherSpec) -> Connection | None:
         with suppress(LauncherFailed):
             return await self._connect(blueprint, {})
         return None
@@ -173,7 +173,7 @@ class Launchers:
                     raise
         return await self._connect(blueprint, extra)
 
-    async def _connect(self, blueprint: Blueprint, extra: dict[str, Any]) -> Connection:
+    async def _connect(self, blueprint: LauncherSpec, extra: dict[str, Any]) -> Connection:
         connection = Connection(blueprint.wrapper)
         self._connections.add(connection)
         connection.gone.add_done_callback(lambda _: self._connections.discard(connection))
@@ -189,7 +189,7 @@ class Launchers:
                 "set WORKSPACE_ROOT to another folder."
             )
 
-    def _blueprint(self, writes: bool, network: bool) -> Blueprint:
+    def _blueprint(self, writes: bool, network: bool) -> LauncherSpec:
         self._check_open()
         self._scratch.prepare(writes=writes)
         setup = {
@@ -198,13 +198,13 @@ class Launchers:
             "drop_privileges": self._settings.sandbox != "off",
         }
         if self._backend == "none":
-            return Blueprint([], setup, {})
+            return LauncherSpec([], setup, {})
         description = self.describe(writes, network)
         versions = _versions((*description.readable, *description.writable, *description.hidden))
         versions |= _versions(description.protected, folders_too=True)
         if self._backend != "bubblewrap":
             translate = nono.landlock if self._backend == "landlock" else nono.seatbelt
-            return Blueprint([], setup | translate(description), versions)
+            return LauncherSpec([], setup | translate(description), versions)
         programs = (f"{folder}/bwrap" for folder in self._search_path.split(":"))
         program = next((path for path in programs if os.access(path, os.X_OK)), None)
         if program is None:
@@ -213,7 +213,7 @@ class Launchers:
             description, empty_file=self._scratch.empty_file, locked_file=self._scratch.locked_file
         )
         checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
-        return Blueprint([program, *words], setup | checks, versions)
+        return LauncherSpec([program, *words], setup | checks, versions)
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ledger.files import within
 from ledger.sandbox.connection import LauncherFailed
-from ledger.sandbox.spec import Description
+from ledger.sandbox.spec import SandboxSpec
 
 _READABLE_DEVICES = ("/dev/random", "/dev/urandom")
 _WRITABLE_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/tty")
@@ -27,7 +27,7 @@ def _extension_path() -> str:
     return spec.origin
 
 
-def landlock(description: Description) -> dict[str, Any]:
+def landlock(description: SandboxSpec) -> dict[str, Any]:
     """Landlock only adds access, so a folder that holds a hidden path is granted piece by piece."""
     hidden = [path for path in description.hidden if not within(path, description.workspace)]
     readable = [*_READABLE_DEVICES, "/proc"]
@@ -37,7 +37,7 @@ def landlock(description: Description) -> dict[str, Any]:
     return _setup(description, readable, devices, [])
 
 
-def seatbelt(description: Description) -> dict[str, Any]:
+def seatbelt(description: SandboxSpec) -> dict[str, Any]:
     rules = [f"(deny file-write* (subpath {_quoted(path)}))" for path in description.protected]
     rules += [
         f"(deny file-read-data file-write* (subpath {_quoted(path)}))"
@@ -49,7 +49,7 @@ def seatbelt(description: Description) -> dict[str, Any]:
 
 
 def _setup(
-    description: Description, readable: list[str], devices: tuple[str, ...], rules: list[str]
+    description: SandboxSpec, readable: list[str], devices: tuple[str, ...], rules: list[str]
 ) -> dict[str, Any]:
     return {
         "nono": _extension_path(),

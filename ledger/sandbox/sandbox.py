@@ -12,7 +12,7 @@ from ledger.format.vocabulary import OutputStream, SandboxBackend, SandboxLevel
 from ledger.sandbox.canary import level_of
 from ledger.sandbox.connection import LauncherFailed
 from ledger.sandbox.job import Job
-from ledger.sandbox.launcher_pool import Launchers
+from ledger.sandbox.launcher_pool import LauncherPool
 
 _BACKENDS: tuple[SandboxBackend, ...] = (
     ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
@@ -44,7 +44,7 @@ class Sandbox:
         self.advice = ""
         self._settings = settings
         self._boundary = boundary
-        self._launchers = Launchers(settings, boundary, self.environment)
+        self._launchers = LauncherPool(settings, boundary, self.environment)
         self._last_job_id = 0
 
     @classmethod

@@ -28,7 +28,7 @@ ROOT_SECRETS = (
 )
 
 
-class Description(Struct, frozen=True, kw_only=True):
+class SandboxSpec(Struct, frozen=True, kw_only=True):
     """Real paths that exist. Of two that nest, the deeper one decides."""
 
     workspace: str
@@ -62,7 +62,7 @@ def describe(
     secrets: Iterable[str],
     writes: bool,
     network: bool,
-) -> Description:
+) -> SandboxSpec:
     workspace = str(boundary.workspace)
     home = str(settings.term_mcp_home)
     project = [workspace, environment.scratch, f"{environment.cache}/home"]
@@ -90,7 +90,7 @@ def describe(
         for path in dict.fromkeys(map(os.path.realpath, hidden))
         if os.path.exists(path) and any(within(path, folder) for folder in visible)
     ]
-    return Description(
+    return SandboxSpec(
         workspace=workspace,
         readable=tuple(dict.fromkeys(readable)),
         links={path: target for path, target in real.items() if path != target},

@@ -16,7 +16,7 @@ PATH_STEPS = 6
 COMMAND_STEPS = 30
 
 
-class Work:
+class Budget:
     def __init__(self, steps: int = START_STEPS) -> None:
         self._steps = self._left = steps
 
@@ -32,6 +32,6 @@ class Work:
         self._left = self._steps
 
 
-def for_decision(command: str) -> Work:
+def for_decision(command: str) -> Budget:
     # Where the operator allows longer commands, the work allowed grows with them.
-    return Work(max(DECISION_STEPS, len(command)))
+    return Budget(max(DECISION_STEPS, len(command)))

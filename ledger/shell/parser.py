@@ -21,7 +21,7 @@ from ledger.shell.ast import (
     too_large,
     unsupported,
 )
-from ledger.shell.budget import WORD_STEPS, Work
+from ledger.shell.budget import WORD_STEPS, Budget
 from ledger.shell.words import expand_braces, heredoc_word, read_heredoc, read_word, simplest
 
 MAX_NESTING = 16
@@ -53,7 +53,7 @@ _UNSUPPORTED = {
 }
 
 
-def parse(source: str, work: Work) -> tuple[Script, tuple[str, ...]]:
+def parse(source: str, work: Budget) -> tuple[Script, tuple[str, ...]]:
     """The script, and its words and operators in order."""
     parser = _Parser(source, work)
     script = parser.script(0)
@@ -67,7 +67,7 @@ def parse(source: str, work: Work) -> tuple[Script, tuple[str, ...]]:
 class _Parser:
     """Holds one token: `token` is its source, and `word` is None if it is an operator."""
 
-    def __init__(self, source: str, work: Work) -> None:
+    def __init__(self, source: str, work: Budget) -> None:
         work.spend(len(source) // 8)
         self.source = source
         self.work = work

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct, field, structs
 
 from ledger.shell.ast import UNKNOWN, Refused, Text, Variable, Word
-from ledger.shell.budget import Work
+from ledger.shell.budget import Budget
 
 _BLANKS = re.compile(r"[ \t\n]+")
 _WILDCARD = re.compile(r"[*?\[]")
@@ -29,7 +29,7 @@ class Shell(Struct):
     status: int = 0
     is_planning: bool = False
     # Shared with every copy.
-    work: Work = field(default_factory=Work)
+    work: Budget = field(default_factory=Budget)
 
     def copy(self) -> "Shell":
         return structs.replace(self, variables=dict(self.variables))

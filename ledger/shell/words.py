@@ -16,7 +16,7 @@ from ledger.shell.ast import (
     too_large,
     unsupported,
 )
-from ledger.shell.budget import WORD_STEPS, Work
+from ledger.shell.budget import WORD_STEPS, Budget
 
 MAX_BRACE_WORDS = 4096
 MAX_BRACES = 200
@@ -44,7 +44,7 @@ _TILDE = re.compile(r"([A-Za-z_]\w*=)?~([^/]*)", re.A)
 _BASH_ONLY = re.compile(r"RANDOM|E?UID|PPID|SECONDS|LINENO|PIPESTATUS|OSTYPE|HOSTNAME|IFS|BASH\w*")
 
 
-def read_word(source: str, start: int, work: Work) -> tuple[list[Part], list[str], int]:
+def read_word(source: str, start: int, work: Budget) -> tuple[list[Part], list[str], int]:
     """The word's parts, the source text of each step through it, and where it ends."""
     parts: list[Part] = []
     pieces: list[str] = []
@@ -73,7 +73,7 @@ def read_word(source: str, start: int, work: Work) -> tuple[list[Part], list[str
     return parts, pieces, at
 
 
-def heredoc_word(body: str, work: Work) -> Word:
+def heredoc_word(body: str, work: Budget) -> Word:
     parts: list[Part] = []
     _read_quoted(body, 0, parts, work, heredoc=True)
     return simplest(parts)
@@ -117,7 +117,7 @@ def _with_home(parts: list[Part]) -> list[Part]:
     return [Text(tilde[1] or "", False), Variable("HOME", True), rest, *parts[1:]]
 
 
-def _read_quoted(source: str, at: int, parts: list[Part], work: Work, *, heredoc: bool) -> int:
+def _read_quoted(source: str, at: int, parts: list[Part], work: Budget, *, heredoc: bool) -> int:
     plain, escapable = (_IN_HEREDOC, "$`\\") if heredoc else (_IN_DOUBLE_QUOTES, '$`\\"')
     count = len(parts)
     while at < len(source):
@@ -204,7 +204,7 @@ def _unescape(escape: re.Match[str]) -> str:
     return _ANSI_LETTERS.get(code, escape[0])
 
 
-def expand_braces(pieces: list[str], work: Work) -> list[str]:
+def expand_braces(pieces: list[str], work: Budget) -> list[str]:
     """The source of each word that `a{b,c}` or `{1..3}` stands for. Bash does this on text too."""
     if pieces.count("{") > MAX_BRACES:
         raise too_large(f"A word has over {MAX_BRACES} braces")
@@ -217,7 +217,7 @@ def expand_braces(pieces: list[str], work: Work) -> list[str]:
     return words
 
 
-def _brace_words(pieces: list[str], work: Work) -> Iterator[str]:
+def _brace_words(pieces: list[str], work: Budget) -> Iterator[str]:
     work.spend(1 + len(pieces))
     opened: list[list[int]] = []
     first: tuple[list[int], list[list[str]]] | None = None

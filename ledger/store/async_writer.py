@@ -28,7 +28,7 @@ class _Connection(aiosqlite.Connection):
         return result
 
 
-class Store:
+class AsyncWriter:
     def __init__(self, connection: _Connection, writer: Writer) -> None:
         self.writer = writer
         # Called after each checkpoint, which is the time for work that is off the hot path.
@@ -43,7 +43,7 @@ class Store:
         self._schedule_signing()
 
     @classmethod
-    async def open(cls, path: Path, clock: Callable[[], int] = wall_clock_ms) -> "Store":
+    async def open(cls, path: Path, clock: Callable[[], int] = wall_clock_ms) -> "AsyncWriter":
         writers: list[Writer] = []
 
         def connector() -> sqlite3.Connection:

@@ -5,7 +5,7 @@ from functools import cache
 
 from ledger.format.codec import Event, event_hash, seal
 from ledger.format.events import Entry
-from ledger.plan.actions import Command, Expire, Finish
+from ledger.plan.actions import Action, Expire, Finish
 from ledger.plan.lifecycle import ACTIVE, Plan, decide
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
@@ -63,7 +63,7 @@ class Transaction:
     def story(self, plan_id: str) -> Story:
         return self._active.get(plan_id) or self.read().story(plan_id)
 
-    def apply(self, story: Story, command: Command) -> Story:
+    def apply(self, story: Story, command: Action) -> Story:
         """Decide on a story folded in this transaction. An expiry stands even if that refuses."""
         if story.plan.request and not isinstance(command, Expire):
             story = self.apply(story, Expire())
@@ -79,7 +79,7 @@ class Transaction:
             self._outputs.append((self.size - 1, *streams))
         return Story(story.plan, story.events, command.output)
 
-    def act(self, plan_id: str, command: Command) -> Story:
+    def act(self, plan_id: str, command: Action) -> Story:
         return self.apply(self.story(plan_id), command)
 
     def _track_run(self, before: Plan, story: Story) -> None:

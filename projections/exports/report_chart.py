@@ -28,7 +28,7 @@ _WIDTHS_S = {
 }  # fmt: skip
 
 
-class Timeline:
+class ActivityBars:
     def __init__(self) -> None:
         self.width_s = 1
         self.first_ms, self.last_ms = 1 << 62, 0
@@ -57,7 +57,7 @@ def moment(at_ms: int) -> str:
     return iso_time(at_ms)[:19].replace("T", " ")
 
 
-def chart(timeline: Timeline) -> tuple[str, str]:
+def chart(timeline: ActivityBars) -> tuple[str, str]:
     """A caption and the chart. It is boxes, not a picture, so its labels keep their size."""
     starts, counts = timeline.starts(), timeline.counts
     top = _even_top(max(sum(counts[start, group] for group in GROUPS) for start in starts))

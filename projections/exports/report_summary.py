@@ -6,7 +6,7 @@ from ledger.format.events import RunFinished
 from ledger.format.output import Changes
 from ledger.plan.plan_events import Story
 from projections.display.status import reason_codes, shown_status
-from projections.exports.report_chart import GROUP_OF, Timeline
+from projections.exports.report_chart import GROUP_OF, ActivityBars
 from projections.query.tally import Tally
 
 MAX_PLAN_ROWS = 200
@@ -29,7 +29,7 @@ class Latest:
 class Summary:
     def __init__(self) -> None:
         self.tally = Tally()
-        self.timeline = Timeline()
+        self.timeline = ActivityBars()
         self.plans = Latest(MAX_PLAN_ROWS)
         self.refusals = Latest(MAX_LISTED_ROWS)
         self.approvals = Latest(MAX_LISTED_ROWS)

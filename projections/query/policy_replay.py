@@ -35,7 +35,7 @@ class Counts(Struct):
     unjudged: int = 0
 
 
-class Hindsight:
+class PolicyReplay:
     """Each version of a plan is judged in the mode and under the settings of its own day."""
 
     def __init__(self, replay: Replay, policy: OperatorPolicy) -> None:

@@ -11,22 +11,22 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 
 from ledger.engine.engine import Engine
-from ledger.engine.services import Toolkit
+from ledger.engine.services import Services
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput, NotFound, Problem, Refusal
 from ledger.store.reader import storage_problem
 from ledger.text import visible
 from transport.console import audit, plans
-from transport.console.change_feed import Pulse
-from transport.console.request_context import PRIVATE_HEADERS, Visit, json_lines
+from transport.console.change_feed import ChangeFeed
+from transport.console.request_context import PRIVATE_HEADERS, RequestContext, json_lines
 from transport.console.verifier import Verifier
 from transport.http.replies import Rejection
 
-Handler = Callable[[Visit], Coroutine[Any, Any, object]]
+Handler = Callable[[RequestContext], Coroutine[Any, Any, object]]
 _STATUSES = ((NotFound, 404), (BadInput, 400), (Refusal, 409), (Problem, 503))
 
 
-async def _server(visit: Visit) -> object:
+async def _server(visit: RequestContext) -> object:
     settings = visit.engine.settings
     has_advisor = settings.deepseek_api_key and visit.role == "operator"
     return {
@@ -40,11 +40,11 @@ async def _server(visit: Visit) -> object:
     }
 
 
-async def _pulse(visit: Visit) -> Response:
+async def _pulse(visit: RequestContext) -> Response:
     return json_lines(visit.pulse.beats(visit.workspace))
 
 
-async def _advice(visit: Visit) -> Response:
+async def _advice(visit: RequestContext) -> Response:
     from transport.console.advice import Conversation, advice
 
     conversation, redactor = visit.body(Conversation), visit.toolkit.redactor
@@ -81,10 +81,10 @@ FOR_THE_OPERATOR: dict[str, Handler] = {
 
 
 class Console:
-    def __init__(self, engine: Engine, toolkit: Toolkit) -> None:
+    def __init__(self, engine: Engine, toolkit: Services) -> None:
         self._engine = engine
         self._toolkit = toolkit
-        self._pulse = Pulse(engine)
+        self._pulse = ChangeFeed(engine)
         self._verifier = Verifier(engine.settings.term_mcp_home)
         self._sessions = {"operator": Session.mint(), "agent": Session.mint()}
         routes = map(self._route, (FOR_ANY_TOKEN | FOR_THE_OPERATOR).items())
@@ -103,12 +103,14 @@ class Console:
             if role != "operator" and name in FOR_THE_OPERATOR:
                 raise Rejection(403, "operator_only", "Only OPERATOR_TOKEN may do this.")
             parts = (self._engine, self._toolkit, self._pulse, self._verifier)
-            work = self._answer(handler, Visit(*parts, request, role, self._sessions[role]))
+            work = self._answer(
+                handler, RequestContext(*parts, request, role, self._sessions[role])
+            )
             return await (_while_connected(work, request) if method == "GET" else work)
 
         return Route(f"/api{path}", endpoint, methods=[method])
 
-    async def _answer(self, handler: Handler, visit: Visit) -> Response:
+    async def _answer(self, handler: Handler, visit: RequestContext) -> Response:
         try:
             try:
                 result = await handler(visit)

@@ -21,7 +21,7 @@ from projections.query.history import History
 from projections.query.index import HOUR_MS
 from projections.receipts.check import Checked, check_receipts
 from transport.console import views
-from transport.console.request_context import PRIVATE_HEADERS, Visit
+from transport.console.request_context import PRIVATE_HEADERS, RequestContext
 from transport.console.threads import in_thread
 
 PAGE_PLANS = 50
@@ -36,7 +36,7 @@ class _Pasted(Struct, frozen=True, forbid_unknown_fields=True):
     text: str
 
 
-async def timeline(visit: Visit) -> object:
+async def timeline(visit: RequestContext) -> object:
     """Newest first. `older` is the `before` of the next page."""
     filters, size, before = _filters(visit), PAGE_PLANS, visit.query("before")
     if visit.query("mine"):
@@ -55,22 +55,22 @@ async def timeline(visit: Visit) -> object:
     return await visit.history(page)
 
 
-async def activity(visit: Visit) -> object:
+async def activity(visit: RequestContext) -> object:
     now_ms, workspace = wall_clock_ms(), visit.workspace
     hours = await visit.history(lambda history: history.activity(now_ms - _ACTIVITY_MS, workspace))
     return {"now_ms": now_ms, "hours": hours}
 
 
-async def verification(visit: Visit) -> object:
+async def verification(visit: RequestContext) -> object:
     verifier, size = visit.verifier, visit.toolkit.reader.size()
     return {"running": verifier.is_running, "result": verifier.result, "size": size}
 
 
-async def verify(visit: Visit) -> None:
+async def verify(visit: RequestContext) -> None:
     visit.verifier.start()
 
 
-async def bundle(visit: Visit) -> StreamingResponse:
+async def bundle(visit: RequestContext) -> StreamingResponse:
     """Written whole before any is sent, so that a fault is an error and not half a file."""
     home, filters = visit.engine.settings.term_mcp_home, _filters(visit)
     share_safe = bool(visit.query("share_safe"))
@@ -90,7 +90,7 @@ async def bundle(visit: Visit) -> StreamingResponse:
     return StreamingResponse(chunks(), media_type="application/x-ndjson", headers=headers)
 
 
-async def check(visit: Visit) -> object:
+async def check(visit: RequestContext) -> object:
     pasted = io.BytesIO(visit.body(_Pasted).text.encode())
     checks = check_receipts(pasted, read_key(visit.toolkit.reader.home.receipt_key))
     found = await in_thread(lambda _: list(islice(checks, MAX_CHECKED_RECEIPTS + 1)))
@@ -109,7 +109,7 @@ def _verdict(checked: Checked) -> dict[str, str]:
     return {"status": checked.receipt.status, "command": visible(checked.receipt.command)}
 
 
-def _filters(visit: Visit) -> Filters:
+def _filters(visit: RequestContext) -> Filters:
     given = {name: visit.query(name) for name in _FILTERS}
     if "\0" in (given["workspace"] or ""):
         raise BadInput("A workspace's path cannot hold a NUL character. Type it again.")

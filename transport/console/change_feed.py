@@ -25,7 +25,7 @@ KEEP_ALIVE_S = 15
 _RETRY_MS = 5000
 
 
-class Pulse:
+class ChangeFeed:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._listeners: set[asyncio.Event] = set()

@@ -17,7 +17,7 @@ from projections.query.filters import Filters
 from projections.query.history import History
 from projections.receipts.receipt import receipt_for
 from transport.console import views
-from transport.console.request_context import Visit
+from transport.console.request_context import RequestContext
 
 MAX_SHOWN_REQUESTS = 50
 _STEERING = {"running": ["pause", "cancel"], "paused": ["resume", "cancel"], "stopping": []}
@@ -38,7 +38,7 @@ class _Answer(Struct, frozen=True, forbid_unknown_fields=True):
     reason: str = ""
 
 
-async def submit(visit: Visit) -> object:
+async def submit(visit: RequestContext) -> object:
     given = visit.body(_Submission)
     request = Request(
         command=given.command,
@@ -53,7 +53,7 @@ async def submit(visit: Visit) -> object:
     return {"id": story.plan.id}
 
 
-async def show(visit: Visit) -> object:
+async def show(visit: RequestContext) -> object:
     story = await visit.story()
     plan, whole = story.plan, bool(visit.query("whole"))
     is_ours, output = visit.engine.owns(plan.id), await visit.engine.output(story)
@@ -66,7 +66,7 @@ async def show(visit: Visit) -> object:
     return await visit.history(describe) | {"actions": _actions(visit, story)}
 
 
-async def receipt(visit: Visit) -> object:
+async def receipt(visit: RequestContext) -> object:
     story, share_safe = await visit.story(), bool(visit.query("share_safe"))
     if story.plan.status not in CLOSED:
         raise Refusal("wrong_status", f"Plan {story.plan.id} has no receipt until it ends.")
@@ -75,46 +75,46 @@ async def receipt(visit: Visit) -> object:
     )
 
 
-async def execute(visit: Visit) -> object:
+async def execute(visit: RequestContext) -> object:
     # Whoever asks, this server runs only what belongs to its own workspace.
     story = await visit.engine.follow(await visit.engine.story(visit.id), visit.caller, 0)
     return {"status": shown_status(story.plan)}
 
 
-async def pause(visit: Visit) -> None:
+async def pause(visit: RequestContext) -> None:
     await visit.engine.act((await visit.story()).plan.id, Pause(visit.caller))
 
 
-async def resume(visit: Visit) -> None:
+async def resume(visit: RequestContext) -> None:
     story = await visit.story()
     if not _may_resume(visit, story):
         raise Refusal("not_allowed", "Someone else paused this plan. Ask them to resume it.")
     await visit.engine.act(story.plan.id, Resume(visit.caller))
 
 
-async def cancel(visit: Visit) -> None:
+async def cancel(visit: RequestContext) -> None:
     await visit.engine.act((await visit.story()).plan.id, Cancel(visit.caller))
 
 
-async def approve(visit: Visit) -> None:
+async def approve(visit: RequestContext) -> None:
     answer = visit.body(_Answer)
     remember_ms = None if answer.remember is None else duration_ms(answer.remember)
     command = Approve(visit.caller, answer.approval_id)
     await visit.engine.approve((await visit.story()).plan.id, command, remember_ms)
 
 
-async def deny(visit: Visit) -> None:
+async def deny(visit: RequestContext) -> None:
     answer = visit.body(_Answer)
     command = Deny(visit.caller, answer.approval_id, answer.reason)
     await visit.engine.act((await visit.story()).plan.id, command)
 
 
-async def revoke(visit: Visit) -> None:
+async def revoke(visit: RequestContext) -> None:
     name, by = visit.id, visit.caller
     await visit.toolkit.store.transact(lambda transaction: grants.revoke(transaction, name, by))
 
 
-async def queue(visit: Visit) -> object:
+async def queue(visit: RequestContext) -> object:
     is_visible, now_ms = Filters(workspace=visit.workspace).matches, wall_clock_ms()
 
     def gather(history: History) -> object:
@@ -137,7 +137,7 @@ async def queue(visit: Visit) -> object:
     return await visit.history(gather)
 
 
-def _actions(visit: Visit, story: Story) -> list[str]:
+def _actions(visit: RequestContext, story: Story) -> list[str]:
     plan, draft = story.plan, story.private(story.plan.terms)
     if plan.status in CLOSED or draft is None or plan.intent is None:
         return []
@@ -150,7 +150,7 @@ def _actions(visit: Visit, story: Story) -> list[str]:
     return _STEERING.get(plan.status, ["cancel"]) if _may_resume(visit, story) else ["cancel"]
 
 
-def _may_resume(visit: Visit, story: Story) -> bool:
+def _may_resume(visit: RequestContext, story: Story) -> bool:
     """An agent cannot undo a person's pause."""
     last = story.events[-1].public
     if visit.role == "operator" or not isinstance(last, RunPaused):

@@ -10,13 +10,13 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
 from ledger.engine.engine import Engine
-from ledger.engine.services import Toolkit
+from ledger.engine.services import Services
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput
 from ledger.plan.actions import Caller
 from ledger.plan.plan_events import Story
 from projections.query.history import History
-from transport.console.change_feed import Pulse
+from transport.console.change_feed import ChangeFeed
 from transport.console.threads import from_history
 from transport.console.verifier import Verifier
 from transport.http.access import Role
@@ -25,10 +25,10 @@ T = TypeVar("T")
 PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
-class Visit(Struct, frozen=True):
+class RequestContext(Struct, frozen=True):
     engine: Engine
-    toolkit: Toolkit
-    pulse: Pulse
+    toolkit: Services
+    pulse: ChangeFeed
     verifier: Verifier
     request: Request
     role: Role

@@ -31,7 +31,7 @@ _VERDICTS: dict[str, tuple[State, str]] = {
 _ENDED: dict[str, State] = {"succeeded": "good", "cancelled": "calm"}
 
 
-class Step(Struct, frozen=True):
+class StepView(Struct, frozen=True):
     name: str
     state: State
     summary: str
@@ -123,7 +123,7 @@ def _stream(captured: Captured, whole: bool) -> tuple[str, bool]:
     return plain(text[:_HEAD_CHARACTERS] + gap + text[-_TAIL_CHARACTERS:]), True
 
 
-def _steps(story: Story, receipt: Receipt | None) -> list[Step]:
+def _steps(story: Story, receipt: Receipt | None) -> list[StepView]:
     plan = story.plan
     assert plan.intent and plan.terms and plan.decision
     intent, draft = story.private(plan.intent), story.private(plan.terms)
@@ -144,7 +144,7 @@ def _steps(story: Story, receipt: Receipt | None) -> list[Step]:
         "Receipt": _receipt(plan, receipt),
     }
     return [
-        Step(name, state, summary, visible(detail[:_ROW_CHARACTERS]))
+        StepView(name, state, summary, visible(detail[:_ROW_CHARACTERS]))
         for name, (state, summary, detail) in standings.items()
     ]
 

@@ -49,7 +49,7 @@ class InputRequired(Exception):
         self.result = result
 
 
-class _Answer(Struct):
+class _FormAnswer(Struct):
     action: str = "cancel"
     content: dict[str, Any] | None = None
 
@@ -137,9 +137,9 @@ async def _wait_beside_form(call: Call, story: Story, form: OpenForm, wait_s: fl
 
 async def _record(engine: Engine, plan_id: str, by: Caller, approval_id: str, raw: Raw) -> Story:
     try:
-        answer = msgspec.json.decode(raw, type=_Answer)
+        answer = msgspec.json.decode(raw, type=_FormAnswer)
     except wire.UNREADABLE:
-        answer = _Answer()
+        answer = _FormAnswer()
     content = (answer.action == "accept" and answer.content) or {}
     verdict, reason = content.get("approve"), content.get("reason")
     try:

@@ -44,11 +44,11 @@ class Proposal(Target, kw_only=True):
         )
 
 
-class Run(Proposal, kw_only=True):
+class RunArguments(Proposal, kw_only=True):
     wait_seconds: Seconds | None = None
 
 
-class Reading(Target, kw_only=True):
+class OutputPage(Target, kw_only=True):
     stream: OutputStream | None = None
     offset: int | None = None
     limit: Annotated[int, Meta(ge=1)] | None = None
@@ -72,6 +72,6 @@ def parse(raw: Raw, kind: type[Arguments]) -> Arguments:
     return arguments
 
 
-def wait_s(arguments: Wait | Run) -> float:
+def wait_s(arguments: Wait | RunArguments) -> float:
     asked = arguments.wait_seconds
     return DEFAULT_WAIT_S if asked is None else min(asked, MAX_WAIT_S)

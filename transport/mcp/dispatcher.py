@@ -18,7 +18,7 @@ from ledger.plan.actions import Caller
 from ledger.text import storable
 from transport.mcp import catalog, wire
 from transport.mcp.call import UNNAMED, Call, Outlet, Peer
-from transport.mcp.wire import Json, Message, Request, Response, RpcError
+from transport.mcp.wire import Json, Message, Response, RpcError, RpcRequest
 
 MAX_BATCH_MESSAGES = 100
 
@@ -73,7 +73,7 @@ class Dispatcher:
             except RpcError as error:
                 outlet.finish(wire.error_message(message.id, error), error.code)
 
-    def _call(self, request: Request, peer: Peer, outlet: Outlet) -> Call:
+    def _call(self, request: RpcRequest, peer: Peer, outlet: Outlet) -> Call:
         assert request.id is not None
         actor, has_forms = peer.actor, peer.has_forms
         if is_modern := request.is_modern():
@@ -107,7 +107,7 @@ class Dispatcher:
             self._spawn(settle(self._engine, form, response.id, response.result))
 
     def _batch(self, members: list[Raw], peer: Peer, outlet: Outlet) -> None:
-        is_allowed = peer.version == wire.ONLY_WITH_BATCHES and not isinstance(outlet, _Batch)
+        is_allowed = peer.version == wire.ONLY_WITH_BATCHES and not isinstance(outlet, _RpcBatch)
         if not (is_allowed and 0 < len(members) <= MAX_BATCH_MESSAGES):
             error = RpcError(
                 wire.INVALID_REQUEST,
@@ -116,7 +116,7 @@ class Dispatcher:
             )
             outlet.finish(wire.error_message(None, error), error.code)
             return
-        batch = _Batch(outlet, len(members))
+        batch = _RpcBatch(outlet, len(members))
         for member in members:
             self.receive(member, peer, batch)
 
@@ -127,7 +127,7 @@ class Dispatcher:
         return task
 
 
-class _Batch:
+class _RpcBatch:
     def __init__(self, outlet: Outlet, size: int) -> None:
         self._outlet = outlet
         self._unfinished = size
@@ -143,7 +143,7 @@ class _Batch:
             self._outlet.finish(b"[%b]" % b",".join(self._replies) if self._replies else None)
 
 
-def withdrawn_id(notification: Request) -> wire.Id | None:
+def withdrawn_id(notification: RpcRequest) -> wire.Id | None:
     is_withdrawal = notification.id is None and notification.method == "notifications/cancelled"
     return notification.params.request_id if is_withdrawal else None
 

@@ -11,7 +11,7 @@ INTERVAL_S = 1
 _LAST_LINE_BYTES = 200
 
 
-class Progress:
+class ProgressNotifier:
     """Once a second: how long the call has waited, and for what."""
 
     def __init__(self, call: Call, *, is_wanted: bool = True) -> None:
@@ -22,7 +22,7 @@ class Progress:
         self._latest = b""
         self._timer: asyncio.TimerHandle | None = None
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressNotifier":
         if self._token is not None:
             self._timer = asyncio.get_running_loop().call_later(INTERVAL_S, self._report)
         return self

@@ -34,7 +34,7 @@ _ID_AT_END = rb"[,{]\s*" + _ID + rb"\}\s*$"
 
 async def serve(engine: Engine, stop: asyncio.Event) -> None:
     """Until the input ends, the reader leaves or `stop` is set. Closes the engine."""
-    connection = _Connection(engine, stop)
+    connection = _StdioPeer(engine, stop)
     signalled = asyncio.create_task(stop.wait())
     try:
         await _either([connection.ended, signalled])
@@ -86,7 +86,7 @@ class _Lines:
         return None
 
 
-class _Connection:
+class _StdioPeer:
     """Works on the descriptors themselves: asyncio's pipe transports refuse plain files."""
 
     def __init__(self, engine: Engine, stop: asyncio.Event) -> None:

@@ -18,7 +18,7 @@ from transport.http import replies
 from transport.mcp import wire
 from transport.mcp.call import Call, Peer
 from transport.mcp.dispatcher import Dispatcher, withdrawn_id
-from transport.mcp.wire import Message, Request, RpcError
+from transport.mcp.wire import Message, RpcError, RpcRequest
 
 Headers = dict[bytes, bytes]
 
@@ -134,7 +134,7 @@ class McpEndpoint:
             await self._serve(message, headers, scope, receive, send)
         except RpcError as error:
             status = error.status if isinstance(error, _Refused) else 400
-            request_id = message.id if isinstance(message, Request) else error.request_id
+            request_id = message.id if isinstance(message, RpcRequest) else error.request_id
             allowed = [(b"allow", b"POST")] if status == 405 else []
             await _respond(send, status, wire.error_message(request_id, error), *allowed)
 
@@ -146,7 +146,7 @@ class McpEndpoint:
         receive: Receive,
         send: Send,
     ) -> None:
-        request = message if isinstance(message, Request) else None
+        request = message if isinstance(message, RpcRequest) else None
         is_modern = _check_headers(request, headers)
         is_greeting = _is_greeting(request) and not is_modern
         session = None if is_modern or is_greeting else headers.get(_SESSION)
@@ -193,11 +193,11 @@ def _lone_peer(headers: Headers) -> Peer:
     return peer
 
 
-def _is_greeting(request: Request | None) -> bool:
+def _is_greeting(request: RpcRequest | None) -> bool:
     return request is not None and request.id is not None and request.method == "initialize"
 
 
-def _check_headers(request: Request | None, headers: Headers) -> bool:
+def _check_headers(request: RpcRequest | None, headers: Headers) -> bool:
     """Whether the message is modern. Gateways route on its headers, so they must match it."""
     version = _text(headers, _VERSION)
     is_modern = version == wire.MODERN or bool(request and request.is_modern())

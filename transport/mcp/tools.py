@@ -14,10 +14,10 @@ from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from projections.display.status import ShownStatus
 from transport.mcp import approval, arguments, excerpts, replies, wire
-from transport.mcp.arguments import Proposal, Reading, Run, Target, Wait
+from transport.mcp.arguments import OutputPage, Proposal, RunArguments, Target, Wait
 from transport.mcp.call import Call
 from transport.mcp.catalog import MAX_SHOWN_BYTES
-from transport.mcp.progress import Progress
+from transport.mcp.progress import ProgressNotifier
 from transport.mcp.resources import encoded_receipt
 from transport.mcp.wire import Json, RpcError
 
@@ -44,7 +44,7 @@ async def call_tool(call: Call) -> Json:
         return replies.problem_reply(str(problem))
 
 
-async def _run(call: Call, given: Run) -> Json:
+async def _run(call: Call, given: RunArguments) -> Json:
     engine, story = call.engine, None
     if given.plan_id and (given.command or given.cwd or given.stdin or given.timeout_seconds):
         raise BadInput(
@@ -56,7 +56,7 @@ async def _run(call: Call, given: Run) -> Json:
         story = await engine.story(plan_id)
     elif given.plan_id:
         story = await _named(call, given)
-    with Progress(call) as progress:
+    with ProgressNotifier(call) as progress:
         story = story or await engine.submit(
             given.request(), call.by, call.session(given.session_id), listener=progress.listener
         )
@@ -81,7 +81,7 @@ async def _approve(call: Call, given: Wait) -> Json:
     if plan.request and plan.status == "pending" and approval.is_open_to(call, story, "tool"):
         command = Approve(Caller("tool", call.by.actor), plan.request.approval_id)
         story = await call.engine.approve(plan.id, command)
-    with Progress(call) as progress:
+    with ProgressNotifier(call) as progress:
         story = await _carry_on(call, story, deadline, progress, start=False)
     fields = replies.plan_fields(story)
     return replies.json_reply(fields, is_error=replies.is_refused(story.plan))
@@ -90,7 +90,7 @@ async def _approve(call: Call, given: Wait) -> Json:
 async def _execute(call: Call, given: Wait) -> Json:
     deadline, story = _deadline(given), await _named(call, given)
     # Progress would turn an HTTP reply into an event, and clients cap those below a full receipt.
-    with Progress(call, is_wanted=call.peer.transport == "stdio") as progress:
+    with ProgressNotifier(call, is_wanted=call.peer.transport == "stdio") as progress:
         story = await _carry_on(call, story, deadline, progress)
     output = await call.engine.output(story)
     if story.plan.end is None:
@@ -130,7 +130,7 @@ async def _receipt(call: Call, given: Target) -> Json:
     return replies.receipt_reply(receipt, story, await engine.output(story), is_error=False)
 
 
-async def _output(call: Call, given: Reading) -> Json:
+async def _output(call: Call, given: OutputPage) -> Json:
     from projections.query.filters import searcher
 
     engine, story = call.engine, await _named(call, given)
@@ -155,7 +155,7 @@ async def _output(call: Call, given: Reading) -> Json:
 
 
 async def _carry_on(
-    call: Call, story: Story, deadline: float, progress: Progress, *, start: bool = True
+    call: Call, story: Story, deadline: float, progress: ProgressNotifier, *, start: bool = True
 ) -> Story:
     """Take a plan through approval, and with `start` on to its end, until `deadline`."""
     engine, now = call.engine, asyncio.get_running_loop().time
@@ -222,13 +222,13 @@ def _session_id(story: Story) -> str:
     return story.plan.intent.session_id
 
 
-def _deadline(given: Wait | Run) -> float:
+def _deadline(given: Wait | RunArguments) -> float:
     return asyncio.get_running_loop().time() + arguments.wait_s(given)
 
 
 _TOOLS: dict[str, tuple[Callable[[Call, Any], Awaitable[Json]], type[Target]]] = {
-    "terminal_run": (_run, Run),
-    "terminal_output": (_output, Reading),
+    "terminal_run": (_run, RunArguments),
+    "terminal_output": (_output, OutputPage),
     "terminal_plan": (_plan, Proposal),
     "terminal_approve": (_approve, Wait),
     "terminal_execute": (_execute, Wait),

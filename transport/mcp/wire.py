@@ -81,7 +81,7 @@ class Params(Struct, rename="camel", gc=False):
     client_info: ClientInfo | None = None
 
 
-class Request(Struct, gc=False):
+class RpcRequest(Struct, gc=False):
     """A notification, if it has no id."""
 
     id: Id | None
@@ -102,10 +102,10 @@ class Response(Struct, gc=False):
     result: Raw
 
 
-Message = Request | Response
+Message = RpcRequest | Response
 
 
-class _Envelope(Struct, gc=False):
+class _RpcFields(Struct, gc=False):
     jsonrpc: Any = None
     id: Id | UnsetType | None = UNSET
     method: Any = None
@@ -114,7 +114,7 @@ class _Envelope(Struct, gc=False):
     error: Raw = Raw()
 
 
-_decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
+_decode_envelope = msgspec.json.Decoder(_RpcFields | list[Raw]).decode
 _decode_params = msgspec.json.Decoder(Params | None).decode
 
 
@@ -133,7 +133,7 @@ def parse(data: bytes | bytearray | Raw) -> Message | list[Raw]:
     return envelope if isinstance(envelope, list) else _message(envelope)
 
 
-def _message(envelope: _Envelope) -> Message:
+def _message(envelope: _RpcFields) -> Message:
     request_id = None if envelope.id is UNSET else envelope.id
     if envelope.method is None and (envelope.result or envelope.error):
         return Response(request_id, envelope.result)
@@ -151,10 +151,10 @@ def _message(envelope: _Envelope) -> Message:
             raise RpcError(INVALID_PARAMS, message, request_id=request_id) from None
         # A notification gets no reply, not even an error.
         params = None
-    return Request(request_id, envelope.method, params or Params())
+    return RpcRequest(request_id, envelope.method, params or Params())
 
 
-def modern_meta(request: Request) -> Meta:
+def modern_meta(request: RpcRequest) -> Meta:
     meta = request.params.meta
     if meta is None or meta.version is None or meta.capabilities is None:
         raise RpcError(

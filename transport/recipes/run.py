@@ -25,7 +25,7 @@ from ledger.policy.policy import Policy
 from ledger.policy.verdict import CODE_OF_KIND, CODES
 from projections.receipts.receipt import Receipt, receipt_for
 from transport.app import new_engine
-from transport.recipes.schema import Fault, Reading, Recipe, Step
+from transport.recipes.schema import Fault, ParsedRecipe, Recipe, RecipeStep
 
 _ONLY_READS = "A recipe's steps may only read, in any mode and whatever policy.toml allows."
 _STOP_CHECK_S = 0.1
@@ -39,7 +39,7 @@ class RecipeRun(Struct, frozen=True):
     receipts: list[Receipt]
 
 
-def all_faults(reading: Reading, settings: Settings) -> list[Fault]:
+def all_faults(reading: ParsedRecipe, settings: Settings) -> list[Fault]:
     """The structural faults, then what policy has against each step. Nothing is recorded."""
     settings = _read_only(settings)
     check_workspace(settings)
@@ -61,7 +61,7 @@ async def run_recipe(
     settings: Settings,
     by: Caller,
     stop: asyncio.Event,
-    on_step: Callable[[Step, Receipt], None],
+    on_step: Callable[[RecipeStep, Receipt], None],
 ) -> RecipeRun:
     origin = Origin(recipe_id=recipe.id, recipe_sha256=recipe.sha256())
     session, receipts = Session.mint(), []

@@ -44,7 +44,7 @@ class Limits(_Closed, frozen=True):
     max_output_bytes: Annotated[int, Meta(ge=1024, le=1 << 20)]
 
 
-class Step(_Closed, frozen=True):
+class RecipeStep(_Closed, frozen=True):
     name: Annotated[str, Meta(min_length=3, max_length=80)]
     command: Annotated[str, Meta(min_length=2, max_length=1000)]
     expected_status: Literal["succeeded"]
@@ -76,7 +76,7 @@ class Recipe(_Closed, frozen=True):
     permissions: Permissions
     risk: Literal["low"]
     limits: Limits
-    steps: Annotated[list[Step], Meta(min_length=1, max_length=6)]
+    steps: Annotated[list[RecipeStep], Meta(min_length=1, max_length=6)]
     expected_output: Annotated[str, Meta(min_length=5, max_length=300)]
     sample_receipt: SampleReceipt
 
@@ -91,7 +91,7 @@ class Fault(Struct, frozen=True):
     message: str
 
 
-class Reading(Struct, frozen=True):
+class ParsedRecipe(Struct, frozen=True):
     # None if there are faults.
     recipe: Recipe | None
     faults: list[Fault]
@@ -115,16 +115,16 @@ def locate(name_or_file: str) -> Path:
     return path
 
 
-def read_recipe(path: Path) -> Reading:
+def read_recipe(path: Path) -> ParsedRecipe:
     try:
         document = _decode(path)
     except BadInput as problem:
-        return Reading(None, [Fault("", str(problem))])
+        return ParsedRecipe(None, [Fault("", str(problem))])
     schema = msgspec.json.schema(Recipe)
     faults = list(_faults(document, schema, schema["$defs"], ""))
     # Not strict, because to JSON Schema 10.0 is an integer.
     recipe = None if faults else msgspec.convert(document, Recipe, strict=False)
-    return Reading(recipe, faults, list(_commands(document)))
+    return ParsedRecipe(recipe, faults, list(_commands(document)))
 
 
 def _decode(path: Path) -> Any:

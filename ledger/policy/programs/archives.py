@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ledger.policy.programs.options import Parsed
-from ledger.policy.programs.rule import Reading, Rule, guesses
+from ledger.policy.programs.rule import Effects, Rule, guesses
 from ledger.shell.state import is_pattern
 
 _TAR_WHY = "only listing a local archive is a read, as in `tar -tf FILE`"
@@ -17,7 +17,7 @@ _GZIP_ENDINGS = (".gz", ".z", "-z", ".Z")
 _OLD_STYLE_LISTING = re.compile(r"(?=.*t)[tvzjJ]*f[tvzjJ]*")
 
 
-def _not_a_read(reading: Reading, parsed: Parsed, why: str) -> None:
+def _not_a_read(reading: Effects, parsed: Parsed, why: str) -> None:
     reading.kind, reading.rule, reading.why = "project", "project", why
     reading.paths = guesses(("", *parsed.arguments), "guess")
 
@@ -28,13 +28,13 @@ def _has_late_options(parsed: Parsed) -> bool:
 
 
 def _add_completed(
-    reading: Reading, files: Sequence[str], endings: Sequence[str], cwd: str
+    reading: Effects, files: Sequence[str], endings: Sequence[str], cwd: str
 ) -> None:
     completed = (file + ending for file in files for ending in endings)
     reading.paths += [(f, "read") for f in completed if os.path.lexists(os.path.join(cwd, f))]
 
 
-def _tar(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _tar(reading: Effects, parsed: Parsed, cwd: str) -> None:
     first = "".join(parsed.arguments[:1])
     lists = parsed.has("-t", "--list")
     if not first.startswith("-"):
@@ -45,7 +45,7 @@ def _tar(reading: Reading, parsed: Parsed, cwd: str) -> None:
         _not_a_read(reading, parsed, _TAR_WHY)
 
 
-def _unzip(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _unzip(reading: Effects, parsed: Parsed, cwd: str) -> None:
     archives = parsed.operands[:1]
     # unzip expands a pattern in the archive's name itself.
     is_unclear = _has_late_options(parsed) or any(is_pattern(a) or "\\" in a for a in archives)
@@ -56,11 +56,11 @@ def _unzip(reading: Reading, parsed: Parsed, cwd: str) -> None:
         _add_completed(reading, archives, _ZIP_ENDINGS, cwd)
 
 
-def _printer(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _printer(reading: Effects, parsed: Parsed, cwd: str) -> None:
     _add_completed(reading, parsed.operands, _GZIP_ENDINGS, cwd)
 
 
-def _compressor(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _compressor(reading: Effects, parsed: Parsed, cwd: str) -> None:
     # In `xz -l -d`, the last one wins.
     inspects = parsed.has("-l", "-t", "--list", "--test") and not parsed.has("-d", "--decompress")
     if _has_late_options(parsed) or not (inspects or parsed.has("-c", "--stdout")):

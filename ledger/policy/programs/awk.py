@@ -3,7 +3,7 @@
 import re
 
 from ledger.policy.programs.options import Parsed
-from ledger.policy.programs.rule import Reading
+from ledger.policy.programs.rule import Effects
 from ledger.shell.ast import quoted
 
 _TOKEN = re.compile(
@@ -22,7 +22,7 @@ _BEFORE_EXPRESSION = frozenset(("print", "printf", "return", "do", "else", "exit
 _UNCLEAR = frozenset(("++", "--", "length", "getline", "case", "end of a condition"))
 
 
-def refine_awk(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def refine_awk(reading: Effects, parsed: Parsed, cwd: str) -> None:
     culprit = "-f" if parsed.has("-f") else side_effect("".join(parsed.operands[:1]))
     if culprit:
         reading.kind = "project"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ledger.policy.programs.rule import Argv, Reading, names, unknown_option
+from ledger.policy.programs.rule import Argv, Effects, names, unknown_option
 from ledger.shell.ast import Refused, unsupported
 
 _OPERATORS = names("( ) ! , -a -and -o -or -not")
@@ -45,7 +45,7 @@ class Find(Struct, frozen=True):
     sweeps: tuple[str, ...]
 
 
-def read_find(argv: Argv) -> tuple[Reading, Find | None]:
+def read_find(argv: Argv) -> tuple[Effects, Find | None]:
     at = 1
     while argv[at : at + 1] in (("-H",), ("-L",), ("-P",), ("-E",), ("--",)):
         at += 1
@@ -55,7 +55,7 @@ def read_find(argv: Argv) -> tuple[Reading, Find | None]:
     ):
         at += 1
     starts = argv[first_start:at] or (".",)
-    reading = Reading("read", "read.find", [(start, "list") for start in starts])
+    reading = Effects("read", "read.find", [(start, "list") for start in starts])
     rest = iter(argv[at:])
     tests: list[str] = []
     primaries: list[str] = []

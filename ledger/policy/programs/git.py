@@ -7,8 +7,8 @@ from ledger.policy.paths import Access, protected
 from ledger.policy.programs.options import Parsed, parse
 from ledger.policy.programs.rule import (
     Argv,
+    Effects,
     GitCall,
-    Reading,
     Rule,
     guesses,
     names,
@@ -60,22 +60,22 @@ _PATHSPEC_MAGIC = re.compile(r"^(/+|\((?![^)]*exclude)[^)]*\))")
 _CONFIG_READS = ("-l", "--list", "--get", "--get-all", "--get-regexp")
 
 
-def _lists_refs(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _lists_refs(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.operands and not parsed.has(*_LISTS):
         reading.kind, reading.why = "write", "a name makes a new ref. To look only, add --list"
 
 
-def _line_ranges(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _line_ranges(reading: Effects, parsed: Parsed, cwd: str) -> None:
     """`-L 1,5:file` shows that file."""
     reading.paths += [(value.rpartition(":")[2], "read") for value in parsed.values("-L")]
 
 
-def _one_operand(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _one_operand(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if len(parsed.operands) > 1:
         reading.kind, reading.why = "write", "a second operand moves the ref"
 
 
-def _reads_config(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _reads_config(reading: Effects, parsed: Parsed, cwd: str) -> None:
     words = parsed.operands
     gets = words[:1] in (["get"], ["list"]) or (len(words) == 1 and "." in words[0])
     if not (gets or parsed.has(*_CONFIG_READS)):
@@ -226,7 +226,7 @@ _WITH_ACTIONS = ("reflog", "stash", "worktree", "remote", "submodule")
 _REFLOG_WRITES = ("expire", "delete", "drop", "write")
 
 
-def read_git(argv: Argv, cwd: str) -> Reading:
+def read_git(argv: Argv, cwd: str) -> Effects:
     start = parse(argv[1:], _GLOBAL, stop_at_operand=True)
     if start.unknown:
         return unknown_option(argv, start.unknown)
@@ -245,7 +245,7 @@ def read_git(argv: Argv, cwd: str) -> Reading:
     return reading
 
 
-def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Reading:
+def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Effects:
     argv = (subcommand, *arguments)
     action = next((word for word in arguments if not word.startswith("-")), "")
     rule, rest = _BY_SUBCOMMAND.get(subcommand), arguments
@@ -265,13 +265,13 @@ def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Reading
         if subcommand not in ("branch", "tag", "symbolic-ref", "config"):
             return unknown_option(argv, hidden) if hidden else reading
     if subcommand in _NETWORK or action in _NETWORK_ACTIONS.get(subcommand, ()):
-        return Reading("network", "git.network", guesses(argv, "guess"))
+        return Effects("network", "git.network", guesses(argv, "guess"))
     if subcommand in ("config", "remote"):
         raise _changes_config()
     runs = subcommand == "rebase" and any(re.match(r"--ex|-\w*x", word) for word in arguments)
     if subcommand not in _WRITES or runs or "--unsafe-paths" in arguments:
         return project_code(argv)
-    return Reading("write", "git.write", _written_paths(argv))
+    return Effects("write", "git.write", _written_paths(argv))
 
 
 def _written_paths(argv: Argv) -> list[tuple[str, Access]]:

@@ -5,7 +5,7 @@ import re
 
 from ledger.policy.programs.awk import refine_awk
 from ledger.policy.programs.options import IS_BSD, Parsed
-from ledger.policy.programs.rule import Reading, Rule, guesses, names
+from ledger.policy.programs.rule import Effects, Rule, guesses, names
 from ledger.policy.programs.sed import refine_sed
 
 _FILE_TESTS = frozenset(f"-{letter}" for letter in "abcdefgGhkLNOprsSuwx")
@@ -17,7 +17,7 @@ ABOUT_ITSELF = (("--version",), ("--help",))
 SELF_DESCRIBING = names("bash make gcc g++ cc clang cmake perl ruby node python python3")
 
 
-def _test(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _test(reading: Effects, parsed: Parsed, cwd: str) -> None:
     words = parsed.arguments
     for left, right in itertools.pairwise(words):
         if left in _FILE_TESTS or left in _FILE_COMPARISONS:
@@ -26,12 +26,12 @@ def _test(reading: Reading, parsed: Parsed, cwd: str) -> None:
             reading.paths.append((left, "list"))
 
 
-def _without_delimiter(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _without_delimiter(reading: Effects, parsed: Parsed, cwd: str) -> None:
     """In `cut -d /`, the slash is no path; as a file, these programs could not read it."""
     reading.paths = [path for path in reading.paths if path[0] != "/"]
 
 
-def _second_is_output(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _second_is_output(reading: Effects, parsed: Parsed, cwd: str) -> None:
     # A BSD program takes even an option after its input as the output's name.
     outputs = parsed.operands[1:]
     if parsed.operands and IS_BSD:
@@ -41,49 +41,49 @@ def _second_is_output(reading: Reading, parsed: Parsed, cwd: str) -> None:
         reading.paths += [(name, "output") for name in outputs]
 
 
-def _xxd(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _xxd(reading: Effects, parsed: Parsed, cwd: str) -> None:
     _second_is_output(reading, parsed, cwd)
     if any(re.match(r"-.\d*\D", word) for word in parsed.arguments):
         reading.kind, reading.why = "project", "xxd does not bundle options; write each alone"
         reading.paths = guesses(("xxd", *parsed.arguments), "guess")
 
 
-def _diff(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _diff(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if not parsed.has("--no-dereference"):
         reading.follows = parsed.operands
 
 
-def _date(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _date(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if not all(operand.startswith("+") for operand in parsed.operands):
         reading.kind, reading.why = "never", "sets the clock. Start a format with +"
 
 
-def _no_operands(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _no_operands(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.operands:
         reading.kind, reading.why = "never", "changes the machine. Give it no operand"
 
 
-def _which(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _which(reading: Effects, parsed: Parsed, cwd: str) -> None:
     reading.paths = [(name, "mention") for name in parsed.operands if "/" in name]
 
 
-def _strings(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _strings(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if any(argument.startswith("@") for argument in parsed.arguments):
         reading.kind, reading.why = "project", "`@file` gives it arguments that we do not see"
 
 
-def _checksum(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _checksum(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if any(argument.startswith("+") for argument in parsed.arguments):
         reading.kind, reading.why = "project", "shasum takes `+c` as an option; write ./+name"
 
 
-def _rg(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _rg(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.has("--files"):
         # Only names are printed, so a glob may pick secret files.
         reading.paths = [(text, "list") for text, access in reading.paths if access == "read"]
 
 
-def _jq(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _jq(reading: Effects, parsed: Parsed, cwd: str) -> None:
     reading.paths += [(file, "read") for file in parsed.values("--rawfile", "--slurpfile")]
     if any(map(_JQ_MODULES.search, parsed.operands)):
         reading.kind, reading.why = "project", "jq's modules come from files that we do not see"

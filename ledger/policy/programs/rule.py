@@ -20,7 +20,7 @@ class GitCall(Struct, frozen=True):
     subcommand: str
 
 
-class Reading(Struct):
+class Effects(Struct):
     """What an argv would do."""
 
     kind: Kind
@@ -55,18 +55,18 @@ class Rule(Struct, frozen=True, kw_only=True):
     # Options whose value picks files by name.
     picks: str = ""
     # For what data cannot say. It corrects the reading, given the working folder.
-    refine: Callable[[Reading, Parsed, str], None] | None = None
+    refine: Callable[[Effects, Parsed, str], None] | None = None
     # Why it is never allowed or, for a read, why its other forms are project code.
     why: str = ""
     # Command lines that this rule must, and must not, put in its class.
     match: tuple[str, ...]
     no_match: tuple[str, ...]
 
-    def read(self, argv: Argv, cwd: str) -> Reading:
+    def read(self, argv: Argv, cwd: str) -> Effects:
         if self.kind == "never":
-            return Reading("never", self.id, why=self.why)
+            return Effects("never", self.id, why=self.why)
         if self.kind == "network":
-            return Reading("network", self.id, guesses(argv, "send"))
+            return Effects("network", self.id, guesses(argv, "send"))
         if self.any_option:
             parsed = scan(argv[1:], self.options)
         else:
@@ -83,7 +83,7 @@ class Rule(Struct, frozen=True, kw_only=True):
             if _is_among("-e", self.pattern_options or ""):
                 reading.why += ". If it is the pattern, put -e before it"
             return reading
-        reading = Reading(self.kind, self.id, parsed.paths)
+        reading = Effects(self.kind, self.id, parsed.paths)
         files = parsed.operands
         if self.pattern_options is not None and not parsed.has(*self.pattern_options.split()):
             files = files[1:]
@@ -118,11 +118,11 @@ def _is_among(name: str, listed: str) -> bool:
     return name in listed and name in listed.split()
 
 
-def project_code(argv: Sequence[str], why: str = "") -> Reading:
-    return Reading("project", "project", guesses(argv, "guess"), why)
+def project_code(argv: Sequence[str], why: str = "") -> Effects:
+    return Effects("project", "project", guesses(argv, "guess"), why)
 
 
-def unknown_option(argv: Sequence[str], option: str) -> Reading:
+def unknown_option(argv: Sequence[str], option: str) -> Effects:
     return project_code(
         argv, f"policy does not know {quoted(option)} to be harmless; spell it in full or drop it"
     )

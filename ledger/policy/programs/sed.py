@@ -3,7 +3,7 @@
 import re
 
 from ledger.policy.programs.options import IS_BSD, Parsed
-from ledger.policy.programs.rule import Reading
+from ledger.policy.programs.rule import Effects
 
 _BLANK = re.compile(r"[\s;]*", re.A)
 _SPACE = re.compile(r"[ \t]*")
@@ -25,7 +25,7 @@ class _NotUnderstood(Exception):
     pass
 
 
-def refine_sed(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def refine_sed(reading: Effects, parsed: Parsed, cwd: str) -> None:
     scripts, files = parsed.values("-e", "--expression"), parsed.operands
     if parsed.has("-i") and files[:1] == [""] and IS_BSD:
         # BSD's `-i ''`.

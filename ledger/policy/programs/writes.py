@@ -5,7 +5,7 @@ import os
 from ledger.files import entries
 from ledger.policy.paths import OUTPUT_STREAMS, Access, resolve, wipe
 from ledger.policy.programs.options import Parsed
-from ledger.policy.programs.rule import Argv, Reading, Rule
+from ledger.policy.programs.rule import Argv, Effects, Rule
 
 _RECURSIVE = ("-r", "-R", "-a", "--recursive", "--archive")
 # What makes a package manager download or publish.
@@ -74,7 +74,7 @@ def _sources_and_targets(parsed: Parsed, cwd: str) -> list[tuple[str, str]]:
     return [(source, f"{folder}/{os.path.basename(source.rstrip('/'))}") for source in sources]
 
 
-def _copy(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _copy(reading: Effects, parsed: Parsed, cwd: str) -> None:
     copies = _sources_and_targets(parsed, cwd)
     access: Access = "replace" if parsed.has(*_RECURSIVE) else "output"
     for source, target in copies:
@@ -83,12 +83,12 @@ def _copy(reading: Reading, parsed: Parsed, cwd: str) -> None:
     reading.follows = [target for _, target in copies]
 
 
-def _move(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _move(reading: Effects, parsed: Parsed, cwd: str) -> None:
     for source, target in _sources_and_targets(parsed, cwd):
         reading.paths += [(source, "remove"), (source, "read"), (target, "replace")]
 
 
-def _link(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _link(reading: Effects, parsed: Parsed, cwd: str) -> None:
     is_symbolic = parsed.has("-s", "--symbolic")
     for source, target in _sources_and_targets(parsed, cwd):
         if is_symbolic:
@@ -98,7 +98,7 @@ def _link(reading: Reading, parsed: Parsed, cwd: str) -> None:
         reading.paths.append((target, "replace"))
 
 
-def _tee(reading: Reading, parsed: Parsed, cwd: str) -> None:
+def _tee(reading: Effects, parsed: Parsed, cwd: str) -> None:
     if set(parsed.operands) <= set(OUTPUT_STREAMS):
         reading.kind = "read"
 

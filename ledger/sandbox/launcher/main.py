@@ -55,7 +55,7 @@ MAX_DRAIN_READS = 17
 MAX_PAUSE_ROUNDS = 20
 
 
-class Job:
+class LaunchedJob:
     def __init__(self, job_id: int) -> None:
         self.id = job_id
         self.stdin: int | None = None
@@ -75,9 +75,9 @@ class Launcher:
         self._shared: bool = setup["shared"]
         self._temp: str = setup["environment"]["TMPDIR"]
         self._starter = Starter(setup["environment"])
-        self._jobs: dict[int, Job] = {}
-        self._job_of_pid: dict[int, Job] = {}
-        self._outputs: dict[int, tuple[Job, int]] = {}
+        self._jobs: dict[int, LaunchedJob] = {}
+        self._job_of_pid: dict[int, LaunchedJob] = {}
+        self._outputs: dict[int, tuple[LaunchedJob, int]] = {}
         self._timers: dict[Callable[[], None], float] = {}
         self._inbox = bytearray()
         self._outbox = bytearray()
@@ -144,7 +144,7 @@ class Launcher:
     def _run(
         self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes, seconds_left: float
     ) -> None:
-        job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, Job(job_id))
+        job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, LaunchedJob(job_id))
         job.deadline = time.monotonic() + seconds_left
         self._arm_alarm()
         job.exit_codes = [CANNOT_RUN] * len(spawns)
@@ -191,7 +191,7 @@ class Launcher:
             else:
                 self._arm_alarm()
 
-    def _pipe(self, job: Job, kind: int) -> int:
+    def _pipe(self, job: LaunchedJob, kind: int) -> int:
         # We keep the write end too, so a child that closes its own costs no wake-up.
         if kind not in job.pipes:
             reader, _ = job.pipes[kind] = os.pipe()
@@ -240,7 +240,7 @@ class Launcher:
             if not job.running and not self._members(job):
                 self._finish(job)
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: LaunchedJob) -> None:
         for fd, _ in self._poller.poll(0):
             if fd in self._outputs and self._outputs[fd][0] is job:
                 for _ in range(MAX_DRAIN_READS):
@@ -263,14 +263,14 @@ class Launcher:
         os.close(reader)
         os.close(writer)
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: LaunchedJob) -> None:
         del self._jobs[job.id]
         for ends in job.pipes.values():
             self._close_pipe(*ends)
         if job.stdin is not None:
             os.close(job.stdin)
 
-    def _control(self, verb: int, job: Job) -> None:
+    def _control(self, verb: int, job: LaunchedJob) -> None:
         if verb == STOP:
             job.stopping = True
             self._signal(job, signal.SIGTERM, signal.SIGCONT)
@@ -290,21 +290,21 @@ class Launcher:
         elif verb == CLOSE:
             self._forget(job)
 
-    def _kill(self, job: Job) -> None:
+    def _kill(self, job: LaunchedJob) -> None:
         if job.id not in self._jobs:
             return
         if self._signal(job, signal.SIGKILL):
             self._after(RETRY_SECONDS, lambda: self._kill(job))
         self._reap()
 
-    def _signal(self, job: Job, *numbers: int) -> list[int]:
+    def _signal(self, job: LaunchedJob, *numbers: int) -> list[int]:
         members = self._members(job)
         for number in numbers:
             for member in members:
                 send(member, number)
         return members
 
-    def _members(self, job: Job | None) -> list[int]:
+    def _members(self, job: LaunchedJob | None) -> list[int]:
         """Every process that belongs to no other job; without /proc, the job's groups."""
         processes = living()
         if not processes:

@@ -18,7 +18,7 @@ from ledger.ids import new_id
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.redaction.redactor import Redactor
-from ledger.store.async_writer import Store
+from ledger.store.async_writer import AsyncWriter
 from projections.exports.bundle import write_bundle
 from projections.query.filters import Filters
 
@@ -38,7 +38,7 @@ _PIPE_BYTES = 65_536
 
 async def append(commits, writers):
     """Events a second. Each writer waits for its five events to be durable before the next."""
-    store = await Store.open(load_settings().term_mcp_home)
+    store = await AsyncWriter.open(load_settings().term_mcp_home)
     engine, session_id, before = store.writer.id, new_id(), store.writer.reader.size()
 
     def add_run(transaction):

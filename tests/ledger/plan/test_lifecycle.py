@@ -97,7 +97,7 @@ def reach(route):
 
 def test_the_table_covers_every_resting_status_and_every_command():
     assert set(ROUTES) == set(get_args(Status)) - {"stated", "drafted", "judged", "voided"}
-    assert {type(make(Plan("plan"))) for make in COMMANDS.values()} == set(get_args(c.Command))
+    assert {type(make(Plan("plan"))) for make in COMMANDS.values()} == set(get_args(c.Action))
 
 
 @pytest.mark.parametrize("status", ROUTES)

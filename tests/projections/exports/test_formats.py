@@ -17,7 +17,7 @@ from ledger.store.reader import Reader
 from ledger.store.writer import Writer
 from projections.exports import report_summary
 from projections.exports.formats import write_export
-from projections.exports.report_chart import MAX_BARS, Timeline, chart
+from projections.exports.report_chart import MAX_BARS, ActivityBars, chart
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, as_text
 from projections.query.filters import Filters
 from projections.query.history import History
@@ -267,7 +267,7 @@ def test_the_report_bounds_its_tables_and_says_so(home, monkeypatch):
 
 @given(st.lists(st.integers(0, 12).flatmap(lambda n: st.integers(0, 10**n)), min_size=1))
 def test_the_chart_counts_every_plan_in_few_bars(offsets):
-    timeline = Timeline()
+    timeline = ActivityBars()
     for offset in offsets:
         timeline.add(1_800_000_000_000 + offset, "succeeded")
     drawn = chart(timeline)[1]

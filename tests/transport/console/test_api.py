@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from ledger.store.async_writer import Store
+from ledger.store.async_writer import AsyncWriter
 from ledger.store.home import Home
 from tests.ledger import samples
 from tests.serving import serving
@@ -27,7 +27,7 @@ def record(home, work):
     """Write to the ledger as a server in another workspace would."""
 
     async def write():
-        store = await Store.open(home)
+        store = await AsyncWriter.open(home)
         try:
             return await store.transact(lambda transaction: work(transaction, store.writer.id))
         finally:

@@ -147,5 +147,5 @@ def test_a_tool_takes_what_its_schema_says_in_keywords_that_every_host_knows(too
         assert schema["type"] == "object"
         assert _keywords(schema) <= known | {"description", "default"}
     kind = _TOOLS[tool["name"]][1]
-    unlisted = {"session_id"} if kind is arguments.Reading else set()
+    unlisted = {"session_id"} if kind is arguments.OutputPage else set()
     assert set(tool["inputSchema"]["properties"]) | unlisted == set(kind.__struct_fields__)
