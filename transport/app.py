@@ -1,4 +1,4 @@
-"""AUDIT_LOG: a file that also gets each receipt as a line."""
+"""Builds the engine that every interface uses, with AUDIT_LOG attached if it is set."""
 
 from ledger.config.settings import Settings
 from ledger.engine.engine import Engine
