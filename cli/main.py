@@ -5,7 +5,7 @@ import io
 import os
 import re
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from cli import context
 from ledger.errors import Problem
@@ -124,13 +124,14 @@ def main() -> None:
 
 
 def _invoke(arguments: list[str]) -> int:
-    from typer._click.exceptions import Abort, ClickException
+    from typer import Abort, TyperException
 
     arguments = ["version"] if arguments == ["--version"] else arguments
     try:
         return build(arguments)(arguments, prog_name="term-mcp", standalone_mode=False) or 0
-    except ClickException as misuse:
-        misuse.show(usage := io.StringIO())
+    except TyperException as misuse:
+        # Usage errors have Click's `show`, though typer does not export their class.
+        cast(Any, misuse).show(usage := io.StringIO())
         # A usage error quotes the arguments, and a mirror's address may hold a password.
         _complain(_PASSWORD.sub("***", usage.getvalue()))
         return misuse.exit_code

@@ -1,6 +1,5 @@
 """A command line becomes a decision."""
 
-import math
 import os
 import re
 import shlex
@@ -101,7 +100,7 @@ class Policy:
     ) -> CheckedScript:
         """Never raises: whatever is wrong with the request becomes a blocked decision."""
         folder = self.examiner.paths.workspace
-        timeout_ms = math.ceil(self._settings.command_timeout * 1000)
+        timeout_ms = _milliseconds(self._settings.command_timeout)
         words: tuple[str, ...] = ()
         expands = "$" in command or "~" in command
         try:
@@ -135,7 +134,7 @@ class Policy:
     ) -> Decision:
         rulings = [self._rule_on(finding) for finding in findings]
         default_seconds = self._settings.command_timeout
-        if timeout_ms > math.ceil(default_seconds * 1000):
+        if timeout_ms > _milliseconds(default_seconds):
             verdict = TABLE["long"][self.terms.mode]
             reason = f"It asks for more than the default {default_seconds:g} s."
             reason += f" {_BY_VERDICT[verdict]}"
@@ -210,7 +209,7 @@ class Policy:
                 "bad_timeout",
                 f"Ask for a timeout above 0 and up to {most:g} s, which is MAX_COMMAND_TIMEOUT.",
             )
-        return math.ceil(seconds * 1000)
+        return _milliseconds(seconds)
 
     def _folder(self, cwd: str) -> str:
         paths = self.examiner.paths
@@ -224,6 +223,11 @@ class Policy:
                 f"workspace ({paths.workspace}), or leave it out.",
             )
         return real
+
+
+def _milliseconds(seconds: float) -> int:
+    """Rounded to the nearest, so that a recorded timeout gives the same number when read back."""
+    return max(1, round(seconds * 1000))
 
 
 def _writes(findings: Sequence[ClassifiedStage]) -> bool:

@@ -1,0 +1,41 @@
+"""Two patterns on top of anyio's task groups."""
+
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+if sys.version_info < (3, 11):
+    from exceptiongroup import BaseExceptionGroup
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[TaskGroup]:
+    """A task group that raises a lone error as itself, so that callers can catch it by its type."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]
+        raise error from error.__cause__
+
+
+async def first_of(*works: Callable[[], Awaitable[T]]) -> T:
+    """Run the works together. The first result or error is the answer; the rest are cancelled."""
+    results: list[T] = []
+
+    async def compete(work: Callable[[], Awaitable[T]]) -> None:
+        results.append(await work())
+        tasks.cancel_scope.cancel()
+
+    async with task_group() as tasks:
+        for work in works:
+            tasks.start_soon(compete, work)
+    return results[0]
