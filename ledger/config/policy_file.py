@@ -1,12 +1,17 @@
-"""The operator's `policy.toml`."""
+"""The operator's `policy.toml`.
+
+`_FileKeys` and `_RuleKeys` declare what the file may hold. To add a key, add a field there, with a
+type whose description completes the sentence "`key` must be ...".
+"""
 
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
 
 from ledger.config.settings import PARSERS, Settings
 from ledger.errors import BadInput
@@ -15,8 +20,39 @@ from ledger.files import read_user_text
 MAX_POLICY_BYTES = 1 << 20
 RuleAction = Literal["allow", "ask", "deny"]
 _ACTIONS: tuple[RuleAction, ...] = ("allow", "ask", "deny")
-_TOP_KEYS = ("readable", "secret_files", "pass_variables", "rule")
-_RULE_KEYS = ("action", "program", "subcommand", "flags", "reason", "match", "no_match")
+# Signs of a pattern, a list of choices, shell syntax or a word processor. Rules know none of them.
+_NOT_LITERAL = re.compile(r"""[*?\[\]{}()|,;&<>$^!`'"\\\u2010-\u201f]""")
+_SHELL_KEYWORDS = ("if", "then", "else", "for", "while", "until", "do", "case", "function")
+
+_Text = Annotated[str, Meta(description="one string in quotes")]
+_Item = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*$")]
+_Strings = Annotated[
+    tuple[_Item, ...] | _Item,
+    Meta(description='a list of strings that are not empty, as in ["a", "b"]'),
+]
+_Tables = Annotated[
+    tuple[dict[str, Any], ...], Meta(description="tables that each start with the line [[rule]]")
+]
+
+
+class _FileKeys(Struct, frozen=True):
+    readable: _Strings = ()
+    secret_files: _Strings = ()
+    pass_variables: _Strings = ()
+    rule: _Tables = ()
+
+
+class _RuleKeys(Struct, frozen=True):
+    action: _Text = ""
+    program: _Text = ""
+    subcommand: _Strings = ()
+    flags: _Strings = ()
+    reason: _Text = ""
+    match: _Strings = ()
+    no_match: _Strings = ()
+
+
+_Keys = TypeVar("_Keys", bound=Struct)
 
 
 class OperatorRule(Struct, frozen=True, kw_only=True):
@@ -47,9 +83,15 @@ def _may_name(subcommand: tuple[str, ...], arguments: tuple[str, ...]) -> bool:
     """Whether these are the first operands, given that any option may have taken a value."""
     wanted, after_option = list(subcommand), False
     for argument in arguments:
-        if wanted and argument == wanted[0]:
+        if not wanted:
+            break
+        if wanted[0].startswith("-"):
+            # An option written into the subcommand, as in "push --force", may stand anywhere.
+            if argument == wanted[0] or _may_spell(wanted[0], argument):
+                del wanted[0]
+        elif argument.lower() == wanted[0].lower():
             del wanted[0]
-        elif wanted and not after_option and not argument.startswith(("-", "+")):
+        elif not after_option and not argument.startswith(("-", "+")):
             return False
         after_option = argument.startswith("-") and "=" not in argument
     return not wanted
@@ -58,10 +100,10 @@ def _may_name(subcommand: tuple[str, ...], arguments: tuple[str, ...]) -> bool:
 def _may_spell(flag: str, argument: str) -> bool:
     name = argument.partition("=")[0]
     if flag.startswith("--"):
-        return len(name) > 2 and flag.startswith(name)
+        return len(name) > 2 and flag.lower().startswith(name.lower())
     if len(flag) == 2:
         return name.startswith("-") and not name.startswith("--") and flag[1] in name[1:]
-    return name == flag
+    return name.lower() == flag.lower()
 
 
 class OperatorPolicy(Struct, frozen=True, kw_only=True):
@@ -109,55 +151,92 @@ def read_operator_policy(path: Path) -> OperatorPolicy:
 
 
 def _policy(text: str, table: dict[str, Any]) -> OperatorPolicy:
-    _check_keys(table, _TOP_KEYS)
-    tables = table.get("rule", [])
-    if not isinstance(tables, list) or not all(isinstance(item, dict) for item in tables):
-        raise ValueError("start each rule with the line [[rule]].")
+    keys = _checked(table, _FileKeys)
     rules = []
-    for number, item in enumerate(tables, 1):
+    for number, item in enumerate(keys.rule, 1):
         try:
             rules.append(_rule(number, item))
         except ValueError as error:
             raise ValueError(f"in rule {number}{_line_of_rule(text, number)}, {error}") from None
     return OperatorPolicy(
         text=text,
-        readable=tuple(map(_readable, _strings(table, "readable"))),
-        secret_files=tuple(map(os.path.expanduser, _strings(table, "secret_files"))),
-        pass_variables=tuple(map(_variable, _strings(table, "pass_variables"))),
+        readable=tuple(map(_readable, _items(keys.readable))),
+        secret_files=tuple(map(_secret_file, _items(keys.secret_files))),
+        pass_variables=tuple(map(_variable, _items(keys.pass_variables))),
         rules=tuple(rules),
     )
+
+
+def _checked(table: dict[str, Any], keys: type[_Keys]) -> _Keys:
+    """Converts key by key, so that a fault's place is known without reading msgspec's message."""
+    types = {field.name: field.type for field in msgspec.structs.fields(keys)}
+    values = {}
+    for key, value in table.items():
+        if key not in types and key in _FileKeys.__struct_fields__:
+            raise ValueError(f"`{key}` is out of place. Move it above the first [[rule]].")
+        if key not in types:
+            raise ValueError(f"the key {key!r} is unknown. Use {', '.join(types)}.")
+        try:
+            values[key] = msgspec.convert(value, types[key])
+        except msgspec.ValidationError:
+            wanted = types[key].__metadata__[-1].description
+            raise ValueError(f"`{key}` must be {wanted}.") from None
+    return keys(**values)
+
+
+def _items(value: tuple[str, ...] | str) -> tuple[str, ...]:
+    return tuple(map(str.strip, (value,) if isinstance(value, str) else value))
 
 
 def _rule(number: int, table: dict[str, Any]) -> OperatorRule:
     import shlex
 
-    for key in _TOP_KEYS:
-        if key in table:
-            raise ValueError(f"`{key}` is out of place. Move it above the first [[rule]].")
-    _check_keys(table, _RULE_KEYS)
-    action = next((a for a in _ACTIONS if a == _string(table, "action").lower()), None)
+    keys = _checked(table, _RuleKeys)
+    action = next((a for a in _ACTIONS if a == keys.action.strip().lower()), None)
     if action is None:
         raise ValueError('set `action` to "allow", "ask" or "deny".')
-    program = _string(table, "program")
-    if len(program.split()) != 1 or not set(program).isdisjoint("*?"):
+    program = keys.program.strip()
+    if len(program.split()) != 1 or program.endswith("/") or program in _SHELL_KEYWORDS:
         raise ValueError('set `program` to one name, such as "npm". The rest is `subcommand`.')
-    flags = _strings(table, "flags")
-    for flag in flags:
+    for flag in _items(keys.flags):
         if not re.fullmatch(r"--?[^-\s=][^\s=]*", flag):
             raise ValueError(f'{flag!r} in `flags` is not a flag. Write "-f" or "--force".')
     rule = OperatorRule(
         id=f"operator.{number}",
         action=action,
-        program=program,
-        subcommand=tuple(" ".join(_strings(table, "subcommand")).split()),
-        flags=flags,
-        reason=_string(table, "reason"),
+        program=os.path.expanduser(program),
+        subcommand=tuple(map(os.path.expanduser, " ".join(_items(keys.subcommand)).split())),
+        flags=_items(keys.flags),
+        reason=keys.reason.strip(),
     )
-    for key, expected in (("match", True), ("no_match", False)):
-        for example in _strings(table, key):
-            if rule.matches(tuple(shlex.split(example))) != expected:
+    for key, examples in (("match", keys.match), ("no_match", keys.no_match)):
+        for example in _items(examples):
+            argv = tuple(map(os.path.expanduser, shlex.split(example)))
+            if rule.matches(argv) != (key == "match"):
                 raise ValueError(f"the rule contradicts {example!r} in `{key}`. Correct either.")
+    if not keys.match and (doubt := _why_nothing_would_match(rule, keys)):
+        raise ValueError(f"{doubt} If it is meant to the letter, add an example in `match`.")
     return rule
+
+
+def _why_nothing_would_match(rule: OperatorRule, keys: _RuleKeys) -> str | None:
+    """A deny that matches nothing is worse than none, because its author relies on it."""
+    for key in ("program", "subcommand", "flags"):
+        for text in _items(getattr(keys, key)):
+            if _NOT_LITERAL.search(text) or not "".join(text.split()).isprintable():
+                every = "" if key == "program" else f", or leave `{key}` out to cover all"
+                return (
+                    f"{text!r} in `{key}` is not plain words, and rules have no patterns. "
+                    f"Write one rule for each{every}."
+                )
+    if len(_items(keys.subcommand)) > 1:
+        return (
+            'a list in `subcommand` is one sequence of words, as "run lint" is. '
+            "Write it as one string, or write one rule for each choice."
+        )
+    if rule.subcommand and rule.subcommand[0].lower() == os.path.basename(rule.program).lower():
+        return "`subcommand` repeats the program. Give only the words after it."
+    return None
 
 
 def _line_of_rule(text: str, number: int) -> str:
@@ -165,25 +244,13 @@ def _line_of_rule(text: str, number: int) -> str:
     return f" (line {lines[number - 1]})" if number <= len(lines) else ""
 
 
-def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
-    for key in table:
-        if key not in known:
-            raise ValueError(f"the key {key!r} is unknown. Use {', '.join(known)}.")
-
-
-def _string(table: dict[str, Any], key: str) -> str:
-    value = table.get(key, "")
-    if not isinstance(value, str):
-        raise ValueError(f"`{key}` must be one string in quotes.")
-    return value.strip()
-
-
-def _strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
-    value = table.get(key, [])
-    items = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) and item.strip() and "\0" not in item for item in items):
-        raise ValueError(f'`{key}` must be a list of strings that are not empty, as in ["a", "b"].')
-    return tuple(item.strip() for item in items)
+def _secret_file(text: str) -> str:
+    if re.search(r"^!|[\\|]|\$[{A-Z]|\{.*,|, |(?:^|/)\.\.(?:/|$)|./\.?/", text):
+        raise ValueError(
+            f"{text!r} in `secret_files` would match no file. Give a name, the end of a path or "
+            "`folder/`, one to a string, with * and ? as the only wildcards."
+        )
+    return os.path.expanduser(text)
 
 
 def _readable(text: str) -> Path:

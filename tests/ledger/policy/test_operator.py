@@ -113,6 +113,43 @@ def test_a_faulty_file_names_the_place(write_policy, make_settings, text, place)
     assert place in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *(f'program = "git"\nsubcommand = "{text}"' for text in ("*", "pu?h", "push|pull")),
+        *(f'program = "git"\nsubcommand = "{text}"' for text in ("a, b", "git push", "log\u200b")),
+        'program = "git"\nsubcommand = ["push", "pull"]',
+        'program = "git"\nsubcommand = "push \u2013force"',
+        *(f'program = "git"\nflags = "{text}"' for text in ("--force*", "-f,--force")),
+        *(f'program = "{text}"' for text in ("py*", "npm,yarn", "$HOME/x", "bin/", "for")),
+    ],
+)
+def test_a_rule_that_would_match_nothing_is_refused(write_policy, keys):
+    with pytest.raises(BadInput, match=r"in rule 1 \(line 1\)"):
+        read_operator_policy(write_policy(f'[[rule]]\naction = "deny"\n{keys}'))
+
+
+@pytest.mark.parametrize("pattern", ["*.{a,b}", "$HOME/x", "conf\\prod", "../x", "!a", "a, b"])
+def test_a_secret_file_pattern_that_would_match_nothing_is_refused(write_policy, pattern):
+    with pytest.raises(BadInput, match="would match no file"):
+        read_operator_policy(write_policy(f"secret_files = ['{pattern}']"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "command"),
+    [
+        ('subcommand = "Log"', "git log"),
+        ('flags = "--Force"', "git push --force"),
+        ('subcommand = "push --force"', "git push origin --force"),
+        ('subcommand = "add *"\nmatch = "git add *"', "git add *"),
+    ],
+)
+def test_a_deny_matches_what_its_author_meant(write_policy, keys, command):
+    path = write_policy(f'[[rule]]\naction = "deny"\nprogram = "git"\n{keys}')
+    policy = read_operator_policy(path)
+    assert policy.rule_for(tuple(command.split())) and not policy.rule_for(("git", "push", "a"))
+
+
 def test_only_the_default_file_may_be_missing(make_settings, tmp_path):
     assert load_operator_policy(make_settings()) == OperatorPolicy()
     with pytest.raises(BadInput, match=r"absent\.toml"):
