@@ -30,7 +30,7 @@ from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.approval_view import review
 from projections.display.status import ending_reasons, reasons
-from projections.receipts.receipt import receipt_for
+from projections.receipts.proven import receipt_of
 from transport.app import new_engine
 
 TIMED_OUT, NO_OUTCOME, REFUSED, CANCELLED = 124, 125, 126, 130
@@ -119,7 +119,7 @@ class _Terminal:
         if relay.failure:
             raise relay.failure
         if self._wants_receipt and story.plan.end:
-            print_json(receipt_for((await self._engine.toolkit()).reader, story))
+            print_json(await receipt_of((await self._engine.toolkit()).reader, story.plan.id))
         blocked = story.plan.status == "blocked"
         for reason in reasons(story) if blocked else ending_reasons(story):
             say(f"term-mcp: {'blocked: ' * blocked}{visible(reason)}")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cli import context
-from cli.terminal.output import BOLD, JsonFlag, print_json
+from cli.terminal.output import BOLD, JsonFlag, print_json, say
 from cli.terminal.timeline import Timeline
 from ledger.clock import wall_clock_ms
 from ledger.format.output import Output
@@ -15,6 +15,7 @@ from ledger.text import visible
 from projections.display.amounts import counted
 from projections.display.narrative import steps
 from projections.display.plan_json import plan_record
+from projections.receipts.proven import prove_plan
 
 
 def show(
@@ -28,8 +29,10 @@ def show(
     Example: term-mcp show 3f2a9c1e
     """
     with context.history() as history:
-        story = history.find_plan(plan_id)
-        output = history.reader.output(story)
+        proven = prove_plan(history.reader, history.find_plan(plan_id).plan.id)
+    story, output = proven.story, proven.output
+    if not proven.is_proven:
+        say("term-mcp: No checkpoint covers this plan's newest events yet, so they are unproven.")
     if as_json:
         streams = {
             "stdout": output and output.stdout.text(),

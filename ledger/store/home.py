@@ -2,12 +2,16 @@
 
 import fcntl
 import os
+import struct
+from contextlib import suppress
 from pathlib import Path
 
 from ledger.errors import LedgerDamaged
-from ledger.files import atomic_file
+from ledger.files import atomic_file, entries
 
 KEY_BYTES = 32
+# The number of events, and the hash of the last.
+_HEAD = struct.Struct(">Q32s")
 
 
 class Home:
@@ -48,6 +52,15 @@ class Home:
             os.close(descriptor)
         return False
 
+    def recorded_heads(self) -> dict[str, tuple[int, bytes]]:
+        """Where the ledger ended when each owner last committed."""
+        heads = {}
+        for entry in entries(str(self.owners)):
+            # The file may be gone by now, or still empty.
+            with suppress(OSError, struct.error):
+                heads[entry.name] = _HEAD.unpack(Path(entry.path).read_bytes())
+        return heads
+
     def clear_dead_owners(self) -> None:
         """Call it under the write lock, which an owner holds while it takes its own."""
         for owner in os.listdir(self.owners):
@@ -73,6 +86,24 @@ class FileLock:
 
     def __exit__(self, *_: object) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class OwnerFile:
+    """A writer's file in `owners`. Its lock shows that the writer lives.
+
+    It also holds the writer's newest head, outside the database, so that no other process signs
+    an edit to events that are not signed yet.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def record_head(self, size: int, head: bytes) -> None:
+        os.pwrite(self._descriptor, _HEAD.pack(size, head), 0)
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from ledger.errors import LedgerDamaged, LedgerUnavailable, NotFound, Problem
 from ledger.format import merkle
-from ledger.format.codec import Event, decode_public, private_digest
+from ledger.format.codec import ZERO_HASH, Event, decode_public, event_hash, private_digest
 from ledger.format.events import (
     FORMAT,
     LEDGER_STREAM,
@@ -22,32 +22,9 @@ from ledger.format.output import Captured, Output, matches_digest
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.store.home import FileLock, Home
+from ledger.store.schema import create_tables
+from ledger.store.written import was_written_here
 
-SCHEMA = (
-    """CREATE TABLE events (
-        idx INTEGER PRIMARY KEY, stream TEXT NOT NULL, hash BLOB NOT NULL,
-        public TEXT NOT NULL, private TEXT)""",
-    "CREATE INDEX events_by_stream ON events (stream)",
-    # Keyed by the index of the outcome. A run that printed nothing has no row.
-    "CREATE TABLE outputs (idx INTEGER PRIMARY KEY, stdout BLOB NOT NULL, stderr BLOB NOT NULL)",
-    """CREATE TABLE nodes (
-        level INTEGER, position INTEGER, hash BLOB NOT NULL,
-        PRIMARY KEY (level, position)) WITHOUT ROWID""",
-    # One row: the newest checkpoint.
-    "CREATE TABLE checkpoint (note TEXT NOT NULL)",
-    # The starts that have no outcome yet, so that recovery need not scan the ledger.
-    "CREATE TABLE running (idx INTEGER PRIMARY KEY)",
-    # These stop accidents, not attackers. The first also stops INSERT OR REPLACE.
-    """CREATE TRIGGER events_only_append BEFORE INSERT ON events
-        WHEN NEW.idx IS NOT (SELECT coalesce(max(idx), -1) + 1 FROM events)
-        BEGIN SELECT RAISE(ABORT, 'events can only be appended'); END""",
-    """CREATE TRIGGER events_never_change BEFORE UPDATE ON events
-        WHEN NEW.private IS NOT NULL OR (NEW.idx, NEW.stream, NEW.hash, NEW.public)
-            IS NOT (OLD.idx, OLD.stream, OLD.hash, OLD.public)
-        BEGIN SELECT RAISE(ABORT, 'events cannot be changed'); END""",
-    """CREATE TRIGGER events_never_leave BEFORE DELETE ON events
-        BEGIN SELECT RAISE(ABORT, 'events cannot be deleted'); END""",
-)
 BUSY_TIMEOUT_S = 30
 ARCHIVE_ADVICE = (
     "Nothing will run on it. `term-mcp ledger verify` finds the damage; restore a backup, or run "
@@ -126,6 +103,11 @@ class Reader:
     def size(self) -> int:
         return int(self.db.execute("SELECT coalesce(max(idx), -1) + 1 FROM events").fetchone()[0])
 
+    def head(self) -> tuple[int, bytes]:
+        """The number of events, and the stored hash of the last."""
+        query = "SELECT idx + 1, hash FROM events ORDER BY idx DESC LIMIT 1"
+        return self.db.execute(query).fetchone() or (0, ZERO_HASH)
+
     def rows(self, start: int, end: int) -> Iterator[Row]:
         """Stored rows, unchecked."""
         return self.db.execute(
@@ -158,10 +140,25 @@ class Reader:
             "ORDER BY idx LIMIT ?",
             (name if name.isascii() else "", after_index, limit),
         )
-        return [checked_event(*row) for row in rows]
+        return [checked_event(index, public, private, name) for index, public, private in rows]
 
-    def story(self, plan_id: str) -> Story:
-        events = self.stream(plan_id)
+    def stream_written_here(self, name: str) -> list[Event] | None:
+        """A stream's events, if this process wrote every one and each is stored as it was."""
+        events = []
+        for index, previous, stored, public, private in self.db.execute(
+            "SELECT this.idx, CAST(before.hash AS BLOB), this.hash, CAST(this.public AS BLOB), "
+            "this.private FROM events this LEFT JOIN events before ON before.idx = this.idx - 1 "
+            "WHERE this.stream = ? ORDER BY this.idx",
+            (name if name.isascii() else "",),
+        ):
+            if not (was_written_here(stored) and event_hash(previous or b"", public) == stored):
+                return None
+            events.append(checked_event(index, public, private, name))
+        return events
+
+    def story(self, plan_id: str, events: list[Event] | None = None) -> Story:
+        """Unproven: see `projections.receipts.proven`. `events` spares reading the stream."""
+        events = events or self.stream(plan_id)
         if not events or not isinstance(events[0].public, IntentStated):
             raise NotFound(f"There is no plan {plan_id[:80]}. Check the id.")
         return Story(Plan(plan_id)).then(events)
@@ -190,7 +187,7 @@ class Reader:
         digests = (outcome.stdout, outcome.stderr)
         if row is None or not all(map(matches_digest, row, digests)):
             raise LedgerDamaged(
-                f"The output of plan {story.plan.id} is missing or changed. "
+                f"The output of plan {story.plan.id} (event {end.index}) is missing or changed. "
                 "Run `term-mcp ledger verify`."
             )
         return Output(*map(Captured.from_stored, row, digests))
@@ -237,10 +234,12 @@ def reading(path: Path) -> Iterator[Reader]:
             raise storage_problem(reader.home, error) from error
 
 
-def checked_event(index: int, public: bytes, private: bytes | None) -> Event:
+def checked_event(
+    index: int, public: bytes, private: bytes | None, stream: str | None = None
+) -> Event:
     try:
         event = Event(decode_public(public), private)
-        if event.public.index != index:
+        if event.public.index != index or stream not in (None, event.public.stream):
             raise LedgerDamaged("it is out of place")
         if private is not None and private_digest(private) != event.public.private:
             raise LedgerDamaged("its private body was changed")
@@ -253,8 +252,7 @@ def checked_event(index: int, public: bytes, private: bytes | None) -> Event:
 
 def _empty() -> sqlite3.Connection:
     db = connect(Path("empty"), "mode=memory")
-    for statement in SCHEMA:
-        db.execute(statement)
+    create_tables(db)
     return db
 
 

@@ -51,6 +51,19 @@ def last_signed(reader: Reader, key: VerifierKey) -> Checkpoint:
     return signed
 
 
+def check_heads(reader: Reader) -> None:
+    """Hold the database against the head that each writer recorded after its last commit."""
+    for owner, (size, head) in reader.home.recorded_heads().items():
+        stored = reader.hash_at(size - 1)
+        # In a copy of a folder that was in use, a head may lie beyond the copied database.
+        if stored != head and (stored is not None or reader.home.is_alive(owner)):
+            raise rewritten(size)
+
+
+def rewritten(size: int) -> LedgerDamaged:
+    return LedgerDamaged(f"Events up to {size - 1} were removed or rewritten. {ARCHIVE_ADVICE}")
+
+
 def sign_extension(reader: Reader, signer: Signer, signed_size: int) -> str:
     """Store the nodes of the events after `signed_size` and a checkpoint over all of them."""
     start = signed_size - signed_size % merkle.TILE_SIZE

@@ -24,6 +24,7 @@ class Transaction:
         self.size = size
         self.head = head
         self.now_ms = now_ms
+        self.hashes: list[bytes] = []
         self._reader = reader
         # Folds of runs in progress. The writer drops them when another process has appended.
         self._active = active
@@ -56,6 +57,7 @@ class Transaction:
             event, public = seal(entry, self.size, self.now_ms, stream, seq + len(events))
             self.head = event_hash(self.head, public)
             self._events += (self.size, stream, self.head, public, event.private)
+            self.hashes.append(self.head)
             self.size += 1
             events.append(event)
         return events

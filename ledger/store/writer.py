@@ -20,9 +20,10 @@ from ledger.format.events import FORMAT, LEDGER_STREAM, LedgerCreated, RunStarte
 from ledger.ids import new_id
 from ledger.plan.actions import Lose
 from ledger.plan.plan_events import Story
-from ledger.store import signing
-from ledger.store.home import FileLock, Home, make_key
-from ledger.store.reader import ARCHIVE_ADVICE, SCHEMA, Reader, connect, storage_problem
+from ledger.store import signing, written
+from ledger.store.home import FileLock, Home, OwnerFile, make_key
+from ledger.store.reader import ARCHIVE_ADVICE, Reader, connect, storage_problem
+from ledger.store.schema import create_tables
 from ledger.store.transaction import Transaction
 
 T = TypeVar("T")
@@ -50,6 +51,8 @@ class Writer:
         path: Path,
         clock: Callable[[], int] = wall_clock_ms,
         previous: tuple[str, int, str] | None = None,
+        *,
+        only_to_sign: bool = False,
     ) -> None:
         self.home = Home(path)
         # Names this writer's liveness lock, and the stream of the engine that uses it.
@@ -63,7 +66,8 @@ class Writer:
         self._resources = ExitStack()
         try:
             self._open(previous)
-            self.transact(self.close_lost_runs)
+            if not only_to_sign:
+                self.transact(self.close_lost_runs)
         except BaseException as error:
             self._resources.close()
             if isinstance(error, sqlite3.Error | OSError):
@@ -110,9 +114,12 @@ class Writer:
                     self._active.clear()
                     self.reader.db.rollback()
                     raise
+                written.remember(transaction.hashes)
+                # The commit stands, whether or not this works.
+                with suppress(OSError):
+                    self._owner.record_head(transaction.size, transaction.head)
                 self._commits += 1
                 if not self._commits % _COMMITS_A_WAL:
-                    # The commit stands, whether or not this works.
                     with suppress(sqlite3.Error):
                         self.reader.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         except (sqlite3.Error, OSError) as error:
@@ -130,12 +137,13 @@ class Writer:
                     size = self._begin().size
                     signed = signing.last_signed(self.reader, self.signer.key)
                     if size > signed.size:
+                        signing.check_heads(self.reader)
                         signing.sign_extension(self.reader, self.signer, signed.size)
                 note = self.reader.note()
                 signing.write_note_file(self.home, note)
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(self.home, error) from error
-        self.has_unsigned = False
+        self.has_unsigned, self._signed_size = False, size
         return note
 
     def close_lost_runs(
@@ -183,13 +191,16 @@ class Writer:
             if not self.reader.db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
                 self._create(previous)
             self.signer = signing.load_signer(self.reader)
-            signing.last_signed(self.reader, self.signer.key)
+            self._signed_size = signing.last_signed(self.reader, self.signer.key).size
             signing.write_note_file(home, self.reader.note())
-            home.clear_dead_owners()
-            alive = FileLock(home.owners / self.id)
-            self._resources.callback(alive.close)
-            self._resources.callback((home.owners / self.id).unlink, missing_ok=True)
-            alive.__enter__()
+            signing.check_heads(self.reader)
+            self._owner = OwnerFile(home.owners / self.id)
+            self._resources.callback(self._leave)
+            # From here on this writer vouches for what dead ones left unsigned.
+            self._size, self._head = self.reader.head()
+            with suppress(OSError):
+                self._owner.record_head(self._size, self._head)
+                home.clear_dead_owners()
 
     def _create(self, previous: tuple[str, int, str] | None) -> None:
         # The keys are on disk before the one commit that makes the ledger, so a crash leaves
@@ -202,8 +213,7 @@ class Writer:
         signer = signing.signer_for(self.home, f"term-mcp/{os.urandom(16).hex()}")
         with self.reader.db as db:
             db.execute("BEGIN IMMEDIATE")
-            for statement in SCHEMA:
-                db.execute(statement)
+            create_tables(db)
             transaction = Transaction(self.reader, 0, ZERO_HASH, self._clock(), self._active)
             created = LedgerCreated(format=FORMAT, key=str(signer.key), previous=previous)
             transaction.append(LEDGER_STREAM, 0, [(created, Private())])
@@ -217,13 +227,19 @@ class Writer:
             )
         db = self.reader.db
         db.execute("BEGIN IMMEDIATE")
-        last = db.execute("SELECT idx + 1, hash FROM events ORDER BY idx DESC LIMIT 1").fetchone()
+        last = self.reader.head()
         if last != (self._size, self._head):
             self._active.clear()
-            if last is None or (self._size and self.reader.hash_at(self._size - 1) != self._head):
-                raise LedgerDamaged(f"Events were removed or rewritten. {ARCHIVE_ADVICE}")
+            if self.reader.hash_at(self._size - 1) != self._head:
+                raise signing.rewritten(self._size)
             self._size, self._head = last
         return Transaction(self.reader, self._size, self._head, self._clock(), self._active)
+
+    def _leave(self) -> None:
+        # While its head is unsigned the file stays, so that the next writer checks that head.
+        if self._size <= self._signed_size:
+            (self.home.owners / self.id).unlink(missing_ok=True)
+        self._owner.close()
 
     def _disconnect(self) -> None:
         # The last connection to close checkpoints the WAL.

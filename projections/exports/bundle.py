@@ -29,11 +29,11 @@ from projections.exports.selection import (
     verified,
 )
 from projections.query.filters import Filters
-from projections.receipts.receipt import full_receipt, signed
+from projections.receipts.proven import proven_in
+from projections.receipts.receipt import has_receipt
 from projections.strict_json import MAX_LINE_BYTES
 from projections.verification.signed_ledger import (
     SignedLedger,
-    has_receipt,
     missing_body,
     require_bodies,
     signed_ledger,
@@ -136,12 +136,10 @@ def _runs(
 
 
 def _receipt_line(ledger: SignedLedger, story: Story, share_safe: bool) -> bytes:
-    if share_safe:
-        return _encode(lines.ReceiptLine(ledger.receipt(story, share_safe=True))) + b"\n"
-    output = ledger.output(story)
+    proven = proven_in(ledger, story, share_safe=share_safe)
+    output = proven.output
     beside = map(lines.beside_receipt, (output.stdout, output.stderr) if output else ())
-    receipt = signed(full_receipt(story, output), ledger.receipt_key)
-    line = _encode(lines.ReceiptLine(receipt, *beside)) + b"\n"
+    line = _encode(lines.ReceiptLine(proven.receipt(), *beside)) + b"\n"
     if len(line) >= MAX_LINE_BYTES:
         raise Problem(
             f"The receipt of plan {story.plan.id} is over a bundle's limit of "

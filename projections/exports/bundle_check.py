@@ -27,9 +27,9 @@ from ledger.plan.plan_events import Story
 from projections import strict_json
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
-from projections.receipts.receipt import PRUNED, Receipt, full_receipt
+from projections.receipts.receipt import PRUNED, Receipt, full_receipt, has_receipt
 from projections.strict_json import Malformed
-from projections.verification.signed_ledger import has_receipt, missing_body
+from projections.verification.signed_ledger import missing_body
 
 _PROGRESS_LINES = 8192
 # The types that begin a stream. A grant's may also come again, after a revocation.

@@ -11,7 +11,9 @@ from projections.display.amounts import Progress
 from projections.exports.bundle import write_bundle
 from projections.exports.selection import EVERYTHING, Exported, selected
 from projections.query.filters import Filters
-from projections.verification.signed_ledger import SignedLedger, has_receipt, signed_ledger
+from projections.receipts.proven import proven_in
+from projections.receipts.receipt import has_receipt
+from projections.verification.signed_ledger import SignedLedger, signed_ledger
 
 Format = Literal["receipts", "bundle", "csv", "html"]
 
@@ -51,6 +53,7 @@ def _write_receipts(
     count = 0
     for story in stories:
         if has_receipt(story.plan):
-            out.write(msgspec.json.encode(ledger.receipt(story, share_safe=share_safe)) + b"\n")
+            receipt = proven_in(ledger, story, share_safe=share_safe).receipt()
+            out.write(msgspec.json.encode(receipt) + b"\n")
             count += 1
     return count

@@ -30,6 +30,8 @@ def selected(ledger: SignedLedger, filters: Filters, progress: Progress | None) 
     """In the order asked for. One plan is proven alone; for more, the whole ledger is verified."""
     if filters.plan:
         story = ledger.story(History(ledger.reader).find_plan(filters.plan).plan.id)
+        # Even an export without output vouches for the plan, so changed output must stop it.
+        ledger.output(story)
         return [story] if story.events and replace(filters, plan=None).matches(story) else []
     folding = phase(progress, VERIFYING_PERCENT, 100)
     last = ledger.checkpoint.size - 1

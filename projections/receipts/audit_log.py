@@ -21,7 +21,9 @@ from ledger.plan.plan_events import Story
 from ledger.store.home import FileLock, Home
 from ledger.store.reader import Reader, storage_problem
 from projections.exports.destination import require_outside_home
-from projections.verification.signed_ledger import SignedLedger, has_receipt, signed_ledger
+from projections.receipts.proven import proven_in
+from projections.receipts.receipt import has_receipt
+from projections.verification.signed_ledger import SignedLedger, signed_ledger
 
 _ENDINGS = (e.RunFinished, e.RunLost, e.ApprovalDenied, e.ApprovalExpired, e.PlanCancelled)
 
@@ -94,7 +96,7 @@ class AuditFile:
                     offset = file.seek(0, os.SEEK_END)
                     self._save(replace(position, appending_at=offset))
                 if story.plan.id not in written:
-                    file.write(msgspec.json.encode(ledger.receipt(story)) + b"\n")
+                    file.write(msgspec.json.encode(proven_in(ledger, story).receipt()) + b"\n")
                     file.flush()
             if offset is not None:
                 os.fsync(file.fileno())

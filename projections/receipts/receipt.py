@@ -1,4 +1,4 @@
-"""Receipts in schema 1.0: a pure function of a closed plan's events, its output and the key."""
+"""Receipts in schema 1.0: a pure function of a closed plan's events and its output."""
 
 import hmac
 import json
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
@@ -15,8 +14,6 @@ from ledger.format.output import Output
 from ledger.format.vocabulary import Mode, Risk
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
-from ledger.store.home import read_key
-from ledger.store.reader import Reader
 from ledger.text import original
 from projections.display.status import iso_time, reason_codes, reasons
 
@@ -60,6 +57,10 @@ class Receipt(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     output_truncated: bool
     sharing_redacted: bool | UnsetType = UNSET
     signature: Sha256
+
+
+def has_receipt(plan: Plan) -> bool:
+    return plan.end is not None and not plan.has_unknown
 
 
 def public_receipt(plan: Plan) -> Receipt:
@@ -123,15 +124,3 @@ def signature(fields: Mapping[str, Any], key: bytes) -> str:
     signed = {name: value for name, value in fields.items() if name != "signature"}
     text = json.dumps(signed, sort_keys=True, separators=(",", ":"))
     return hmac.digest(key, text.encode(), "sha256").hex()
-
-
-def signed(receipt: Receipt, key: bytes) -> Receipt:
-    return replace(receipt, signature=signature(msgspec.to_builtins(receipt), key))
-
-
-def receipt_for(reader: Reader, story: Story, *, share_safe: bool = False) -> Receipt:
-    """The signed receipt of a closed plan."""
-    key = read_key(reader.home.receipt_key)
-    if share_safe:
-        return signed(public_receipt(story.plan), key)
-    return signed(full_receipt(story, reader.output(story)), key)

@@ -24,7 +24,6 @@ from ledger.plan.plan_events import Story
 from ledger.store import signing
 from ledger.store.home import read_key
 from ledger.store.reader import Reader, checked_event, reading
-from projections.receipts.receipt import Receipt, full_receipt, public_receipt, signed
 
 _CACHED_TILES = 8
 _CACHED_NODES = 256
@@ -62,19 +61,17 @@ class SignedLedger:
             raise _damaged(f"Event {expected} is not the one that was signed")
 
     def stream(self, name: str) -> list[Event]:
-        indexes = (event.public.index for event in self.reader.stream(name))
-        return [
-            proven.event
-            for index in indexes
-            if index < self.checkpoint.size
-            for proven in self.span(index, index + 1)
-        ]
+        """The signed events of any stream."""
+        events: list[Event] = []
+        for stored in self.reader.stream(name):
+            index = stored.public.index
+            if index < self.checkpoint.size:
+                events += (proven.event for proven in self.span(index, index + 1))
+        return events
 
     def story(self, plan_id: str) -> Story:
         """A plan as far as it is signed, which may be no events at all."""
         story = Story(Plan(plan_id)).then(self.stream(plan_id))
-        if any(event.public.stream != plan_id for event in story.events):
-            raise _damaged(f"Plan {plan_id} lists another plan's event")
         require_bodies(story)
         return story
 
@@ -99,11 +96,6 @@ class SignedLedger:
         if output is None and not (story.plan.erasure or self.is_pruned(story.plan)):
             raise _unexplained(f"The output of plan {story.plan.id}")
         return output
-
-    def receipt(self, story: Story, *, share_safe: bool = False) -> Receipt:
-        if share_safe:
-            return signed(public_receipt(story.plan), self.receipt_key)
-        return signed(full_receipt(story, self.output(story)), self.receipt_key)
 
     @cached_property
     def receipt_key(self) -> bytes:
@@ -145,11 +137,24 @@ def signed_ledger(home: Path, *, sign_first: bool = False) -> Iterator[SignedLed
             yield None
             return
         if sign_first:
-            _sign_tail(reader)
-        # The key file, unlike the first event, cannot be replaced by rewriting the database.
-        key = signing.load_signer(reader).key
+            sign_tail(reader)
+        key = trusted_key(reader)
         with reader.snapshot():
             yield SignedLedger(reader, key)
+
+
+def trusted_key(reader: Reader) -> VerifierKey:
+    """The key file, unlike the first event, cannot be replaced by rewriting the database.
+
+    An auditor's copy has no key files. It is held to the key that it names, and signs nothing.
+    """
+    home = reader.home
+    if home.signing_key.exists() or home.receipt_key.exists():
+        return signing.load_signer(reader).key
+    try:
+        return VerifierKey.parse(reader.genesis().key)
+    except ValueError as error:
+        raise _damaged("Event 0 does not name the ledger's key") from error
 
 
 def missing_body(story: Story) -> int | None:
@@ -166,10 +171,6 @@ def require_bodies(story: Story) -> None:
         raise _unexplained(f"The private body of event {index}")
 
 
-def has_receipt(plan: Plan) -> bool:
-    return plan.end is not None and not plan.has_unknown
-
-
 def _damaged(fault: str) -> LedgerDamaged:
     return LedgerDamaged(f"{fault}. Run `term-mcp ledger verify`.")
 
@@ -181,12 +182,14 @@ def _unexplained(what: str) -> LedgerDamaged:
     )
 
 
-def _sign_tail(reader: Reader) -> None:
+def sign_tail(reader: Reader, through: int | None = None) -> None:
+    """Have the events up to index `through`, or all, signed if they are not. Appends nothing."""
     # A bad note is reported by the reads that follow. A full disk leaves what is signed.
     with suppress(BadCheckpoint, LedgerUnavailable):
-        is_behind = parse_note(reader.note())[0].size < reader.size()
-        if is_behind and os.access(reader.home.path, os.W_OK):
+        home, last = reader.home, reader.size() - 1 if through is None else through
+        is_behind = parse_note(reader.note())[0].size <= last
+        if is_behind and os.access(home.path, os.W_OK) and home.signing_key.exists():
             from ledger.store.writer import Writer
 
-            with Writer(reader.home.path) as writer:
+            with Writer(home.path, only_to_sign=True) as writer:
                 writer.sign()

@@ -15,7 +15,8 @@ from projections.display.status import shown_status
 from projections.display.times import duration_ms
 from projections.query.filters import Filters
 from projections.query.history import History
-from projections.receipts.receipt import receipt_for
+from projections.receipts.proven import prove_plan
+from projections.receipts.receipt import has_receipt
 from transport.console import views
 from transport.console.request_context import RequestContext
 
@@ -59,7 +60,7 @@ async def show(visit: RequestContext) -> object:
     is_ours, output = visit.engine.owns(plan.id), await visit.engine.output(story)
 
     def describe(history: History) -> dict[str, object]:
-        receipt = receipt_for(history.reader, story) if plan.status in CLOSED else None
+        receipt = prove_plan(history.reader, plan.id).receipt() if has_receipt(plan) else None
         printed = views.printed(plan, output, is_ours=is_ours, whole=whole)
         return views.whole_plan(story, receipt) | printed
 
@@ -71,7 +72,7 @@ async def receipt(visit: RequestContext) -> object:
     if story.plan.status not in CLOSED:
         raise Refusal("wrong_status", f"Plan {story.plan.id} has no receipt until it ends.")
     return await visit.history(
-        lambda history: receipt_for(history.reader, story, share_safe=share_safe)
+        lambda history: prove_plan(history.reader, story.plan.id).receipt(share_safe=share_safe)
     )
 
 

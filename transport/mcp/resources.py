@@ -44,9 +44,9 @@ async def read_resource(call: Call) -> Json:
 
 
 async def encoded_receipt(engine: Engine, story: Story) -> bytes:
-    from projections.receipts.receipt import receipt_for
+    from projections.receipts.proven import receipt_of
 
-    encoded = wire.encode(receipt_for((await engine.toolkit()).reader, story))
+    encoded = wire.encode(await receipt_of((await engine.toolkit()).reader, story.plan.id))
     if len(encoded) > MAX_CONTENT_BYTES:
         raise Refusal(
             "too_large",

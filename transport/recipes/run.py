@@ -23,7 +23,8 @@ from ledger.plan.plan_events import Story
 from ledger.policy.decision import Decision
 from ledger.policy.policy import Policy
 from ledger.policy.verdict import CODE_OF_KIND, CODES
-from projections.receipts.receipt import Receipt, receipt_for
+from projections.receipts.proven import receipt_of
+from projections.receipts.receipt import Receipt
 from transport.app import new_engine
 from transport.recipes.schema import Fault, ParsedRecipe, Recipe, RecipeStep
 
@@ -79,7 +80,7 @@ async def run_recipe(
             )
             story = await engine.submit(request, by, session, start=False)
             story = await _finish(engine, story, by, stop)
-            receipts.append(receipt_for((await engine.toolkit()).reader, story))
+            receipts.append(await receipt_of((await engine.toolkit()).reader, story.plan.id))
             on_step(step, receipts[-1])
             if receipts[-1].status != step.expected_status:
                 return RecipeRun(False, recipe.id, origin.recipe_sha256, receipts)

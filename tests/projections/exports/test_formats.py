@@ -21,7 +21,7 @@ from projections.exports.report_chart import MAX_BARS, ActivityBars, chart
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, as_text
 from projections.query.filters import Filters
 from projections.query.history import History
-from projections.receipts.receipt import receipt_for
+from projections.receipts.proven import prove_plan
 from tests.ledger import samples
 from tests.projections.exports.samples import (
     FORMATS,
@@ -87,7 +87,7 @@ def test_a_receipt_rebuilt_without_the_projections_is_identical(home, plans):
     def through_the_index():
         with closing(Reader.open(home)) as reader:
             stories = History(reader).plans(Filters())
-            return [receipt_for(reader, story) for story in stories if story.plan.end]
+            return [prove_plan(reader, s.plan.id).receipt() for s in stories if s.plan.end]
 
     receipts, files = through_the_index(), [exported(home, form) for form in FORMATS]
     (home / "projections.db").unlink()

@@ -117,7 +117,7 @@ def test_bodies_wait_for_an_erasure_that_is_not_signed_yet(mirror, home, monkeyp
     record(home)
     with Writer(home) as writer, monkeypatch.context() as patch:
         writer.transact(lambda t: deletion.erase(t, story.plan.id, samples.PERSON))
-        patch.setattr(signed_ledger, "_sign_tail", lambda reader: None)
+        patch.setattr(signed_ledger, "sign_tail", lambda reader: None)
         assert mirror.push(with_private=True).private_bodies == 2
         assert mirror.reports()[0].ok
     mirror.push(with_private=True)
