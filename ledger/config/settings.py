@@ -37,6 +37,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_command_length: int = 100_000
     max_request_bytes: int = 1 << 20
     max_processes: int = 32
+    # None leaves it to the run's class and the machine's size.
+    max_memory_bytes: int | None = None
+    max_tasks: int = 4096
+    max_scratch_bytes: int = 4 << 30
     max_concurrent_sessions: int = 100
     session_timeout: float = 3600
     host: str = "127.0.0.1"
@@ -179,6 +183,9 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "MAX_COMMAND_LENGTH": _whole(1, 1 << 24),
     "MAX_REQUEST_BYTES": _whole(1024, 1 << 28),
     "MAX_PROCESSES": _whole(1, 4096),
+    "MAX_MEMORY_BYTES": _whole(1 << 24, 1 << 50),
+    "MAX_TASKS": _whole(16, 1 << 20),
+    "MAX_SCRATCH_BYTES": _whole(1 << 20, 1 << 50),
     "MAX_CONCURRENT_SESSIONS": _whole(1, 1_000_000),
     "SESSION_TIMEOUT": _seconds,
     "HOST": str,
