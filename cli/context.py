@@ -10,8 +10,9 @@ from ledger.config.settings import Settings, load_settings
 from ledger.errors import BadInput
 
 if TYPE_CHECKING:
-    from ledger.engine.answers import Desk
+    from ledger.engine.answers import Answer
     from ledger.plan.actions import Caller
+    from ledger.plan.plan_events import Story
     from projections.query.history import History
 
 env_file: Path | None = None
@@ -53,10 +54,10 @@ def operator() -> "Caller":
     return Caller("cli", f"{user}@{os.uname().nodename}")
 
 
-def desk() -> "Desk":
-    from ledger.engine.answers import Desk
+def answer(plan_id: str, given: "Answer", remember_ms: int | None = None) -> "Story":
+    from ledger.engine.answers import record_alone
 
-    return Desk(settings(), operator())
+    return record_alone(settings(), plan_id, given, remember_ms)
 
 
 @contextmanager

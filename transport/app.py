@@ -1,17 +1,99 @@
-"""Builds the engine that every interface uses, with AUDIT_LOG attached if it is set."""
+"""Opens the engine that every interface uses, with AUDIT_LOG attached if it is set."""
 
-from ledger.config.settings import Settings
-from ledger.engine.engine import Engine
+import asyncio
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import TYPE_CHECKING
+
+from ledger.config.policy_file import load_operator_policy
+from ledger.config.settings import Settings, check_workspace
+from ledger.errors import LedgerUnavailable, Problem
+
+if TYPE_CHECKING:
+    from ledger.engine.engine import Engine
 
 
-def new_engine(settings: Settings) -> Engine:
-    """The engine that every interface uses."""
+def new_engine(settings: Settings) -> "AbstractAsyncContextManager[Engine]":
+    on_settled = _check_setup(settings)
+    from ledger.engine.engine import open_engine
+
+    return open_engine(settings, on_settled=on_settled)
+
+
+class EngineLoader:
+    """A server's engine, opened on demand. A host waits for the tool list, which needs none.
+
+    This uses asyncio alone, because importing anyio is part of what it puts off.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        _check_setup(settings)
+        self.settings = settings
+        self._engine: Engine | None = None
+        self._opened: asyncio.Future[Engine] | None = None
+        self._holder: asyncio.Task[None] | None = None
+        self._is_stopped = False
+        self._closing = asyncio.Event()
+
+    @property
+    def engine(self) -> "Engine":
+        assert self._engine, "`load` comes first"
+        return self._engine
+
+    async def load(self) -> "Engine":
+        """After a failure the next call tries again, since the cause may have been mended."""
+        if self._engine:
+            return self._engine
+        if self._is_stopped:
+            raise LedgerUnavailable("term-mcp is shutting down. Nothing ran.")
+        if self._opened is None or self._opened.done():
+            self._opened = asyncio.get_running_loop().create_future()
+            self._holder = asyncio.create_task(self._hold(self._opened))
+        return await asyncio.shield(self._opened)
+
+    async def load_ahead(self, *modules: str) -> None:
+        """Import in a thread, so that messages are answered meanwhile. A call reports any fault."""
+        for module in ("ledger.engine.engine", *modules):
+            await asyncio.to_thread(importlib.import_module, module)
+        with suppress(Problem):
+            await self.load()
+
+    async def stop(self) -> None:
+        """End every run on record and release every waiter, so that each call still answers."""
+        self._is_stopped = True
+        if self._opened:
+            await asyncio.wait([self._opened])
+        if self._engine:
+            await self._engine.stop()
+
+    async def aclose(self) -> None:
+        await self.stop()
+        self._closing.set()
+        if self._holder:
+            await self._holder
+
+    async def _hold(self, opened: "asyncio.Future[Engine]") -> None:
+        """An engine must be closed by the task that opened it."""
+        try:
+            async with new_engine(self.settings) as self._engine:
+                opened.set_result(self._engine)
+                await self._closing.wait()
+        except Exception as error:
+            if opened.done():
+                raise
+            opened.set_exception(error)
+
+
+def _check_setup(settings: Settings) -> Callable[[], None] | None:
+    """Refuse bad settings at once. Returns what brings AUDIT_LOG up to date, if it is set."""
+    # The workspace comes first, so that a bad one leaves no log file behind.
+    check_workspace(settings)
+    load_operator_policy(settings)
     if settings.audit_log is None:
-        return Engine(settings)
+        return None
     from projections.receipts.audit_log import AuditFile
 
     audit = AuditFile(settings.term_mcp_home, settings.workspace_root, settings.audit_log)
-    # The engine checks the workspace first, so that a bad one leaves no file behind.
-    engine = Engine(settings, on_settled=audit.catch_up)
     audit.begin()
-    return engine
+    return audit.catch_up

@@ -1,6 +1,5 @@
 """The whole product in a few seconds. Every step is real, in a folder that is then deleted."""
 
-import asyncio
 import io
 import math
 import shutil
@@ -9,10 +8,12 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import anyio
 from msgspec import Struct
 
+from ledger.config.environment import Environment
 from ledger.config.settings import load_settings
-from ledger.engine.engine import Engine
+from ledger.engine.engine import Engine, open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.format.checkpoint import VerifierKey
@@ -94,11 +95,11 @@ async def demonstrate() -> tuple[Demo, list[Story]]:
 async def _play_all(workspace: Path, home: Path) -> list[Played]:
     variables = {"WORKSPACE_ROOT": workspace, "TERM_MCP_HOME": home, "APPROVAL_MODE": "confirm"}
     session = Session.mint()
-    async with Engine(load_settings(variables, environ={})) as engine:
-        cache = (await engine.toolkit()).sandbox.environment.cache
+    settings = load_settings(variables, environ={})
+    async with open_engine(settings) as engine:
         played = [await _play(engine, session, scene) for scene in SCENES]
     # A workspace's build cache is kept between runs, but this workspace will not be back.
-    shutil.rmtree(cache, ignore_errors=True)
+    shutil.rmtree(Environment(settings).cache, ignore_errors=True)
     return played
 
 
@@ -108,10 +109,10 @@ async def _play(engine: Engine, session: Session, scene: Scene) -> Played:
     )
     story = await engine.submit(request, AGENT, session)
     if asked := story.plan.request:
-        story = await engine.approve(story.plan.id, Approve(OPERATOR, asked.approval_id))
+        story = await engine.act(story.plan.id, Approve(OPERATOR, asked.approval_id))
     if scene.expected == "cancelled":
         story = await engine.follow(story, AGENT, 0)
-        await asyncio.sleep(0.2)
+        await anyio.sleep(0.2)
         await engine.act(story.plan.id, Cancel(OPERATOR, "That is long enough."))
     plan = (await engine.follow(story, AGENT, math.inf)).plan
     status = shown_status(plan)

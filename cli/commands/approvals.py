@@ -9,7 +9,9 @@ from cli import context
 from cli.terminal.output import JsonFlag, print_json, say
 from cli.terminal.review import one_line, review_text, time_left
 from ledger.clock import wall_clock_ms
+from ledger.engine import answers
 from ledger.errors import BadInput
+from ledger.plan.actions import Approve, Deny
 from ledger.text import visible
 from projections.display.approval_view import review
 from projections.display.times import duration_ms
@@ -39,7 +41,7 @@ def approvals(
     with context.history() as history:
         queue, overdue = history.queue(now_ms), history.overdue(now_ms)
     if overdue:
-        context.desk().expire([story.plan.id for story in overdue])
+        answers.expire_alone(context.settings(), [story.plan.id for story in overdue])
     if json:
         return print_json([review(story) for story in queue])
     for story in queue:
@@ -63,7 +65,7 @@ def approve(
     remember_ms = None if remember is None else duration_ms(remember)
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
-    story = context.desk().approve(plan_id, approval_id, remember_ms)
+    story = context.answer(plan_id, Approve(context.operator(), approval_id), remember_ms)
     say(f"Approved {approval_id[:8]}: {one_line(review(story).command)}")
     if remember_ms:
         say(f"Remembered for {time_left(remember_ms, 0)}. `term-mcp grants` lists it.")
@@ -79,7 +81,7 @@ def deny(
     """
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
-    story = context.desk().deny(plan_id, approval_id, reason)
+    story = context.answer(plan_id, Deny(context.operator(), approval_id, reason))
     say(f"Denied {approval_id[:8]}: {one_line(review(story).command)}")
 
 
@@ -110,5 +112,5 @@ def revoke(
     """
     with context.history() as history:
         grant_id = history.find_grant(grant)
-    context.desk().revoke(grant_id)
+    answers.revoke_alone(context.settings(), grant_id, context.operator())
     say(f"Revoked grant {grant_id[:8]}.")

@@ -6,6 +6,7 @@ import typer
 
 from cli import context
 from cli.terminal.output import say
+from ledger.plan.actions import Cancel, Pause, Resume
 
 PlanId = Annotated[str, typer.Argument(metavar="ID", help="A plan's id, or its first digits.")]
 
@@ -18,7 +19,7 @@ def cancel(
 
     Example: term-mcp cancel 3f2a91c4 --reason "wrong branch"
     """
-    story = context.desk().cancel(_resolve(plan), reason)
+    story = context.answer(_resolve(plan), Cancel(context.operator(), reason))
     verb = "Stopping" if story.plan.status == "stopping" else "Cancelled"
     say(f"{verb} plan {story.plan.id}.")
 
@@ -28,7 +29,8 @@ def pause(plan: PlanId) -> None:
 
     Example: term-mcp pause 3f2a91c4
     """
-    say(f"Paused plan {context.desk().pause(_resolve(plan)).plan.id}.")
+    story = context.answer(_resolve(plan), Pause(context.operator()))
+    say(f"Paused plan {story.plan.id}.")
 
 
 def resume(plan: PlanId) -> None:
@@ -36,7 +38,8 @@ def resume(plan: PlanId) -> None:
 
     Example: term-mcp resume 3f2a91c4
     """
-    say(f"Resumed plan {context.desk().resume(_resolve(plan)).plan.id}.")
+    story = context.answer(_resolve(plan), Resume(context.operator()))
+    say(f"Resumed plan {story.plan.id}.")
 
 
 def _resolve(prefix: str) -> str:

@@ -6,7 +6,7 @@ import os
 import sys
 import termios
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +18,7 @@ from cli.terminal import event_loop
 from cli.terminal.output import print_json, say
 from cli.terminal.relay import Relay
 from cli.terminal.review import review_text
+from ledger.config.settings import Settings
 from ledger.engine.engine import Engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
@@ -72,8 +73,26 @@ def run(
         timeout_seconds=timeout,
     )
 
-    terminal = _Terminal(new_engine(settings), json)
-    raise typer.Exit(event_loop.run(lambda stop: terminal.run(request, stop), settings))
+    raise typer.Exit(event_loop.run(partial(_run, settings, request, json), settings))
+
+
+async def _run(
+    settings: Settings, request: Request, wants_receipt: bool, stop: asyncio.Event
+) -> int:
+    opened, terminal = AsyncExitStack(), None
+    try:
+        terminal = _Terminal(await opened.enter_async_context(new_engine(settings)), wants_receipt)
+        return await terminal.report(request, stop)
+    except (LedgerUnavailable, LedgerDamaged, Refusal) as problem:
+        # Exit 1 would pass for the command's own, and a script may retry a refusal.
+        may_have_run = terminal and terminal.may_have_run and not isinstance(problem, Refusal)
+        problem.exit_code = NO_OUTCOME if may_have_run else REFUSED
+        raise
+    finally:
+        try:
+            await opened.aclose()
+        except Problem as problem:
+            say(f"term-mcp: The newest events are not signed yet. {visible(str(problem))}")
 
 
 def exit_code_for(plan: Plan) -> int:
@@ -94,23 +113,9 @@ class _Terminal:
         self._engine = engine
         self._wants_receipt = wants_receipt
         self._by = context.operator()
-        self._may_have_run = False
+        self.may_have_run = False
 
-    async def run(self, request: Request, stop: asyncio.Event) -> int:
-        try:
-            return await self._report(request, stop)
-        except (LedgerUnavailable, LedgerDamaged, Refusal) as problem:
-            # Exit 1 would pass for the command's own, and a script may retry a refusal.
-            was_refused = isinstance(problem, Refusal) or not self._may_have_run
-            problem.exit_code = REFUSED if was_refused else NO_OUTCOME
-            raise
-        finally:
-            try:
-                await self._engine.close()
-            except Problem as problem:
-                say(f"term-mcp: The newest events are not signed yet. {visible(str(problem))}")
-
-    async def _report(self, request: Request, stop: asyncio.Event) -> int:
+    async def report(self, request: Request, stop: asyncio.Event) -> int:
         relay = Relay(partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set))
         try:
             story = await self._follow(request, stop, relay)
@@ -119,7 +124,7 @@ class _Terminal:
         if relay.failure:
             raise relay.failure
         if self._wants_receipt and story.plan.end:
-            print_json(await receipt_of((await self._engine.toolkit()).reader, story.plan.id))
+            print_json(await receipt_of(self._engine.reader, story.plan.id))
         blocked = story.plan.status == "blocked"
         for reason in reasons(story) if blocked else ending_reasons(story):
             say(f"term-mcp: {'blocked: ' * blocked}{visible(reason)}")
@@ -139,7 +144,7 @@ class _Terminal:
         if story.plan.status == "pending":
             answered = engine.follow(story, by, math.inf, start=False)
             story = await _with_help(answered, cancel_when_stopped(), self._ask(story))
-        self._may_have_run = True
+        self.may_have_run = True
         ended = engine.follow(story, by, math.inf, listener=listener)
         return await _with_help(ended, cancel_when_stopped())
 
@@ -156,7 +161,7 @@ class _Terminal:
         # Someone else may have answered first, and `follow` reports how that went.
         with suppress(Refusal):
             if answer in ("y", "yes"):
-                await self._engine.approve(shown.plan_id, Approve(self._by, shown.approval_id))
+                await self._engine.act(shown.plan_id, Approve(self._by, shown.approval_id))
             else:
                 await self._engine.act(shown.plan_id, Deny(self._by, shown.approval_id))
 

@@ -5,7 +5,7 @@ import sys
 from cli import context
 from cli.terminal import event_loop
 from cli.terminal.output import say
-from transport.app import new_engine
+from transport.app import EngineLoader
 from transport.mcp.stdio import serve
 
 
@@ -15,7 +15,7 @@ def stdio() -> None:
     Example: WORKSPACE_ROOT=~/project APPROVAL_MODE=confirm term-mcp stdio
     """
     settings = context.settings()
-    engine = new_engine(settings)
+    loader = EngineLoader(settings)
     if sys.stdin.isatty():
         say("Waiting for MCP messages. To connect a host, see `term-mcp config --help`.")
-    event_loop.run(lambda stop: serve(engine, stop), settings)
+    event_loop.run(lambda stop: serve(loader, stop), settings)

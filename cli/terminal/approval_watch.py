@@ -16,8 +16,8 @@ from rich.text import Text
 from cli import context
 from cli.terminal.review import LABEL_WIDTH, heading, one_line, time_left
 from ledger.clock import wall_clock_ms
-from ledger.engine.answers import Desk
 from ledger.errors import Problem
+from ledger.plan.actions import Approve, Deny
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from ledger.text import visible
@@ -34,9 +34,9 @@ _STYLES = {"Command": "bold", "Stdin": "bold", "Risk": "yellow"}
 
 
 class QueueView:
-    def __init__(self, desk: Desk, console: Console) -> None:
+    def __init__(self, console: Console) -> None:
         self.is_done = False
-        self._desk = desk
+        self._by = context.operator()
         self._console = console
         self._queue: list[Story] = []
         self._shown: Review | None = None
@@ -146,10 +146,10 @@ class QueueView:
         else:
             try:
                 if key == "n":
-                    self._desk.deny(shown.plan_id, shown.approval_id, reason)
+                    context.answer(shown.plan_id, Deny(self._by, shown.approval_id, reason))
                 else:
                     remember_ms = REMEMBER_MS if key == "r" else None
-                    self._desk.approve(shown.plan_id, shown.approval_id, remember_ms)
+                    context.answer(shown.plan_id, Approve(self._by, shown.approval_id), remember_ms)
                 self._message = (
                     f"{'Denied' if key == 'n' else 'Approved'}: {one_line(shown.command)}"
                 )
@@ -159,7 +159,7 @@ class QueueView:
 
 def watch_queue() -> None:
     console = Console(highlight=False)
-    view = QueueView(context.desk(), console)
+    view = QueueView(console)
     drawn: object = None
     with suppress(KeyboardInterrupt), _single_keys() as keyboard, console.screen() as screen:
         for queue in _queues():

@@ -1,59 +1,89 @@
-"""A person's answers and controls, from a process that runs nothing. These only append."""
+"""Approving, denying, cancelling, pausing and resuming, the same way through every channel."""
 
-from operator import methodcaller
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from ledger.config.settings import Settings
-from ledger.engine import grants
-from ledger.engine.reasons import redacted_reason
+from ledger.engine import grants, sessions
+from ledger.errors import Refusal
+from ledger.format.events import RunPaused
 from ledger.plan.actions import (
     Approve,
     Caller,
     Cancel,
     Deny,
     Expire,
+    LeaveUnanswered,
     Pause,
     Resume,
 )
 from ledger.plan.plan_events import Story
+from ledger.redaction.redactor import Redactor
+from ledger.store.reader import Reader
+from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
 
+MAX_ACTOR_CHARACTERS = 200
+MAX_REASON_CHARACTERS = 4000
 
-class Desk:
-    def __init__(self, settings: Settings, by: Caller) -> None:
-        self._settings = settings
-        self._by = by
+Answer = Approve | Deny | LeaveUnanswered | Cancel | Pause | Resume | Expire
 
-    def approve(self, plan_id: str, approval_id: str, remember_ms: int | None = None) -> Story:
-        command = Approve(self._by, approval_id)
-        with self._writer() as writer:
-            return writer.transact(lambda t: grants.approve(t, plan_id, command, remember_ms))
 
-    def deny(self, plan_id: str, approval_id: str, reason: str = "") -> Story:
-        reason = redacted_reason(self._settings, plan_id, reason)
-        return self._act(plan_id, Deny(self._by, approval_id, reason))
+def record(
+    transaction: Transaction, plan_id: str, answer: Answer, remember_ms: int | None = None
+) -> Story:
+    """`answer` has been through `redacted_answer`. `remember_ms` goes with an approval."""
+    if isinstance(answer, Approve):
+        return grants.approve(transaction, plan_id, answer, remember_ms)
+    story = transaction.story(plan_id)
+    if isinstance(answer, Resume) and answer.only_own_pause and paused_by_another(story, answer.by):
+        raise Refusal("not_allowed", "Someone else paused this plan. Ask them to resume it.")
+    return transaction.apply(story, answer)
 
-    def cancel(self, plan_id: str, reason: str = "") -> Story:
-        return self._act(
-            plan_id, Cancel(self._by, redacted_reason(self._settings, plan_id, reason))
-        )
 
-    def pause(self, plan_id: str) -> Story:
-        return self._act(plan_id, Pause(self._by))
+def record_alone(
+    settings: Settings, plan_id: str, answer: Answer, remember_ms: int | None = None
+) -> Story:
+    """For a process that has no engine, because it runs nothing."""
+    with Writer(settings.term_mcp_home) as writer:
+        answer = redacted_answer(answer, redactor_for_plan(settings, writer.reader, plan_id))
+        return writer.transact(lambda t: record(t, plan_id, answer, remember_ms))
 
-    def resume(self, plan_id: str) -> Story:
-        return self._act(plan_id, Resume(self._by))
 
-    def expire(self, plan_ids: list[str]) -> None:
-        with self._writer() as writer:
-            writer.commit([methodcaller("act", plan_id, Expire()) for plan_id in plan_ids])
+def expire_alone(settings: Settings, plan_ids: list[str]) -> None:
+    with Writer(settings.term_mcp_home) as writer:
+        writer.commit([partial(record, plan_id=plan_id, answer=Expire()) for plan_id in plan_ids])
 
-    def revoke(self, grant_id: str) -> None:
-        with self._writer() as writer:
-            writer.transact(lambda t: grants.revoke(t, grant_id, self._by))
 
-    def _act(self, plan_id: str, command: Deny | Cancel | Pause | Resume) -> Story:
-        with self._writer() as writer:
-            return writer.transact(lambda t: t.act(plan_id, command))
+def revoke_alone(settings: Settings, grant_id: str, by: Caller) -> None:
+    with Writer(settings.term_mcp_home) as writer:
+        writer.transact(lambda t: grants.revoke(t, grant_id, by))
 
-    def _writer(self) -> Writer:
-        return Writer(self._settings.term_mcp_home)
+
+def paused_by_another(story: Story, by: Caller) -> bool:
+    last = story.events[-1].public
+    if not isinstance(last, RunPaused):
+        return False
+    act = story.private(last)
+    return act is None or act.actor != by.actor
+
+
+def redacted_caller(by: Caller, redactor: Redactor) -> Caller:
+    return Caller(by.channel, redactor.command(by.actor)[:MAX_ACTOR_CHARACTERS])
+
+
+def redacted_answer(answer: Answer, redactor: Redactor) -> Answer:
+    if isinstance(answer, Deny | Cancel):
+        answer = replace(answer, reason=redactor.text(answer.reason)[:MAX_REASON_CHARACTERS])
+    if isinstance(answer, Expire):
+        return answer
+    return replace(answer, by=redacted_caller(answer.by, redactor))
+
+
+def redactor_for_plan(settings: Settings, reader: Reader, plan_id: str) -> Redactor:
+    """An answer can come from anywhere, but the secrets at risk are the plan's workspace's."""
+    if workspace := sessions.workspace_of_plan(reader, reader.story(plan_id)):
+        settings = replace(settings, workspace_root=Path(workspace))
+    return Redactor.for_workspace(settings, reader.home.key_texts())

@@ -1,85 +1,62 @@
-"""The one path: intent, plan, policy, approval, process, outcome. Every interface calls this.
+"""The one path, which every interface calls: intent, plan, policy, approval, process, outcome.
 
-    story = await engine.submit(request, by, session)  # recorded, and started if cleared
-    story = await engine.follow(story, by, wait_s=45)   # through approval to its outcome
+    async with open_engine(settings) as engine:
+        story = await engine.submit(request, by, session)  # recorded, and started if cleared
+        story = await engine.follow(story, by, wait_s=45)  # through approval to its outcome
 
-Cancelling `follow` leaves the plan as it is. To stop a plan, `act` with a Cancel.
+`submit`, `follow` and `_run` below are that path, in order. A run has a task of its own, so no
+caller's cancellation can come between a start on disk and the outcome that closes it. Cancelling
+`follow` leaves the plan as it is; to stop a plan, `act` with a Cancel.
 """
 
-import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 
-from msgspec.structs import replace
+import anyio
+from anyio import to_thread
+from anyio.abc import TaskGroup
 
 from ledger.clock import wall_clock_ms
-from ledger.config.policy_file import load_operator_policy
-from ledger.config.settings import Settings, check_workspace
-from ledger.engine import grants, sessions
-from ledger.engine.reasons import MAX_REASON_CHARACTERS, redacted_reason
+from ledger.config.settings import Settings
+from ledger.engine import answers, grants, records, sessions
+from ledger.engine.planning import Planning, StalePlan
+from ledger.engine.records import Recorder, Submission
 from ledger.engine.request import Request
+from ledger.engine.run import Listener, record_finish
+from ledger.engine.services import Services, open_services
 from ledger.engine.sessions import Session
+from ledger.engine.supervisor import Launch, Supervisor
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.format.output import Output
 from ledger.ids import new_id
-from ledger.plan.actions import (
-    Action,
-    Approve,
-    Caller,
-    Cancel,
-    Deny,
-    Expire,
-    Propose,
-)
+from ledger.plan.actions import Caller, Cancel, Expire, Finish
 from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.plan.plan_events import Story
-from ledger.store.transaction import Transaction
+from ledger.tasks import task_group
 
-if TYPE_CHECKING:
-    from ledger.engine.run import Listener
-    from ledger.engine.services import Services
-    from ledger.engine.supervisor import Supervisor
-
-MAX_ACTOR_CHARACTERS = 200
-_REMEMBERED_SESSIONS = 1024
 # How often a waiter checks that the process running its plan is still there.
 _OWNER_CHECK_S = 0.25
+_OUTCOME_RETRY_DELAYS_S = (0.05, 0.25, 1.0)
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Creating one checks the settings and the policy file. The ledger opens at first use."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        *,
-        clock: Callable[[], int] = wall_clock_ms,
-        on_settled: Callable[[], None] | None = None,
-    ) -> None:
-        """`on_settled` runs in a thread after each checkpoint, and at the end."""
-        check_workspace(settings)
-        self.settings = settings
-        self._operator_policy = load_operator_policy(settings)
-        self._workspace = str(settings.workspace_root)
-        self._clock = clock
-        self._on_settled = on_settled
-        self._runs: Supervisor | None = None
-        self._opening = asyncio.Lock()
-        self._closing = False
-        self._chores: set[asyncio.Task[Any]] = set()
-        self._known_sessions: set[str] = set()
-
-    async def __aenter__(self) -> "Engine":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def toolkit(self) -> "Services":
-        return (await self._open()).toolkit
+    def __init__(self, services: Services, tasks: TaskGroup) -> None:
+        self.settings = services.settings
+        self.sandbox_level = services.sandbox.level
+        # A read-only view of the ledger, for projections.
+        self.reader = services.reader
+        self._services = services
+        self._store, self._watcher = services.store, services.watcher
+        self._planning = Planning(services)
+        self._recorder = Recorder(services)
+        self._supervisor = Supervisor(services)
+        self._tasks = tasks
+        self._workspace = str(services.settings.workspace_root)
+        self._is_stopped = False
 
     async def submit(
         self,
@@ -89,34 +66,31 @@ class Engine:
         *,
         start: bool = True,
         revise: str | None = None,
-        listener: "Listener | None" = None,
+        listener: Listener | None = None,
     ) -> Story:
-        """Record a plan, or a new version of `revise`, whatever policy says of it.
+        """Intent, plan and policy: record a plan, or a new version of `revise`, even if blocked.
 
         With `start`, a plan that needs no approval starts in the same commit. A caller that is
         cancelled here never learns the plan's id, so the plan is cancelled too.
         """
-        runs = await self._open()
-        by = self._clean(by)
+        by = self._redacted(by)
         plan_id = (await self.story(revise)).plan.id if revise else new_id()
-        propose, prepared = runs.prepare(request, by, session.id)
-
-        def record(transaction: Transaction) -> Story:
-            if session.id not in self._known_sessions:
-                sessions.enter(transaction, session, by, self._workspace)
-            story = transaction.story(plan_id) if revise else Story(Plan(plan_id))
-            return transaction.apply(story, _with_grant(transaction, propose))
-
+        propose, runnable = self._planning.judge(request, by, session.id)
+        submission = Submission(plan_id, bool(revise), session, propose)
+        is_cleared = propose.decision.verdict == "run" and not self.owns(plan_id)
         try:
-            story = await runs.record(plan_id, record, prepared, by if start else None, listener)
-        except asyncio.CancelledError:
+            if start and is_cleared and self._supervisor.has_room():
+                story = await self._launch(Launch(submission, runnable, by, listener)).started()
+            else:
+                story = await self._store.transact(self._recorder.propose, submission)
+                if propose.draft.redacted and story.plan.end is None:
+                    self._planning.keep_unredacted(story.plan, request)
+        except anyio.get_cancelled_exc_class():
             if not revise:
-                self._chore(self.act(plan_id, Cancel(by, "The request was cancelled.")))
+                self._tidy(partial(self._withdraw, plan_id, by))
             raise
-        if len(self._known_sessions) >= _REMEMBERED_SESSIONS:
-            self._known_sessions.clear()
-        self._known_sessions.add(session.id)
-        return story
+        self._recorder.note_committed(submission)
+        return self._watcher.publish(story)
 
     async def follow(
         self,
@@ -125,169 +99,224 @@ class Engine:
         wait_s: float,
         *,
         start: bool = True,
-        listener: "Listener | None" = None,
+        listener: Listener | None = None,
     ) -> Story:
-        """Carry a plan on from wherever it stands, for up to `wait_s`, and never run it twice.
+        """Approval and start: carry a plan on for up to `wait_s`, and never run it twice.
 
         Without `start`, wait only while it is pending.
         """
         if story.plan.status in CLOSED:
             return story
-        runs = await self._open()
-        watcher, loop = runs.toolkit.watcher, asyncio.get_running_loop()
-        deadline = loop.time() + wait_s
-        watch = watcher.hold(story if runs.owns(story.plan.id) else await self.story(story.plan.id))
-        try:
+        deadline = anyio.current_time() + wait_s
+        if not self.owns(story.plan.id):
+            story = await self.story(story.plan.id)
+        with self._watcher.watch(story) as watch:
             while True:
-                story = watch.story
-                plan = story.plan
-                if plan.status in CLOSED or self._closing:
+                story, plan = watch.story, watch.story.plan
+                if plan.status in CLOSED or self._is_stopped:
                     return story
                 if watch.error:
                     raise watch.error
-                if plan.is_overdue(self._clock()):
+                if plan.is_overdue(self._services.clock()):
                     await self.act(plan.id, Expire())
                 elif not start and plan.status != "pending":
                     return story
-                elif plan.status in STARTABLE and not runs.owns(plan.id):
-                    await runs.start(story, self._clean(by), listener)
-                elif plan.status in ACTIVE and runs.is_orphan(plan) and await runs.close_lost():
+                elif plan.status in STARTABLE and not self.owns(plan.id):
+                    await self._start_recorded(story, self._redacted(by), listener)
+                elif self._is_orphan(plan) and await self._supervisor.close_orphans():
                     continue
-                elif (remaining_s := deadline - loop.time()) <= 0:
+                elif (remaining_s := deadline - anyio.current_time()) <= 0:
                     return story
                 else:
                     await watch.changed(min(remaining_s, self._next_check_s(plan)))
-        finally:
-            watcher.release(watch)
 
-    async def act(self, plan_id: str, command: Action) -> Story:
-        """Deny, cancel, pause, resume and the like, on any plan in the ledger."""
-        toolkit = await self.toolkit()
-        if isinstance(command, Deny | Cancel):
-            reason = toolkit.redactor.text(command.reason)[:MAX_REASON_CHARACTERS]
-            if reason and command.by.channel == "console":
-                # Only the console answers for other workspaces, which have other secrets.
-                reason = await asyncio.to_thread(redacted_reason, self.settings, plan_id, reason)
-            command = replace(command, by=self._clean(command.by), reason=reason)
-        story = await toolkit.store.transact(lambda transaction: transaction.act(plan_id, command))
-        return toolkit.watcher.publish(story)
+    async def _run(self, launch: Launch) -> None:
+        """Process and outcome. The start is on disk before the process exists."""
+        async with self._supervisor.slots:
+            if isinstance(launch.what, Plan) and self._supervisor.is_stopping:
+                launch.report_start(await self.story(launch.plan_id))
+                return
+            story, is_ours = await self._store.transact(
+                self._recorder.start, launch.what, launch.by
+            )
+            launch.report_start(self._watcher.publish(story))
+            if not is_ours:
+                return
+            self._planning.forget_unredacted(story.plan)
+            with self._supervisor.steering(launch, story) as run:
+                finish = await run.execute()
+                # Nobody hears the outcome before it is on disk.
+                self._watcher.publish(await self._record_outcome(launch.plan_id, finish))
 
-    async def approve(
-        self, plan_id: str, command: Approve, remember_ms: int | None = None
+    async def act(
+        self, plan_id: str, answer: answers.Answer, remember_ms: int | None = None
     ) -> Story:
-        toolkit = await self.toolkit()
-        command = replace(command, by=self._clean(command.by))
-        story = await toolkit.store.transact(
-            lambda transaction: grants.approve(transaction, plan_id, command, remember_ms)
-        )
-        return toolkit.watcher.publish(story)
+        """Approve, deny, cancel, pause or resume a plan of any workspace in the ledger."""
+        redactor, reader = self._services.redactor, self.reader
+        if sessions.workspace_of_plan(reader, reader.story(plan_id)) != self._workspace:
+            redactor = answers.redactor_for_plan(self.settings, reader, plan_id)
+        redactor.refresh()
+        answer = answers.redacted_answer(answer, redactor)
+        story = await self._store.transact(answers.record, plan_id, answer, remember_ms)
+        return self._watcher.publish(story)
+
+    async def revoke(self, grant_id: str, by: Caller) -> None:
+        await self._store.transact(grants.revoke, grant_id, self._redacted(by))
 
     async def story(self, plan_id: str) -> Story:
         """A plan of this workspace. One of any other is not found."""
-        reader = (await self.toolkit()).reader
-        story = reader.story(plan_id)
-        if sessions.workspace_of_plan(reader, story) != self._workspace:
+        story = self.reader.story(plan_id)
+        if sessions.workspace_of_plan(self.reader, story) != self._workspace:
             raise NotFound(f"There is no plan {plan_id[:80]}. Check the id.")
         return story
 
-    async def check_session(self, session: Session) -> None:
-        reader = (await self.toolkit()).reader
-        if not session.is_ours and sessions.workspace_of(reader, session.id) != self._workspace:
-            raise sessions.unknown_session(session.id)
-
     async def output(self, story: Story) -> Output | None:
         """Live output if this process runs the plan, else the stored. None if erased or pruned."""
-        runs = await self._open()
         if story.plan.status in CLOSED:
-            return runs.toolkit.reader.output(story)
-        return runs.live_output(story.plan.id) or runs.toolkit.reader.output(
-            runs.toolkit.reader.caught_up(story)
-        )
+            return self.reader.output(story)
+        live = self._supervisor.live_output(story.plan.id)
+        return live or self.reader.output(self.reader.caught_up(story))
 
     def owns(self, plan_id: str) -> bool:
         """Whether this process is running the plan, or holding it until a slot is free."""
-        return self._runs is not None and self._runs.owns(plan_id)
+        return self._supervisor.owns(plan_id)
+
+    def check_session(self, session: Session) -> None:
+        if (
+            not session.is_ours
+            and sessions.workspace_of(self.reader, session.id) != self._workspace
+        ):
+            raise sessions.unknown_session(session.id)
 
     async def record_receipt_read(self, plan_id: str, by: Caller, session: Session) -> None:
-        store, by = (await self.toolkit()).store, self._clean(by)
-        await store.transact(
-            lambda transaction: sessions.record_receipt_read(
-                transaction, session, by, self._workspace, plan_id
-            )
+        await self._store.transact(
+            sessions.record_receipt_read, session, self._redacted(by), self._workspace, plan_id
         )
+
+    def redact(self, text: str) -> str:
+        self._services.redactor.refresh()
+        return self._services.redactor.text(text)
 
     async def stop(self) -> None:
         """Stop every run and record it, then release the waiters. Pending plans stay pending."""
-        async with self._opening:
-            if self._runs:
-                await self._runs.stop_all()
-            self._closing = True
-        if self._runs:
-            for watch in self._runs.toolkit.watcher.watches.values():
-                watch.wake()
+        await self._supervisor.stop_all()
+        self._is_stopped = True
+        for watch in self._watcher.watches.values():
+            watch.wake()
 
-    async def close(self) -> None:
-        await self.stop()
-        while self._chores:
-            await asyncio.wait(self._chores)
-        runs, self._runs = self._runs, None
-        if runs:
-            runs.toolkit.store.on_signed = lambda: None
-            await runs.toolkit.resources.aclose()
-            if self._on_settled:
-                await asyncio.to_thread(self._on_settled)
+    def after_checkpoint(self, on_settled: Callable[[], None] | None) -> None:
+        if self._supervisor.has_orphans():
+            self._tidy(self._supervisor.close_orphans)
+        if on_settled:
+            self._tidy(partial(to_thread.run_sync, on_settled))
 
-    async def _open(self) -> "Supervisor":
-        if self._runs:
-            return self._runs
-        async with self._opening:
-            if self._closing:
-                raise LedgerUnavailable("term-mcp is shutting down. Nothing ran.")
-            if self._runs is None:
-                # A host waits for the tool list at every launch, and may never call a tool.
-                from ledger.engine.services import open_toolkit
-                from ledger.engine.supervisor import Supervisor
+    async def _start_recorded(self, story: Story, by: Caller, listener: Listener | None) -> None:
+        """Start a plan that was recorded earlier: now, or in its turn if every slot is taken."""
+        plan = story.plan
+        if self._supervisor.is_stopping:
+            raise LedgerUnavailable("term-mcp is shutting down. The plan has not started.")
+        try:
+            runnable = self._planning.judge_again(story)
+        except StalePlan as stale:
+            if not self._may_start_elsewhere(plan):
+                cancel = Cancel(by, stale.reason)
+                self._watcher.publish(await self._store.transact(records.close_stale, plan, cancel))
+            raise
+        must_wait = not self._supervisor.has_room()
+        launch = self._launch(Launch(plan, runnable, by, listener))
+        if must_wait:
+            # From here on, a failure reaches whoever follows the plan through its watch.
+            launch.report_start(story)
+        await launch.started()
 
-                toolkit = await open_toolkit(self.settings, self._operator_policy, self._clock)
-                toolkit.store.on_signed = self._after_checkpoint
-                self._runs = Supervisor(toolkit, self.settings)
-            return self._runs
+    def _launch(self, launch: Launch) -> Launch:
+        self._supervisor.add(launch)
+        self._tasks.start_soon(self._run_to_its_end, launch, name="run")
+        return launch
 
-    def _after_checkpoint(self) -> None:
-        assert self._runs
-        if self._runs.has_orphans():
-            self._chore(self._runs.close_lost())
-        if self._on_settled:
-            self._chore(asyncio.to_thread(self._on_settled))
+    async def _run_to_its_end(self, launch: Launch) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._run(launch)
+        except Exception as error:
+            if not launch.report_start(error):
+                is_bug = not isinstance(error, Problem)
+                log.error("Plan %s: %s", launch.plan_id, error, exc_info=is_bug)
+                if watch := self._watcher.watches.get(launch.plan_id):
+                    watch.fail(error)
+        finally:
+            self._supervisor.remove(launch)
 
-    def _chore(self, work: Coroutine[Any, Any, Any]) -> None:
+    async def _record_outcome(self, plan_id: str, finish: Finish) -> Story:
+        delays_s = iter(_OUTCOME_RETRY_DELAYS_S)
+        while True:
+            try:
+                return await self._store.transact(record_finish, plan_id, finish)
+            except LedgerUnavailable as error:
+                if (delay_s := next(delays_s, None)) is None:
+                    raise LedgerUnavailable(
+                        f"Plan {plan_id} ran, but its outcome could not be recorded, so it is "
+                        f"withheld and the run counts as lost. {error}"
+                    ) from error
+                await anyio.sleep(delay_s)
+
+    async def _withdraw(self, plan_id: str, by: Caller) -> None:
+        """Queued behind the plan's own commit, so the plan exists by the time this runs."""
+        cancel = Cancel(by, "The request was cancelled.")
+        self._watcher.publish(await self._store.transact(answers.record, plan_id, cancel))
+
+    def _tidy(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Do work that nobody waits for. The engine does not close before it is done."""
+
         async def attempt() -> None:
             try:
-                await work
+                with anyio.CancelScope(shield=True):
+                    await work()
             except (Refusal, NotFound):
                 log.debug("A plan had ended before it could be tidied away.")
-            except Problem as problem:
-                log.error("%s", problem)
+            except Exception as error:
+                log.error("%s", error, exc_info=not isinstance(error, Problem))
 
-        task = asyncio.create_task(attempt())
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        if not self._is_stopped:
+            self._tasks.start_soon(attempt)
 
-    def _clean(self, by: Caller) -> Caller:
-        assert self._runs
-        return Caller(
-            by.channel, self._runs.toolkit.redactor.command(by.actor)[:MAX_ACTOR_CHARACTERS]
-        )
+    def _may_start_elsewhere(self, plan: Plan) -> bool:
+        """The process that planned it may have other settings, or know its secrets."""
+        assert plan.decision
+        planner = plan.decision.engine
+        return planner != self._services.engine_id and self.reader.home.is_alive(planner)
+
+    def _is_orphan(self, plan: Plan) -> bool:
+        return plan.status in ACTIVE and bool(plan.start and self._supervisor.is_orphan(plan.start))
+
+    def _redacted(self, by: Caller) -> Caller:
+        return answers.redacted_caller(by, self._services.redactor)
 
     def _next_check_s(self, plan: Plan) -> float:
         if plan.deadline_ms is not None:
             # The wall clock jumps when a laptop sleeps, so never trust it for long.
-            return min(1, max(1, plan.deadline_ms - self._clock()) / 1000)
+            return min(1, max(1, plan.deadline_ms - self._services.clock()) / 1000)
         return _OWNER_CHECK_S
 
 
-def _with_grant(transaction: Transaction, propose: Propose) -> Propose:
-    if propose.decision.verdict != "ask":
-        return propose
-    remembered = grants.find(transaction, propose.terms, propose.draft, propose.ruling)
-    return replace(propose, remembered=remembered)
+@asynccontextmanager
+async def open_engine(
+    settings: Settings,
+    *,
+    clock: Callable[[], int] = wall_clock_ms,
+    on_settled: Callable[[], None] | None = None,
+) -> AsyncIterator[Engine]:
+    """`on_settled` runs in a thread after each checkpoint, the last one included."""
+    try:
+        async with open_services(settings, clock) as services, task_group() as tasks:
+            engine = Engine(services, tasks)
+            services.store.on_signed = partial(engine.after_checkpoint, on_settled)
+            try:
+                yield engine
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await engine.stop()
+    finally:
+        if on_settled:
+            with anyio.CancelScope(shield=True):
+                await to_thread.run_sync(on_settled)

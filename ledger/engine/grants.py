@@ -24,7 +24,7 @@ MAX_REMEMBERED_DAYS = 366
 
 
 def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> str:
-    """`draft` and `ruling` are in their stored form. The command stands in for its wiring."""
+    """`draft` and `ruling` are in their stored form. The command covers pipes and redirects."""
     covered = (
         (terms.mode, terms.sandbox, terms.allow_network),
         (draft.command, draft.stdin, draft.cwd, draft.workspace, draft.literal_globs),

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from anyio import to_thread
 from msgspec.structs import replace
 
+from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
 from ledger.errors import Problem
@@ -19,7 +21,6 @@ from ledger.format.output import Changes, Output
 from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
-from ledger.policy.policy import CheckedScript
 from ledger.sandbox import file_changes
 from ledger.sandbox.capture import Capture
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
@@ -31,21 +32,19 @@ _STDERR_BYTES_TO_EXPLAIN = 8192
 
 
 class Run:
-    def __init__(
-        self, toolkit: Services, judgement: CheckedScript, stdin: str, max_output_bytes: int
-    ) -> None:
-        self.listener: Listener | None = None
-        self._toolkit = toolkit
-        self._judgement = judgement
-        self._decision = decision = judgement.decision
+    def __init__(self, services: Services, runnable: Runnable, listener: Listener | None) -> None:
+        self._listener = listener
+        self._services = services
+        self._script = runnable.script
+        self._decision = decision = runnable.script.decision
         self._captures = {
-            "stdout": Capture(toolkit.redactor, max_output_bytes),
-            "stderr": Capture(toolkit.redactor, max_output_bytes),
+            "stdout": Capture(services.redactor, runnable.max_output_bytes),
+            "stderr": Capture(services.redactor, runnable.max_output_bytes),
         }
-        self._job = toolkit.sandbox.job(
+        self._job = services.sandbox.job(
             writes=decision.writes,
             network=decision.network,
-            stdin=stdin.encode(errors="surrogateescape"),
+            stdin=runnable.stdin.encode(errors="surrogateescape"),
             on_output=self._receive,
         )
         self._paused = False
@@ -74,29 +73,29 @@ class Run:
             self._cause = cause
             self._job.stop()
 
-    async def execute(self, engine: str) -> Finish:
-        boundary = self._toolkit.boundary
+    async def execute(self) -> Finish:
+        boundary = self._services.boundary
         before = absent = None
         if self._decision.writes:
             absent = [path for path in boundary.protected if not os.path.lexists(path)]
-            before = await asyncio.to_thread(file_changes.snapshot, boundary.workspace)
+            before = await to_thread.run_sync(file_changes.snapshot, boundary.workspace)
         began = time.monotonic()
         execution = await self._interpret()
         duration_ms = round((time.monotonic() - began) * 1000)
         changed = None
         if before is not None:
-            changed = await asyncio.to_thread(
+            changed = await to_thread.run_sync(
                 lambda: file_changes.compare(before, file_changes.snapshot(boundary.workspace))
             )
             self._note_protected([path for path in absent or () if os.path.lexists(path)])
-        return self._finish(engine, execution, duration_ms, changed)
+        return self._finish(execution, duration_ms, changed)
 
     async def _interpret(self) -> Execution | None:
         timeout_s = self._decision.timeout_ms / 1000
         timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
         self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
         try:
-            execution = await interpret(self._judgement, self._job)
+            execution = await interpret(self._script, self._job)
             if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
                 # We were suspended, and the launcher kept the limit for us.
                 self.stop("timeout")
@@ -115,8 +114,8 @@ class Run:
         self._pass_on(stream, self._captures[stream].feed(data))
 
     def _pass_on(self, stream: OutputStream, clean: bytes) -> None:
-        if clean and self.listener:
-            self.listener(stream, clean)
+        if clean and self._listener:
+            self._listener(stream, clean)
 
     def _note_protected(self, created: list[Path]) -> None:
         if created:
@@ -126,7 +125,7 @@ class Run:
             )
 
     def _finish(
-        self, engine: str, execution: Execution | None, duration_ms: int, changed: Changes | None
+        self, execution: Execution | None, duration_ms: int, changed: Changes | None
     ) -> Finish:
         output = self.output()
         exit_code = execution.exit_code if execution else None
@@ -138,7 +137,7 @@ class Run:
         )
         outcome = replace(
             # Expanded arguments can come from files, and nobody approves an outcome.
-            redacted(outcome, self._toolkit.redactor.text),
+            redacted(outcome, self._services.redactor.text),
             stdout=output.stdout.digest(),
             stderr=output.stderr.digest(),
         )
@@ -151,7 +150,9 @@ class Run:
             codes=tuple(self._notes),
             files_changed=sum(changed.counts) if changed else None,
         )
-        return Finish(engine=engine, summary=summary, outcome=outcome, output=output)
+        return Finish(
+            engine=self._services.engine_id, summary=summary, outcome=outcome, output=output
+        )
 
     def _status(self, execution: Execution | None, output: Output) -> RunStatus:
         decision = self._decision
@@ -173,7 +174,7 @@ class Run:
         if execution.exit_code == 0:
             return "succeeded"
         stderr = output.stderr.stored() or output.stdout.stored()
-        if hint := self._toolkit.sandbox.explain(
+        if hint := self._services.sandbox.explain(
             stderr[-_STDERR_BYTES_TO_EXPLAIN:].decode(errors="replace"),
             writes=decision.writes,
             network=decision.network,

@@ -1,26 +1,27 @@
-"""The parts that an engine needs once it has work: store, sandbox, policy and redactor."""
+"""The parts that an engine works with. Nothing outside `ledger.engine` uses them."""
 
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
 
+import anyio
 from msgspec import Struct
 
 from ledger.config.boundary import Boundary
-from ledger.config.policy_file import OperatorPolicy
-from ledger.config.settings import Settings
-from ledger.format.bodies import SettingsInForce
-from ledger.format.codec import map_text
-from ledger.format.events import SettingsRecorded
+from ledger.config.policy_file import OperatorPolicy, load_operator_policy
+from ledger.config.settings import Settings, check_workspace
 from ledger.policy.policy import Policy
 from ledger.redaction.redactor import Redactor
 from ledger.sandbox.sandbox import Sandbox
-from ledger.store.async_writer import AsyncWriter
+from ledger.store.async_writer import AsyncWriter, open_writer
 from ledger.store.reader import Reader
 from ledger.store.watch import Watcher
-from ledger.version import VERSION
+from ledger.tasks import task_group
 
 
-class Services(Struct, frozen=True):
+class Services(Struct, frozen=True, kw_only=True):
+    settings: Settings
+    operator_policy: OperatorPolicy
+    clock: Callable[[], int]
     store: AsyncWriter
     reader: Reader
     watcher: Watcher
@@ -28,34 +29,52 @@ class Services(Struct, frozen=True):
     sandbox: Sandbox
     policy: Policy
     redactor: Redactor
-    resources: AsyncExitStack
+
+    @property
+    def engine_id(self) -> str:
+        """Names this process's use of the ledger in the events that it writes."""
+        return self.store.writer.id
 
 
-async def open_toolkit(
-    settings: Settings, operator_policy: OperatorPolicy, clock: Callable[[], int]
-) -> Services:
-    """Open everything or nothing, and record the settings in force."""
-    async with AsyncExitStack() as resources:
-        store = await AsyncWriter.open(settings.term_mcp_home, clock)
-        resources.push_async_callback(store.close)
-        home = store.writer.home
-        reader = Reader.open(home.path)
-        resources.callback(reader.close)
-        watcher = Watcher(reader)
-        resources.callback(watcher.close)
-        boundary = Boundary(settings, operator_policy)
-        sandbox = await Sandbox.open(settings, boundary)
-        resources.push_async_callback(sandbox.close)
-        policy = Policy(settings, operator_policy, boundary, sandbox.environment, sandbox.level)
-        redactor = Redactor.for_workspace(settings, home.key_texts())
-        recorded = SettingsRecorded(
-            release=VERSION,
-            mode=settings.approval_mode,
-            allow_network=settings.allow_network,
-            sandbox=sandbox.level,
+@asynccontextmanager
+async def open_services(settings: Settings, clock: Callable[[], int]) -> AsyncIterator[Services]:
+    check_workspace(settings)
+    operator_policy = load_operator_policy(settings)
+    boundary = Boundary(settings, operator_policy)
+    async with (
+        open_writer(settings.term_mcp_home, clock) as store,
+        _open_watcher(settings) as (reader, watcher),
+        _open_sandbox(settings, boundary) as sandbox,
+    ):
+        yield Services(
+            settings=settings,
+            operator_policy=operator_policy,
+            clock=clock,
+            store=store,
+            reader=reader,
+            watcher=watcher,
+            boundary=boundary,
+            sandbox=sandbox,
+            policy=Policy(settings, operator_policy, boundary, sandbox.environment, sandbox.level),
+            redactor=Redactor.for_workspace(settings, reader.home.key_texts()),
         )
-        in_force = SettingsInForce(settings=settings.described(), policy=operator_policy.text)
-        entry = (recorded, map_text(in_force, redactor.text))
-        await store.transact(lambda transaction: transaction.append(store.writer.id, 0, [entry]))
-        parts = (store, reader, watcher, boundary, sandbox, policy, redactor)
-        return Services(*parts, resources.pop_all())
+
+
+@asynccontextmanager
+async def _open_watcher(settings: Settings) -> AsyncIterator[tuple[Reader, Watcher]]:
+    with closing(Reader.open(settings.term_mcp_home)) as reader:
+        watcher = Watcher(reader)
+        async with task_group() as tasks:
+            tasks.start_soon(watcher.poll)
+            yield reader, watcher
+            tasks.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def _open_sandbox(settings: Settings, boundary: Boundary) -> AsyncIterator[Sandbox]:
+    sandbox = await Sandbox.open(settings, boundary)
+    try:
+        yield sandbox
+    finally:
+        with anyio.CancelScope(shield=True):
+            await sandbox.close()

@@ -70,6 +70,8 @@ class Pause(Struct, frozen=True):
 
 class Resume(Struct, frozen=True):
     by: Caller
+    # Set for an agent, which must not undo a person's pause.
+    only_own_pause: bool = False
 
 
 class Cancel(Struct, frozen=True):

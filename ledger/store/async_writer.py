@@ -1,145 +1,137 @@
-"""The writer behind an event loop. Concurrent appends share one commit."""
+"""The writer behind an event loop. Transactions that arrive together share one commit."""
 
-import asyncio
 import logging
-import sqlite3
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import aiosqlite
+import anyio
+from anyio import to_thread
 
 from ledger.clock import wall_clock_ms
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem
+from ledger.store.transaction import Transaction
 from ledger.store.writer import Work, Writer
+from ledger.tasks import task_group
 
 # Leaves room for the commit itself within the promised second.
 SIGN_AFTER_S = 0.8
 QUICK_COMMIT_S = 0.002
 
+P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class _Connection(aiosqlite.Connection):
-    async def call(self, function: Callable[..., T], *arguments: object) -> T:
-        """Run a whole transaction in one hop to the connection's thread, not one a statement."""
-        result: T = await self._execute(function, *arguments)  # type: ignore[no-untyped-call]
-        return result
+class _Batch:
+    def __init__(self) -> None:
+        self.works: list[Work[Any]] = []
+        # For each work, what it returned or raised.
+        self.results: list[Any] = []
+        self.committed = anyio.Event()
 
 
 class AsyncWriter:
-    def __init__(self, connection: _Connection, writer: Writer) -> None:
+    """One task commits and signs, so a caller that is cancelled never interrupts either."""
+
+    def __init__(self, writer: Writer) -> None:
         self.writer = writer
-        # Called after each checkpoint, which is the time for work that is off the hot path.
+        # Called after each checkpoint, which is the time for work that no caller waits for.
         self.on_signed: Callable[[], None] = lambda: None
-        self._connection = connection
-        self._loop = asyncio.get_running_loop()
-        self._queue: list[tuple[Work[Any], asyncio.Future[Any]]] = []
-        self._draining: asyncio.Task[None] | None = None
-        self._sign_timer: asyncio.TimerHandle | None = None
-        self._signing_due = False
-        self._fatal: Problem | None = None
-        self._schedule_signing()
+        self._batch = _Batch()
+        self._wake = anyio.Event()
+        self._has_unsigned = anyio.Event()
+        self._is_signing_due = False
+        self._is_closing = False
+        self._damage: LedgerDamaged | None = None
+        # A limiter of its own, so that a commit never queues behind other threads' work.
+        self._thread = anyio.CapacityLimiter(1)
 
-    @classmethod
-    async def open(cls, path: Path, clock: Callable[[], int] = wall_clock_ms) -> "AsyncWriter":
-        writers: list[Writer] = []
+    async def transact(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Returns once the work's events are on disk. Cancelling it does not undo the work."""
+        if self._damage:
+            raise self._damage.with_traceback(None)
+        if self._is_closing:
+            raise LedgerUnavailable("term-mcp is shutting down. Nothing ran.")
+        batch, position = self._batch, len(self._batch.works)
+        batch.works.append(lambda transaction: work(transaction, *args, **kwargs))
+        self._wake.set()
+        await batch.committed.wait()
+        result: T = batch.results[position]
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-        def connector() -> sqlite3.Connection:
-            writers.append(Writer(path, clock))
-            return writers[0].reader.db
-
-        connection = _Connection(connector, iter_chunk_size=64)
-        await connection
-        return cls(connection, writers[0])
-
-    def transact(self, work: Work[T]) -> "asyncio.Future[T]":
-        """Resolves once the work's events are on disk. Cancelling it does not undo the work."""
-        if self._fatal:
-            raise self._fatal.with_traceback(None)
-        future: asyncio.Future[T] = self._loop.create_future()
-        self._queue.append((work, future))
-        self._wake()
-        return future
-
-    async def transact_alone(self, work: Work[T]) -> T:
-        """For a caller that knows of nobody else whom the event loop should be serving.
-
-        Where the lock is free and the disk is quick, this commits on the loop's own thread: the
-        hop to the other and back would cost a third as much as the commit.
-        """
-        writer = self.writer
-        is_quick = writer.last_commit_s < QUICK_COMMIT_S
-        if self._draining or self._fatal or not (is_quick and writer.lock.take_if_free()):
-            return await self.transact(work)
-        try:
-            return writer.transact(work)
-        finally:
-            self._schedule_signing()
-
-    async def close(self) -> None:
-        self._fatal = self._fatal or LedgerUnavailable("term-mcp is shutting down. Nothing ran.")
-        while self._draining:
-            await self._draining
-        if self._sign_timer:
-            self._sign_timer.cancel()
-        try:
-            await self._connection.call(self.writer.close)
-        finally:
-            await self._connection.close()
-
-    def _wake(self) -> None:
-        self._draining = self._draining or self._loop.create_task(self._drain())
-
-    async def _drain(self) -> None:
-        try:
-            while self._queue or self._signing_due:
-                if self._queue:
-                    batch, self._queue = self._queue, []
-                    await self._commit(batch)
-                if self._signing_due:
+    async def commit_until_closed(self) -> None:
+        with anyio.CancelScope(shield=True):
+            while self._batch.works or not self._is_closing:
+                if self.writer.has_unsigned:
+                    self._has_unsigned.set()
+                if self._is_signing_due:
                     await self._sign()
-        finally:
-            self._draining = None
-        self._schedule_signing()
+                elif self._batch.works:
+                    batch, self._batch = self._batch, _Batch()
+                    batch.results = await self._commit(batch.works)
+                    batch.committed.set()
+                else:
+                    self._wake = anyio.Event()
+                    await self._wake.wait()
 
-    async def _commit(self, batch: list[tuple[Work[Any], "asyncio.Future[Any]"]]) -> None:
+    async def schedule_signing(self) -> None:
+        while not self._damage:
+            await self._has_unsigned.wait()
+            await anyio.sleep(SIGN_AFTER_S)
+            self._has_unsigned, self._is_signing_due = anyio.Event(), True
+            self._wake.set()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._wake.set()
+
+    async def _commit(self, works: list[Work[Any]]) -> list[Any]:
+        writer = self.writer
         try:
-            results = await self._connection.call(self.writer.commit, [work for work, _ in batch])
-        except Problem as problem:
-            results = [problem] * len(batch)
-        except Exception as bug:
-            # The commit was rolled back. Each work tries alone, so that one bug costs one plan.
-            if len(batch) > 1:
-                for one in batch:
-                    await self._commit([one])
-                return
-            results = [bug]
-        for (_, future), result in zip(batch, results, strict=True):
-            if future.cancelled():
-                continue
-            if isinstance(result, Exception):
-                future.set_exception(result)
-            else:
-                future.set_result(result)
-        self._schedule_signing()
-
-    def _schedule_signing(self) -> None:
-        if self.writer.has_unsigned and not self._sign_timer and not self._fatal:
-            self._sign_timer = self._loop.call_later(SIGN_AFTER_S, self._time_to_sign)
-
-    def _time_to_sign(self) -> None:
-        self._signing_due = True
-        self._wake()
+            # A lone commit on a quick disk takes less time than handing it to a thread and back.
+            is_quick = len(works) == 1 and writer.last_commit_s < QUICK_COMMIT_S
+            if is_quick and writer.lock.take_if_free():
+                return writer.commit(works)
+            return await to_thread.run_sync(writer.commit, works, limiter=self._thread)
+        except Exception as error:
+            if isinstance(error, Problem) or len(works) == 1:
+                return [error] * len(works)
+        # A bug rolled the commit back. Each work tries alone, so that it costs only its own plan.
+        return [(await self._commit([work]))[0] for work in works]
 
     async def _sign(self) -> None:
-        self._signing_due, self._sign_timer = False, None
+        self._is_signing_due = False
         try:
-            await self._connection.call(self.writer.sign)
+            await to_thread.run_sync(self.writer.sign, limiter=self._thread)
         except Problem as problem:
             log.error("%s", problem)
             if isinstance(problem, LedgerDamaged):
-                self._fatal = problem
+                self._damage = problem
         else:
             self.on_signed()
+
+
+@asynccontextmanager
+async def open_writer(
+    path: Path, clock: Callable[[], int] = wall_clock_ms
+) -> AsyncIterator[AsyncWriter]:
+    """At the end, what is queued is committed, and everything is signed."""
+    store = AsyncWriter(await to_thread.run_sync(Writer, path, clock))
+    try:
+        async with task_group() as tasks:
+            tasks.start_soon(store.commit_until_closed)
+            tasks.start_soon(store.schedule_signing)
+            try:
+                yield store
+            finally:
+                store.close()
+                tasks.cancel_scope.cancel()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(store.writer.close)

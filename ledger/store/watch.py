@@ -3,26 +3,31 @@
 It polls only while something is watched, so an idle server sleeps.
 """
 
-import asyncio
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
+
+import anyio
 
 from ledger.errors import Problem
 from ledger.plan.plan_events import Story
+from ledger.store.polling import ChangePoller
 from ledger.store.reader import Reader, storage_problem
 
 POLL_INTERVAL_S = 0.02
 
 
 class Watch:
+    """The newest known state of one plan, shared by everyone in this process who waits on it."""
+
     def __init__(self, story: Story) -> None:
         self.story = story
         # Why this process cannot take the plan further.
         self.error: Exception | None = None
         self.on_change: Callable[[Story], None] | None = None
         self.holders = 0
-        self.seen_version = -1
-        self._waiters: list[asyncio.Future[None]] = []
+        self.seen_version: object = None
+        self._changed = anyio.Event()
 
     def update(self, story: Story) -> None:
         known = self.story
@@ -37,41 +42,34 @@ class Watch:
         self.wake()
 
     def wake(self) -> None:
-        for waiter in self._waiters:
-            _resolve(waiter)
+        self._changed.set()
 
     async def changed(self, within_s: float) -> None:
-        loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-        self._waiters.append(waiter)
-        timer = loop.call_later(within_s, _resolve, waiter)
-        try:
-            await waiter
-        finally:
-            timer.cancel()
-            self._waiters.remove(waiter)
+        if self._changed.is_set():
+            self._changed = anyio.Event()
+        with anyio.move_on_after(within_s):
+            await self._changed.wait()
 
 
 class Watcher:
     def __init__(self, reader: Reader) -> None:
         self.watches: dict[str, Watch] = {}
         self._reader = reader
-        self._timer: asyncio.TimerHandle | None = None
+        self._has_watches = anyio.Event()
 
-    def hold(self, story: Story) -> Watch:
-        watch = self.watches.get(story.plan.id)
-        if watch is None:
-            watch = self.watches[story.plan.id] = Watch(story)
-        else:
-            watch.update(story)
+    @contextmanager
+    def watch(self, story: Story) -> Iterator[Watch]:
+        plan_id = story.plan.id
+        watch = self.watches.get(plan_id) or self.watches.setdefault(plan_id, Watch(story))
+        watch.update(story)
         watch.holders += 1
-        self._arm()
-        return watch
-
-    def release(self, watch: Watch) -> None:
-        watch.holders -= 1
-        if not watch.holders:
-            del self.watches[watch.story.plan.id]
+        self._has_watches.set()
+        try:
+            yield watch
+        finally:
+            watch.holders -= 1
+            if not watch.holders:
+                del self.watches[plan_id]
 
     def publish(self, story: Story) -> Story:
         """Pass on a change that this process made, without waiting for the next poll."""
@@ -79,30 +77,27 @@ class Watcher:
             watch.update(story)
         return story
 
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+    async def poll(self) -> None:
+        async with aclosing(ChangePoller(self._reader.home.path, POLL_INTERVAL_S)) as poller:
+            while True:
+                if not self.watches:
+                    self._has_watches = anyio.Event()
+                    await self._has_watches.wait()
+                try:
+                    version = await poller.next_version()
+                except Problem as problem:
+                    for watch in self.watches.values():
+                        watch.fail(problem)
+                    continue
+                for watch in list(self.watches.values()):
+                    if version is None or watch.seen_version != version:
+                        self._catch_up(watch, version)
 
-    def _arm(self) -> None:
-        if self.watches and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._poll)
-
-    def _poll(self) -> None:
-        self._timer = None
-        self._arm()
-        version = None
-        for watch in list(self.watches.values()):
-            try:
-                version = version or self._reader.data_version()
-                if watch.seen_version != version:
-                    watch.update(self._reader.caught_up(watch.story))
-                    watch.seen_version = version
-            except sqlite3.Error as error:
-                watch.fail(storage_problem(self._reader.home, error))
-            except Problem as problem:
-                watch.fail(problem)
-
-
-def _resolve(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+    def _catch_up(self, watch: Watch, version: object) -> None:
+        try:
+            watch.update(self._reader.caught_up(watch.story))
+            watch.seen_version = version
+        except sqlite3.Error as error:
+            watch.fail(storage_problem(self._reader.home, error))
+        except Problem as problem:
+            watch.fail(problem)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ledger.engine.engine import Engine
+from ledger.engine.engine import open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.store.reader import Reader
@@ -26,7 +26,7 @@ def ask(make_settings):
             settings = make_settings(
                 APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=timeout, SANDBOX="off"
             )
-            async with Engine(settings) as engine:
+            async with open_engine(settings) as engine:
                 request = Request(command=command, **details)
                 return (
                     await engine.submit(request, AGENT, session, start=False, revise=revise)

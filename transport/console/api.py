@@ -11,7 +11,6 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 
 from ledger.engine.engine import Engine
-from ledger.engine.services import Services
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput, NotFound, Problem, Refusal
 from ledger.store.reader import storage_problem
@@ -26,36 +25,35 @@ Handler = Callable[[RequestContext], Coroutine[Any, Any, object]]
 _STATUSES = ((NotFound, 404), (BadInput, 400), (Refusal, 409), (Problem, 503))
 
 
-async def _server(visit: RequestContext) -> object:
-    settings = visit.engine.settings
-    has_advisor = settings.deepseek_api_key and visit.role == "operator"
+async def _server(context: RequestContext) -> object:
+    settings = context.engine.settings
+    has_advisor = settings.deepseek_api_key and context.role == "operator"
     return {
-        "role": visit.role,
+        "role": context.role,
         "mode": settings.approval_mode,
         "workspace": visible(str(settings.workspace_root)),
         "network": settings.allow_network,
-        "sandbox": visit.toolkit.sandbox.level,
+        "sandbox": context.engine.sandbox_level,
         "timeout_s": settings.command_timeout,
         "advisor": visible(settings.deepseek_model) if has_advisor else None,
     }
 
 
-async def _pulse(visit: RequestContext) -> Response:
-    return json_lines(visit.pulse.beats(visit.workspace))
+async def _feed(context: RequestContext) -> Response:
+    return json_lines(context.feed.beats(context.workspace))
 
 
-async def _advice(visit: RequestContext) -> Response:
+async def _advice(context: RequestContext) -> Response:
     from transport.console.advice import Conversation, advice
 
-    conversation, redactor = visit.body(Conversation), visit.toolkit.redactor
-    redactor.refresh()
-    return json_lines(advice(visit.engine.settings, redactor.text, conversation))
+    engine = context.engine
+    return json_lines(advice(engine.settings, engine.redact, context.body(Conversation)))
 
 
 # Where one of these names a plan or lists plans, the agent token reaches only its own workspace.
 FOR_ANY_TOKEN: dict[str, Handler] = {
     "GET /server": _server,
-    "GET /pulse": _pulse,
+    "GET /pulse": _feed,
     "GET /plans": audit.timeline,
     "GET /activity": audit.activity,
     "GET /approvals": plans.queue,
@@ -81,10 +79,9 @@ FOR_THE_OPERATOR: dict[str, Handler] = {
 
 
 class Console:
-    def __init__(self, engine: Engine, toolkit: Services) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._toolkit = toolkit
-        self._pulse = ChangeFeed(engine)
+        self._feed = ChangeFeed(engine)
         self._verifier = Verifier(engine.settings.term_mcp_home)
         self._sessions = {"operator": Session.mint(), "agent": Session.mint()}
         routes = map(self._route, (FOR_ANY_TOKEN | FOR_THE_OPERATOR).items())
@@ -92,7 +89,7 @@ class Console:
 
     async def stop(self) -> None:
         self._verifier.stop()
-        await self._pulse.stop()
+        await self._feed.stop()
 
     def _route(self, entry: tuple[str, Handler]) -> Route:
         name, handler = entry
@@ -102,7 +99,7 @@ class Console:
             role = request.state.role
             if role != "operator" and name in FOR_THE_OPERATOR:
                 raise Rejection(403, "operator_only", "Only OPERATOR_TOKEN may do this.")
-            parts = (self._engine, self._toolkit, self._pulse, self._verifier)
+            parts = (self._engine, self._feed, self._verifier)
             work = self._answer(
                 handler, RequestContext(*parts, request, role, self._sessions[role])
             )
@@ -110,15 +107,15 @@ class Console:
 
         return Route(f"/api{path}", endpoint, methods=[method])
 
-    async def _answer(self, handler: Handler, visit: RequestContext) -> Response:
+    async def _answer(self, handler: Handler, context: RequestContext) -> Response:
         try:
             try:
-                result = await handler(visit)
+                result = await handler(context)
             except (sqlite3.Error, OSError) as error:
-                raise storage_problem(self._toolkit.reader.home, error) from error
+                raise storage_problem(self._engine.reader.home, error) from error
         except Problem as problem:
             status = next(status for kind, status in _STATUSES if isinstance(problem, kind))
-            message = visible(self._toolkit.redactor.text(str(problem)))
+            message = visible(self._engine.redact(str(problem)))
             raise Rejection(status, problem.code, message) from problem
         if isinstance(result, Response):
             return result

@@ -36,11 +36,11 @@ class _Pasted(Struct, frozen=True, forbid_unknown_fields=True):
     text: str
 
 
-async def timeline(visit: RequestContext) -> object:
+async def timeline(context: RequestContext) -> object:
     """Newest first. `older` is the `before` of the next page."""
-    filters, size, before = _filters(visit), PAGE_PLANS, visit.query("before")
-    if visit.query("mine"):
-        filters, size = Filters(session=visit.session.id), RECENT_PLANS
+    filters, size, before = _filters(context), PAGE_PLANS, context.query("before")
+    if context.query("mine"):
+        filters, size = Filters(session=context.session.id), RECENT_PLANS
     if before and not (before.isdecimal() and len(before) < 19):
         raise BadInput("`before` takes the `older` of the page before.")
 
@@ -52,28 +52,30 @@ async def timeline(visit: RequestContext) -> object:
         older = found[size - 1].events[0].public.index if len(found) > size else None
         return {"plans": list(map(views.row, found[:size])), "older": older}
 
-    return await visit.history(page)
+    return await context.history(page)
 
 
-async def activity(visit: RequestContext) -> object:
-    now_ms, workspace = wall_clock_ms(), visit.workspace
-    hours = await visit.history(lambda history: history.activity(now_ms - _ACTIVITY_MS, workspace))
+async def activity(context: RequestContext) -> object:
+    now_ms, workspace = wall_clock_ms(), context.workspace
+    hours = await context.history(
+        lambda history: history.activity(now_ms - _ACTIVITY_MS, workspace)
+    )
     return {"now_ms": now_ms, "hours": hours}
 
 
-async def verification(visit: RequestContext) -> object:
-    verifier, size = visit.verifier, visit.toolkit.reader.size()
+async def verification(context: RequestContext) -> object:
+    verifier, size = context.verifier, context.engine.reader.size()
     return {"running": verifier.is_running, "result": verifier.result, "size": size}
 
 
-async def verify(visit: RequestContext) -> None:
-    visit.verifier.start()
+async def verify(context: RequestContext) -> None:
+    context.verifier.start()
 
 
-async def bundle(visit: RequestContext) -> StreamingResponse:
+async def bundle(context: RequestContext) -> StreamingResponse:
     """Written whole before any is sent, so that a fault is an error and not half a file."""
-    home, filters = visit.engine.settings.term_mcp_home, _filters(visit)
-    share_safe = bool(visit.query("share_safe"))
+    home, filters = context.engine.settings.term_mcp_home, _filters(context)
+    share_safe = bool(context.query("share_safe"))
     with ExitStack() as stack:
         # Beside the ledger, since the shared temporary folder is often memory.
         file = stack.enter_context(tempfile.TemporaryFile(dir=home))
@@ -90,9 +92,9 @@ async def bundle(visit: RequestContext) -> StreamingResponse:
     return StreamingResponse(chunks(), media_type="application/x-ndjson", headers=headers)
 
 
-async def check(visit: RequestContext) -> object:
-    pasted = io.BytesIO(visit.body(_Pasted).text.encode())
-    checks = check_receipts(pasted, read_key(visit.toolkit.reader.home.receipt_key))
+async def check(context: RequestContext) -> object:
+    pasted = io.BytesIO(context.body(_Pasted).text.encode())
+    checks = check_receipts(pasted, read_key(context.engine.reader.home.receipt_key))
     found = await in_thread(lambda _: list(islice(checks, MAX_CHECKED_RECEIPTS + 1)))
     if not 0 < len(found) <= MAX_CHECKED_RECEIPTS:
         raise BadInput(
@@ -109,11 +111,11 @@ def _verdict(checked: Checked) -> dict[str, str]:
     return {"status": checked.receipt.status, "command": visible(checked.receipt.command)}
 
 
-def _filters(visit: RequestContext) -> Filters:
-    given = {name: visit.query(name) for name in _FILTERS}
+def _filters(context: RequestContext) -> Filters:
+    given = {name: context.query(name) for name in _FILTERS}
     if "\0" in (given["workspace"] or ""):
         raise BadInput("A workspace's path cannot hold a NUL character. Type it again.")
     filters = parse_filters(**given)
-    if visit.workspace and filters.workspace not in (None, visit.workspace):
+    if context.workspace and filters.workspace not in (None, context.workspace):
         raise BadInput("The agent token reads only this workspace. Leave that filter out.")
-    return replace(filters, workspace=visit.workspace or filters.workspace)
+    return replace(filters, workspace=context.workspace or filters.workspace)

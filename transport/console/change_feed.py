@@ -5,7 +5,6 @@ However many pages are open, one task looks; with none open, nothing does.
 
 import asyncio
 import math
-import sqlite3
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -15,7 +14,7 @@ from ledger.engine.engine import Engine
 from ledger.errors import Problem, Refusal
 from ledger.plan.actions import Expire
 from ledger.plan.plan_events import Story
-from ledger.store.reader import storage_problem
+from ledger.store.polling import ChangePoller
 from ledger.text import original, visible
 from projections.query.history import History
 from transport.console.threads import from_history
@@ -42,6 +41,7 @@ class ChangeFeed:
         changed = asyncio.Event()
         self._listeners.add(changed)
         if self._looking is None or self._looking.done():
+            self._recount_at_ms = 0
             self._looking = asyncio.create_task(self._look())
         try:
             while not self._is_stopped:
@@ -61,28 +61,28 @@ class ChangeFeed:
             await asyncio.wait([self._looking])
 
     async def _look(self) -> None:
-        reader = (await self._engine.toolkit()).reader
+        poller = ChangePoller(self._engine.settings.term_mcp_home, LOOK_EVERY_S)
         version = None
         counting: asyncio.Task[None] | None = None
         try:
             while self._listeners:
+                # Apart from the ticks, since the first count may have to index the whole ledger.
+                if wall_clock_ms() >= self._recount_at_ms and (not counting or counting.done()):
+                    self._recount_at_ms = math.inf
+                    counting = asyncio.create_task(self._count())
                 try:
-                    version, before = reader.data_version(), version
-                except sqlite3.Error as error:
-                    self._report(self._waiting, storage_problem(reader.home, error))
+                    version, before = await poller.next_version(), version
+                except Problem as problem:
+                    self._report(self._waiting, problem)
                 else:
                     if version != before:
                         self._tick += 1
                         self._recount_at_ms = 0
                         self._tell()
-                # Apart from the ticks, since the first count may have to index the whole ledger.
-                if wall_clock_ms() >= self._recount_at_ms and (not counting or counting.done()):
-                    self._recount_at_ms = math.inf
-                    counting = asyncio.create_task(self._count())
-                await asyncio.sleep(LOOK_EVERY_S)
         finally:
             if counting:
                 counting.cancel()
+            await poller.aclose()
 
     async def _count(self) -> None:
         home = self._engine.settings.term_mcp_home

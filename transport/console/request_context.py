@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
 from ledger.engine.engine import Engine
-from ledger.engine.services import Services
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput
 from ledger.plan.actions import Caller
@@ -27,8 +26,7 @@ PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosni
 
 class RequestContext(Struct, frozen=True):
     engine: Engine
-    toolkit: Services
-    pulse: ChangeFeed
+    feed: ChangeFeed
     verifier: Verifier
     request: Request
     role: Role
@@ -41,7 +39,7 @@ class RequestContext(Struct, frozen=True):
 
     @property
     def workspace(self) -> str | None:
-        """The only one that this visitor may see, or None for all of them."""
+        """The only one that this caller may see, or None for all of them."""
         return None if self.role == "operator" else str(self.engine.settings.workspace_root)
 
     @property
@@ -60,7 +58,7 @@ class RequestContext(Struct, frozen=True):
     async def story(self) -> Story:
         """The plan that the path names."""
         if self.role == "operator":
-            return self.toolkit.reader.story(self.id)
+            return self.engine.reader.story(self.id)
         return await self.engine.story(self.id)
 
     async def history(self, ask: Callable[[History], T]) -> T:

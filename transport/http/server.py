@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from starlette.types import ASGIApp
 
 from ledger.config.settings import Settings
 from ledger.format.vocabulary import SandboxLevel
-from transport.app import new_engine
+from transport.app import EngineLoader
 from transport.console.api import Console
 from transport.http.access import with_tokens
 from transport.http.guard import Guard
@@ -27,17 +28,17 @@ async def serve_http(
     with bind(settings.host, settings.port) as bound:
         # The engine redacts the tokens that its settings hold.
         settings = replace(with_tokens(settings), port=bound.getsockname()[1])
-        async with new_engine(settings) as engine:
-            toolkit = await engine.toolkit()
-            console = Console(engine, toolkit)
+        async with aclosing(EngineLoader(settings)) as loader:
+            engine = await loader.load()
+            console = Console(engine)
 
             async def until_stopped() -> None:
-                on_ready(settings, toolkit.sandbox.level)
+                on_ready(settings, engine.sandbox_level)
                 await stop.wait()
                 await console.stop()
                 await engine.stop()
 
-            guarded: dict[str, ASGIApp] = {"mcp": McpEndpoint(engine), "api": console.app}
+            guarded: dict[str, ASGIApp] = {"mcp": McpEndpoint(loader), "api": console.app}
             await listen(
                 Guard(settings, guarded, PublicFiles(_CONSOLE_FILES)), bound, until_stopped
             )

@@ -61,13 +61,9 @@ def is_open_to(call: Call, story: Story, channel: ApprovalChannel) -> bool:
     return is_allowed and request is not None and channel in request.channels
 
 
-async def plan_of_retry(call: Call) -> str | None:
+def plan_of_retry(call: Call) -> str | None:
     """The plan that this call has made already, if it is a repeat with a form's answer."""
-    if not _is_retry(call):
-        return None
-    # A new ledger has no key until it is opened.
-    await call.engine.toolkit()
-    return _unseal(call)[0]
+    return _unseal(call)[0] if _is_retry(call) else None
 
 
 async def wait_for_answer(call: Call, story: Story, wait_s: float, *, insist: bool) -> Story:
@@ -144,7 +140,7 @@ async def _record(engine: Engine, plan_id: str, by: Caller, approval_id: str, ra
     verdict, reason = content.get("approve"), content.get("reason")
     try:
         if verdict is True:
-            return await engine.approve(plan_id, Approve(by, approval_id))
+            return await engine.act(plan_id, Approve(by, approval_id))
         if verdict is False:
             reason = reason if isinstance(reason, str) else ""
             return await engine.act(plan_id, Deny(by, approval_id, reason))

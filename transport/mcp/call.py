@@ -2,16 +2,19 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
 
-from ledger.engine.engine import Engine
 from ledger.engine.sessions import Session
 from ledger.errors import Refusal
 from ledger.format.vocabulary import ApprovalChannel
 from ledger.plan.actions import Caller, Cancel
+from transport.app import EngineLoader
 from transport.mcp.wire import ONLY_WITH_BATCHES, Id, Params
+
+if TYPE_CHECKING:
+    from ledger.engine.engine import Engine
 
 UNNAMED = "unnamed client"
 
@@ -54,7 +57,7 @@ class Peer:
 
 
 class Call(Struct):
-    engine: Engine
+    loader: EngineLoader
     peer: Peer
     outlet: Outlet
     id: Id
@@ -65,6 +68,11 @@ class Call(Struct):
     task: "asyncio.Task[None] | None" = None
     # The client withdrew the request. A shutdown does not set this.
     is_withdrawn: bool = False
+
+    @property
+    def engine(self) -> "Engine":
+        """For the methods that have loaded it."""
+        return self.loader.engine
 
     def session(self, named: str | None = None) -> Session:
         return Session(named) if named else self.peer.session or Session.mint()

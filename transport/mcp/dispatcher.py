@@ -7,15 +7,17 @@ client's name and capabilities from that peer's `initialize`.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from ledger.engine.engine import Engine
 from ledger.errors import BadInput, Problem
 from ledger.plan.actions import Caller
 from ledger.text import storable
+from transport.app import EngineLoader
 from transport.mcp import catalog, wire
 from transport.mcp.call import UNNAMED, Call, Outlet, Peer
 from transport.mcp.wire import Json, Message, Response, RpcError, RpcRequest
@@ -43,9 +45,9 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, loader: EngineLoader) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
-        self._engine = engine
+        self._loader = loader
 
     def receive(self, data: bytes | bytearray | Raw, peer: Peer, outlet: Outlet) -> None:
         """Never blocks or raises. `outlet.finish` is called now or later."""
@@ -86,13 +88,13 @@ class Dispatcher:
             raise RpcError(wire.INVALID_REQUEST, "That id belongs to a request in flight.")
         by = Caller(peer.transport, actor)
         return Call(
-            self._engine, peer, outlet, request.id, request.params, by, is_modern, has_forms
+            self._loader, peer, outlet, request.id, request.params, by, is_modern, has_forms
         )
 
     def _serve(self, method: str, call: Call) -> None:
-        if slow := _SLOW.get(method):
+        if method in _SLOW:
             call.peer.calls[call.id] = call
-            call.task = self._spawn(_answer_later(method, slow, call))
+            call.task = self._spawn(_answer_later(method, call))
             # A task that is cancelled before its first step never runs a `finally`.
             call.task.add_done_callback(lambda task: _end_if_withdrawn(call))
         elif method in _QUICK and not (call.is_modern and method in _LEGACY_ONLY):
@@ -104,7 +106,7 @@ class Dispatcher:
         if isinstance(response.id, str) and (form := peer.forms.pop(response.id, None)):
             from transport.mcp.approval import settle
 
-            self._spawn(settle(self._engine, form, response.id, response.result))
+            self._spawn(settle(self._loader.engine, form, response.id, response.result))
 
     def _batch(self, members: list[Raw], peer: Peer, outlet: Outlet) -> None:
         is_allowed = peer.version == wire.ONLY_WITH_BATCHES and not isinstance(outlet, _RpcBatch)
@@ -148,10 +150,10 @@ def withdrawn_id(notification: RpcRequest) -> wire.Id | None:
     return notification.params.request_id if is_withdrawal else None
 
 
-async def _answer_later(method: str, serve: Callable[[Call], Awaitable[Json]], call: Call) -> None:
+async def _answer_later(method: str, call: Call) -> None:
     code = None
     try:
-        reply = _reply(method, call, await serve(call))
+        reply = _reply(method, call, await _slow_method(method)(call))
     except Exception as error:
         fault = _as_rpc_error(method, error)
         reply, code = wire.error_message(call.id, fault), fault.code
@@ -196,7 +198,7 @@ def _initialize(call: Call) -> Json:
 
 
 def _about(call: Call) -> Json:
-    instructions = catalog.instructions(call.engine.settings)
+    instructions = catalog.instructions(call.loader.settings)
     return {"capabilities": catalog.CAPABILITIES, "instructions": storable(instructions)}
 
 
@@ -222,23 +224,11 @@ def _get_prompt(call: Call) -> Json:
     return {"messages": [{"role": "user", "content": content}]}
 
 
-# A host waits for the tool list at every launch, so what only a call needs is imported by it.
-def _call_tool(call: Call) -> Awaitable[Json]:
-    from transport.mcp.tools import call_tool
-
-    return call_tool(call)
-
-
-def _list_resources(call: Call) -> Awaitable[Json]:
-    from transport.mcp.listing import list_resources
-
-    return list_resources(call)
-
-
-def _read_resource(call: Call) -> Awaitable[Json]:
-    from transport.mcp.resources import read_resource
-
-    return read_resource(call)
+@cache
+def _slow_method(method: str) -> Callable[[Call], Awaitable[Json]]:
+    """A host waits for the tool list at every launch, so these are imported only when needed."""
+    serve: Callable[[Call], Awaitable[Json]] = resolve_name(_SLOW[method])
+    return serve
 
 
 _QUICK: dict[str, Callable[[Call], Json]] = {
@@ -250,8 +240,8 @@ _QUICK: dict[str, Callable[[Call], Json]] = {
     "prompts/get": _get_prompt,
     "resources/templates/list": _whole_list("resourceTemplates", catalog.RESOURCE_TEMPLATES),
 }
-_SLOW: dict[str, Callable[[Call], Awaitable[Json]]] = {
-    "tools/call": _call_tool,
-    "resources/list": _list_resources,
-    "resources/read": _read_resource,
+_SLOW = {
+    "tools/call": "transport.mcp.tools:call_tool",
+    "resources/list": "transport.mcp.listing:list_resources",
+    "resources/read": "transport.mcp.resources:read_resource",
 }

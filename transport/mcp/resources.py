@@ -30,6 +30,7 @@ async def read_resource(call: Call) -> Json:
     if uri is None:
         raise RpcError(wire.INVALID_PARAMS, "resources/read needs a uri.")
     try:
+        await call.loader.load()
         if uri.startswith(WORKSPACE_URI):
             content = await _file(call, uri)
         elif uri.startswith(RECEIPT_URI):
@@ -46,7 +47,7 @@ async def read_resource(call: Call) -> Json:
 async def encoded_receipt(engine: Engine, story: Story) -> bytes:
     from projections.receipts.proven import receipt_of
 
-    encoded = wire.encode(await receipt_of((await engine.toolkit()).reader, story.plan.id))
+    encoded = wire.encode(await receipt_of(engine.reader, story.plan.id))
     if len(encoded) > MAX_CONTENT_BYTES:
         raise Refusal(
             "too_large",

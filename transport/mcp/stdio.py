@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ledger.engine.engine import Engine
+from transport.app import EngineLoader
 from transport.mcp import wire
 from transport.mcp.call import Peer
 from transport.mcp.dispatcher import Dispatcher
@@ -23,6 +23,7 @@ GRACE_S = 1.5
 # At the very end, for the reader to take the last replies.
 FLUSH_S = 5
 FLUSH_AFTER_SIGNAL_S = 0.2
+IDLE_S = 0.1
 
 _READ_BYTES = 1 << 16
 _EDGE_BYTES = 256
@@ -32,23 +33,32 @@ _ID_AT_START = rb'\s*\{\s*(?:"\w+"\s*:\s*"[^"\\]*"\s*,\s*)*' + _ID + b","
 _ID_AT_END = rb"[,{]\s*" + _ID + rb"\}\s*$"
 
 
-async def serve(engine: Engine, stop: asyncio.Event) -> None:
+async def serve(loader: EngineLoader, stop: asyncio.Event) -> None:
     """Until the input ends, the reader leaves or `stop` is set. Closes the engine."""
-    connection = _StdioPeer(engine, stop)
+    connection = _StdioPeer(loader, stop)
     signalled = asyncio.create_task(stop.wait())
+    loading = asyncio.create_task(_load_when_idle(loader, connection))
     try:
         await _either([connection.ended, signalled])
         if calls := connection.dispatcher.tasks:
             await _either([asyncio.create_task(asyncio.wait(set(calls))), signalled], GRACE_S)
     finally:
         connection.end_input()
-        # Ends every run on record and releases every waiter, so that each call still answers.
-        await engine.stop()
+        loading.cancel()
+        await loader.stop()
         if calls := connection.dispatcher.tasks:
             await asyncio.wait(calls, timeout=GRACE_S)
-        await engine.close()
+        await loader.aclose()
         await connection.close(FLUSH_AFTER_SIGNAL_S if stop.is_set() else FLUSH_S)
         signalled.cancel()
+
+
+async def _load_when_idle(loader: EngineLoader, connection: "_StdioPeer") -> None:
+    """The first call then finds everything ready, and the host's first questions do not wait."""
+    reads = -1
+    while reads != (reads := connection.reads):
+        await asyncio.sleep(IDLE_S)
+    await loader.load_ahead("transport.mcp.tools")
 
 
 async def _either(futures: Iterable["asyncio.Future[Any]"], timeout_s: float | None = None) -> None:
@@ -89,13 +99,14 @@ class _Lines:
 class _StdioPeer:
     """Works on the descriptors themselves: asyncio's pipe transports refuse plain files."""
 
-    def __init__(self, engine: Engine, stop: asyncio.Event) -> None:
-        self.dispatcher = Dispatcher(engine)
+    def __init__(self, loader: EngineLoader, stop: asyncio.Event) -> None:
+        self.dispatcher = Dispatcher(loader)
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
+        self.reads = 0
         self._stop = stop
         self._peer = Peer("stdio")
-        self._max_bytes = engine.settings.max_request_bytes
+        self._max_bytes = loader.settings.max_request_bytes
         self._lines = _Lines(self._max_bytes, self._refuse_long)
         self._unsent = bytearray()
         self._flushed = asyncio.Event()
@@ -141,6 +152,7 @@ class _StdioPeer:
             return
         except OSError:
             data = b""
+        self.reads += 1
         self._is_exhausted = not data
         # The last line may lack its line break.
         self._lines.feed(data or b"\n")

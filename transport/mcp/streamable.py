@@ -13,7 +13,7 @@ from base64 import b64decode
 from msgspec import Raw
 from starlette.types import Receive, Scope, Send
 
-from ledger.engine.engine import Engine
+from transport.app import EngineLoader
 from transport.http import replies
 from transport.mcp import wire
 from transport.mcp.call import Call, Peer
@@ -107,9 +107,9 @@ class _Sessions:
 class McpEndpoint:
     """At shutdown, `engine.stop()` makes every call in flight answer."""
 
-    def __init__(self, engine: Engine) -> None:
-        settings = engine.settings
-        self._dispatcher = Dispatcher(engine)
+    def __init__(self, loader: EngineLoader) -> None:
+        settings = loader.settings
+        self._dispatcher = Dispatcher(loader)
         self._sessions = _Sessions(settings.max_concurrent_sessions, settings.session_timeout)
         self._may_show_forms = "http-elicitation" in settings.approval_channels
         # The legacy requests in flight that have no session, with all we know of their sender.

@@ -6,12 +6,15 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, TypeVar
 
+from anyio import to_thread
+
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput, Problem, Refusal
 from ledger.plan.actions import Approve, Caller, Cancel
 from ledger.plan.lifecycle import ACTIVE
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
+from ledger.tasks import task_group
 from projections.display.status import ShownStatus
 from transport.mcp import approval, arguments, excerpts, replies, wire
 from transport.mcp.arguments import OutputPage, Proposal, RunArguments, Target, Wait
@@ -37,7 +40,9 @@ async def call_tool(call: Call) -> Json:
         raise RpcError(wire.INVALID_PARAMS, f"There is no tool {name[:80]!r}. Use {known}.")
     tool, kind = _TOOLS[name]
     try:
-        return await tool(call, arguments.parse(call.params.arguments, kind))
+        given = arguments.parse(call.params.arguments, kind)
+        await call.loader.load()
+        return await tool(call, given)
     except approval.InputRequired as question:
         return question.result
     except Problem as problem:
@@ -52,7 +57,7 @@ async def _run(call: Call, given: RunArguments) -> Json:
             "Nothing ran. terminal_plan can revise a plan that has not started."
         )
     deadline = _deadline(given)
-    if plan_id := await approval.plan_of_retry(call):
+    if plan_id := approval.plan_of_retry(call):
         story = await engine.story(plan_id)
     elif given.plan_id:
         story = await _named(call, given)
@@ -80,7 +85,7 @@ async def _approve(call: Call, given: Wait) -> Json:
     plan = story.plan
     if plan.request and plan.status == "pending" and approval.is_open_to(call, story, "tool"):
         command = Approve(Caller("tool", call.by.actor), plan.request.approval_id)
-        story = await call.engine.approve(plan.id, command)
+        story = await call.engine.act(plan.id, command)
     with ProgressNotifier(call) as progress:
         story = await _carry_on(call, story, deadline, progress, start=False)
     fields = replies.plan_fields(story)
@@ -110,7 +115,9 @@ async def _cancel(call: Call, given: Target) -> Json:
         with suppress(Refusal):
             stopping.append(await engine.act(story.plan.id, Cancel(call.by)))
     # The caller may ask for the receipt next, so let the processes end first.
-    await asyncio.gather(*(engine.follow(story, call.by, _CANCEL_WAIT_S) for story in stopping))
+    async with task_group() as tasks:
+        for story in stopping:
+            tasks.start_soon(engine.follow, story, call.by, _CANCEL_WAIT_S)
     fields: Json = {"cancelled": bool(stopping), "plan_ids": [story.plan.id for story in stopping]}
     if not stopping:
         fields["reasons"] = ["Nothing was running or waiting."]
@@ -147,7 +154,7 @@ async def _output(call: Call, given: OutputPage) -> Json:
         notes.append("Another process runs it, so its output comes when it ends.")
     if given.pattern:
         search = searcher(given.pattern)
-        page = await asyncio.to_thread(excerpts.matches, stream, offset, limit, search)
+        page = await to_thread.run_sync(excerpts.matches, stream, offset, limit, search)
         notes += [] if page.text else ["No line matches."]
     else:
         page = excerpts.page(stream, offset, limit)
@@ -201,14 +208,14 @@ async def _in_session(
     if not (given.session_id or call.peer.session):
         raise BadInput("Give plan_id or session_id, as terminal_run or terminal_plan returned it.")
     session = call.session(given.session_id)
-    await call.engine.check_session(session)
+    call.engine.check_session(session)
 
     def look() -> T:
         with closing(Reader.open(call.engine.settings.term_mcp_home)) as reader:
             filters = Filters(session=session.id, statuses=statuses)
             return choose(History(reader).plans(filters, newest_first=True))
 
-    return await asyncio.to_thread(look)
+    return await to_thread.run_sync(look)
 
 
 def _latest(stories: Iterator[Story]) -> Story | None:

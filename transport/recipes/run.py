@@ -80,7 +80,7 @@ async def run_recipe(
             )
             story = await engine.submit(request, by, session, start=False)
             story = await _finish(engine, story, by, stop)
-            receipts.append(await receipt_of((await engine.toolkit()).reader, story.plan.id))
+            receipts.append(await receipt_of(engine.reader, story.plan.id))
             on_step(step, receipts[-1])
             if receipts[-1].status != step.expected_status:
                 return RecipeRun(False, recipe.id, origin.recipe_sha256, receipts)

@@ -7,18 +7,19 @@ import statistics
 import sys
 import sysconfig
 import time
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
 import uvloop
 
 from ledger.config.settings import load_settings
-from ledger.engine.engine import Engine
+from ledger.engine.engine import open_engine
 from ledger.ids import new_id
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.redaction.redactor import Redactor
-from ledger.store.async_writer import AsyncWriter
+from ledger.store.async_writer import open_writer
 from projections.exports.bundle import write_bundle
 from projections.query.filters import Filters
 
@@ -38,7 +39,8 @@ _PIPE_BYTES = 65_536
 
 async def append(commits, writers):
     """Events a second. Each writer waits for its five events to be durable before the next."""
-    store = await AsyncWriter.open(load_settings().term_mcp_home)
+    opened = AsyncExitStack()
+    store = await opened.enter_async_context(open_writer(load_settings().term_mcp_home))
     engine, session_id, before = store.writer.id, new_id(), store.writer.reader.size()
 
     def add_run(transaction):
@@ -53,7 +55,7 @@ async def append(commits, writers):
 
     began = time.perf_counter()
     sizes = await asyncio.gather(*(write() for _ in range(writers)))
-    await store.close()
+    await opened.aclose()
     seconds = time.perf_counter() - began
     assert max(sizes) - before == commits * 5
     return commits * 5 / seconds
@@ -61,8 +63,8 @@ async def append(commits, writers):
 
 async def policy(repeats):
     """Median microseconds for a decision on each command."""
-    async with Engine(load_settings()) as engine:
-        judge = (await engine.toolkit()).policy.judge
+    async with open_engine(load_settings()) as engine:
+        judge = engine._services.policy.judge
         assert all(judge(command).decision.verdict == "run" for command in _COMMANDS)
         return {one: _median_s(partial(judge, one), repeats) * 1e6 for one in _COMMANDS}
 

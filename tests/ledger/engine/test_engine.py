@@ -4,13 +4,13 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from ledger.engine.answers import Desk
-from ledger.engine.engine import Engine
+from ledger.engine import answers
+from ledger.engine.engine import open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput, LedgerUnavailable, NotFound, Refusal
 from ledger.format.codec import type_name
-from ledger.plan.actions import Approve, Caller, Cancel, Deny, Expire, Pause, Resume
+from ledger.plan.actions import Approve, Cancel, Deny, Expire, Pause, Resume
 from ledger.text import original
 from projections.display.status import reasons
 from projections.verification.verifier import verify_ledger
@@ -27,7 +27,7 @@ async def engines(make_settings):
     async with AsyncExitStack() as stack:
 
         async def another(**variables):
-            return await stack.enter_async_context(Engine(make_settings(**variables)))
+            return await stack.enter_async_context(open_engine(make_settings(**variables)))
 
         yield another
 
@@ -44,7 +44,7 @@ async def run(engine, command, **details):
 
 async def approve(engine, story, remember_ms=None):
     command = Approve(PERSON, story.plan.request.approval_id)
-    return await engine.approve(story.plan.id, command, remember_ms)
+    return await engine.act(story.plan.id, command, remember_ms)
 
 
 async def until(probe):
@@ -57,7 +57,7 @@ async def until(probe):
 
 async def fail_commits(engine, monkeypatch, numbers, *, persist):
     """Make the commits with these numbers, counted from now, report an I/O error."""
-    writer = (await engine.toolkit()).store.writer
+    writer = engine._services.store.writer
     commit, calls = writer.commit, []
 
     def faulty(works):
@@ -100,14 +100,15 @@ async def test_a_refused_command_is_recorded_with_its_cause(engines, workspace, 
     assert (workspace / "README.md").exists()
 
 
-async def test_an_engine_that_is_never_used_writes_nothing(engines, home):
-    await (await engines()).close()
-    assert not home.exists()
+async def test_an_engine_that_is_never_used_records_nothing(make_settings, home):
+    async with open_engine(make_settings()):
+        pass
+    assert verify_ledger(home).events == 1
 
 
-async def test_a_workspace_that_holds_the_ledger_is_refused(make_settings, home):
+async def test_a_workspace_that_holds_the_ledger_is_refused(engines, home):
     with pytest.raises(BadInput, match="TERM_MCP_HOME"):
-        Engine(make_settings(WORKSPACE_ROOT=home.parent))
+        await engines(WORKSPACE_ROOT=home.parent)
 
 
 async def test_events_are_signed_without_being_asked(engines, home):
@@ -148,7 +149,6 @@ async def test_engines_racing_on_one_approved_plan_run_it_once(engines, workspac
 
 async def test_answers_racing_each_other_leave_one_outcome(engines, home):
     racers = [await engines(APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=0.02) for _ in range(4)]
-    await asyncio.gather(*(racer.toolkit() for racer in racers))
     for turn in range(24):
         story = await submit(racers[0], "touch made")
         plan = story.plan
@@ -191,6 +191,28 @@ async def test_a_link_swapped_in_after_planning_is_caught(engines, workspace, tm
     (workspace / "README.md").symlink_to(tmp_path / "outside")
     with pytest.raises(Refusal, match="verdict"):
         await engine.follow(story, AGENT, WAIT_S)
+
+
+async def test_a_stale_plan_is_closed_on_record(engines, make_settings, workspace):
+    async with open_engine(make_settings(APPROVAL_MODE="trusted")) as gone:
+        orphan = await submit(gone, "touch made", start=False)
+    engine = await engines()
+    own = await submit(engine, "cat README.md", start=False)
+    (workspace / "README.md").unlink()
+    (workspace / "README.md").symlink_to("src/app.py")
+    for story, cause in ((orphan, "mode"), (own, "links")):
+        with pytest.raises(Refusal, match=cause):
+            await engine.follow(story, AGENT, WAIT_S)
+        closed = await engine.story(story.plan.id)
+        assert closed.plan.status == "cancelled" and cause in reasons(closed)[-1]
+
+
+@pytest.mark.parametrize("seconds", [16.1, 4.03, 8.0501, 19.99])
+async def test_an_approved_plan_starts_whatever_its_timeout(engines, seconds):
+    engine = await engines(APPROVAL_MODE="confirm", COMMAND_TIMEOUT=seconds)
+    for details in ({}, {"timeout_seconds": seconds}):
+        story = await approve(engine, await submit(engine, "touch made", **details))
+        assert (await engine.follow(story, AGENT, WAIT_S)).plan.status == "succeeded"
 
 
 async def test_a_secret_is_run_but_never_stored(engines, workspace, home, monkeypatch):
@@ -305,7 +327,8 @@ async def test_shutdown_records_runs_and_keeps_requests(engines):
 @pytest.mark.parametrize("turns", range(1, 6))
 async def test_a_caller_cancelled_in_mid_submit_leaves_nothing_running(engines, turns):
     engine = await engines(APPROVAL_MODE="trusted")
-    reader = (await engine.toolkit()).reader
+    await run(engine, "pwd")
+    reader = engine.reader
     size = reader.size()
     call = asyncio.create_task(submit(engine, "sleep 100"))
     for _ in range(turns):
@@ -330,7 +353,7 @@ async def test_other_workspaces_plans_and_sessions_are_not_found(engines, tmp_pa
 
 async def test_nothing_runs_on_a_full_disk_and_work_goes_on_after(engines, workspace, home):
     engine = await engines(APPROVAL_MODE="trusted")
-    store = (await engine.toolkit()).store
+    store = engine._services.store
     await store.transact(lambda t: t.read().db.execute("PRAGMA max_page_count = 1").fetchall())
     with pytest.raises(LedgerUnavailable, match="full"):
         await run(engine, "touch made", stdin="x" * 50_000)
@@ -370,7 +393,6 @@ async def test_an_outcome_that_cannot_be_recorded_is_not_told(engines, monkeypat
 
 async def test_two_calls_in_one_turn_do_not_share_the_last_slot(engines, workspace):
     engine = await engines(APPROVAL_MODE="trusted", MAX_PROCESSES=1)
-    await engine.toolkit()
     stories = await asyncio.gather(submit(engine, "sleep 100"), submit(engine, "touch made"))
     assert [story.plan.status for story in stories] == ["running", "cleared"]
 
@@ -398,7 +420,7 @@ async def test_revoking_a_grant_ends_the_plans_stocked_up_under_it(engines, work
     engine = await engines(APPROVAL_MODE="confirm")
     await approve(engine, await submit(engine, "touch made"), remember_ms=60_000)
     story = await submit(engine, "touch made", start=False)
-    Desk(engine.settings, PERSON).revoke(story.plan.approval.grant_id)
+    answers.revoke_alone(engine.settings, story.plan.approval.grant_id, PERSON)
     story = await engine.follow(story, AGENT, WAIT_S)
     assert story.plan.status == "cancelled" and "revoked" in reasons(story)[-1]
     assert not (workspace / "made").exists()
@@ -420,15 +442,17 @@ async def test_a_reason_is_redacted_for_the_plans_own_workspace(engines, workspa
     console = await engines(WORKSPACE_ROOT=tmp_path / "elsewhere")
     first, second = [(await submit(server, "touch made")).plan.id for _ in range(2)]
     for story in (
-        Desk(console.settings, PERSON).cancel(first, f"not {SECRET}"),
-        await console.act(second, Cancel(Caller("console", "operator"), f"not {SECRET}")),
+        answers.record_alone(console.settings, first, Cancel(PERSON, f"not {SECRET}")),
+        await console.act(second, Cancel(PERSON, f"not {SECRET}")),
     ):
         assert story.private(story.plan.end).reason == "not [REDACTED]"
 
 
 async def test_a_bug_in_one_append_spares_the_others_in_its_commit(engines):
-    store = (await (await engines()).toolkit()).store
-    broken = store.transact(lambda t: 1 / 0)
-    assert (await store.transact(lambda t: add_run(t, store.writer.id))).plan.end
-    with pytest.raises(ZeroDivisionError):
-        await broken
+    store = (await engines())._services.store
+    broken, sound = await asyncio.gather(
+        store.transact(lambda t: 1 / 0),
+        store.transact(add_run, store.writer.id),
+        return_exceptions=True,
+    )
+    assert isinstance(broken, ZeroDivisionError) and sound.plan.end

@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
+from anyio.from_thread import start_blocking_portal
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -15,7 +16,7 @@ from hypothesis.stateful import (
 )
 from msgspec import Struct
 
-from ledger.engine.engine import Engine
+from ledger.engine.engine import open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.errors import Refusal
@@ -48,14 +49,19 @@ class Engines(RuleBasedStateMachine):
         shutil.rmtree(engine_settings.term_mcp_home, ignore_errors=True)
         self.log = engine_settings.workspace_root / "log"
         self.log.write_text("")
-        self.loop = asyncio.new_event_loop()
-        self.wait = self.loop.run_until_complete
+        self.opened = ExitStack()
+        self.portal = self.opened.enter_context(start_blocking_portal())
         self.now_ms = 1_800_000_000_000
-        self.engines = [self.new_engine() for _ in range(ENGINES)]
+        self.holders = [self.opened.enter_context(ExitStack()) for _ in range(ENGINES)]
+        self.engines = [self.new_engine(number) for number in range(ENGINES)]
         self.model, self.ran, self.numbers = [], [], iter(range(1000))
 
-    def new_engine(self):
-        return Engine(self.settings, clock=lambda: self.now_ms)
+    def new_engine(self, number):
+        opening = open_engine(self.settings, clock=lambda: self.now_ms)
+        return self.holders[number].enter_context(self.portal.wrap_async_context_manager(opening))
+
+    def wait(self, call):
+        return self.portal.call(lambda: call)
 
     def status(self, plan):
         is_overdue = plan.status in ("pending", "approved") and self.now_ms >= plan.deadline_ms
@@ -131,8 +137,8 @@ class Engines(RuleBasedStateMachine):
 
     @rule(engine=an_engine)
     def restart(self, engine):
-        self.wait(self.engines[engine].close())
-        self.engines[engine] = self.new_engine()
+        self.holders[engine].close()
+        self.engines[engine] = self.new_engine(engine)
 
     @rule(share=st.sampled_from([0.25, 0.5, 1]))
     def time_passes(self, share):
@@ -153,9 +159,7 @@ class Engines(RuleBasedStateMachine):
         assert queue == [p.approval_ids[-1] for p in self.model if self.status(p) == "pending"]
 
     def teardown(self):
-        for engine in self.engines:
-            self.wait(engine.close())
-        self.loop.close()
+        self.opened.close()
         assert not self.model or verify_ledger(self.settings.term_mcp_home).ok
 
 

@@ -54,7 +54,7 @@ def test_the_database_takes_only_appends(home, statement):
 
 def test_processes_that_open_a_new_ledger_at_once_make_one_chain(home):
     program = (
-        "import sys, pathlib; from tests.ledger.test_writer import fill; "
+        "import sys, pathlib; from tests.ledger.store.test_writer import fill; "
         "print(flush=True); sys.stdin.read(); fill(pathlib.Path(sys.argv[1]), 50)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ledger.config.settings import load_settings
 from ledger.engine import grants
-from ledger.engine.engine import Engine
+from ledger.engine.engine import open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.format.bodies import Origin
@@ -51,7 +51,7 @@ async def use_everything(home, root, marks):
     origin = Origin(
         recipe_id=marks["recipe"], recipe_sha256=marks["digest"], resource=marks["resource"]
     )
-    async with Engine(load_settings(variables, environ=os.environ)) as engine:
+    async with open_engine(load_settings(variables, environ=os.environ)) as engine:
 
         async def ask(command, revise=None, **details):
             request = Request(command=command, intent=marks["intent"], origin=origin, **details)
@@ -74,7 +74,7 @@ async def use_everything(home, root, marks):
         write = await ask(f"touch {quoted['file']}")
         approval = c.Approve(c.Caller("cli", marks["approver"]), write.plan.request.approval_id)
         told["write"] = await engine.follow(
-            await engine.approve(write.plan.id, approval, 60_000), agent, 60
+            await engine.act(write.plan.id, approval, 60_000), agent, 60
         )
         told["granted"] = await engine.follow(await ask(f"touch {quoted['file']}"), agent, 60)
         program = await ask(f"./{quoted['program']}")

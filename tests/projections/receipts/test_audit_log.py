@@ -150,7 +150,7 @@ def test_several_processes_share_one_log(workspace, log, monkeypatch):
 
 
 def test_without_the_setting_none_of_it_is_imported():
-    code = "import sys, projections.audit_log; print(*sys.modules)"
+    code = "import sys, transport.app; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     loaded = {name for name in done.stdout.split() if name.startswith("projections.")}
-    assert loaded == {"transport.app"}
+    assert not loaded

@@ -115,8 +115,15 @@ def test_the_tool_list_needs_none_of_the_heavy_libraries(workspace):
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert "terminal_run" in done.stdout
     assert "transport.mcp.stdio" in imported
-    heavy = {"aiosqlite", "cryptography", "re2", "rich", "starlette", "uvicorn"}
-    assert not imported & {*heavy, "transport.mcp.tools"}
+    heavy = {"aiosqlite", "anyio", "cryptography", "re2", "rich", "starlette", "uvicorn"}
+    assert not imported & {*heavy, "ledger.engine.engine", "transport.mcp.tools"}
+
+
+def test_an_idle_server_gets_ready_for_its_first_call_and_records_nothing(workspace, home):
+    with subprocess.Popen([TERM_MCP, "stdio"], stdin=subprocess.PIPE) as server:
+        eventually(lambda: any((home / "owners").glob("*")))
+    assert server.returncode == 0
+    assert json.loads(term_mcp("ledger", "verify", "--json").stdout)["events"] == 1
 
 
 def test_the_server_ends_when_its_reader_leaves(workspace):
