@@ -1,5 +1,6 @@
 """Knows which plans this process is running, and notices runs that no living process owns."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,9 +29,9 @@ class Launch:
         self.by = by
         self.listener = listener
         self.run: Run | None = None
-        self.ended = anyio.Event()
+        self.ended = asyncio.Event()
         self._result: Story | Exception | None = None
-        self._has_result = anyio.Event()
+        self._has_result = asyncio.Event()
 
     def report_start(self, result: Story | Exception) -> bool:
         """Only the first report counts, and returns True."""

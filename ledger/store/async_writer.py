@@ -1,5 +1,6 @@
 """The writer behind an event loop. Transactions that arrive together share one commit."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -29,7 +30,7 @@ class _Batch:
         self.works: list[Work[Any]] = []
         # For each work, what it returned or raised.
         self.results: list[Any] = []
-        self.committed = anyio.Event()
+        self.committed = asyncio.Event()
 
 
 class AsyncWriter:
@@ -40,8 +41,8 @@ class AsyncWriter:
         # Called after each checkpoint, which is the time for work that no caller waits for.
         self.on_signed: Callable[[], None] = lambda: None
         self._batch = _Batch()
-        self._wake = anyio.Event()
-        self._has_unsigned = anyio.Event()
+        self._wake = asyncio.Event()
+        self._has_unsigned = asyncio.Event()
         self._is_signing_due = False
         self._is_closing = False
         self._damage: LedgerDamaged | None = None
@@ -77,14 +78,15 @@ class AsyncWriter:
                     batch.results = await self._commit(batch.works)
                     batch.committed.set()
                 else:
-                    self._wake = anyio.Event()
+                    self._wake.clear()
                     await self._wake.wait()
 
     async def schedule_signing(self) -> None:
         while not self._damage:
             await self._has_unsigned.wait()
             await anyio.sleep(SIGN_AFTER_S)
-            self._has_unsigned, self._is_signing_due = anyio.Event(), True
+            self._has_unsigned.clear()
+            self._is_signing_due = True
             self._wake.set()
 
     def close(self) -> None:

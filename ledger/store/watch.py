@@ -3,11 +3,10 @@
 It polls only while something is watched, so an idle server sleeps.
 """
 
+import asyncio
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
-
-import anyio
 
 from ledger.errors import Problem
 from ledger.plan.plan_events import Story
@@ -27,7 +26,7 @@ class Watch:
         self.on_change: Callable[[Story], None] | None = None
         self.holders = 0
         self.seen_version: object = None
-        self._changed = anyio.Event()
+        self._changed = asyncio.Event()
 
     def update(self, story: Story) -> None:
         known = self.story
@@ -45,17 +44,20 @@ class Watch:
         self._changed.set()
 
     async def changed(self, within_s: float) -> None:
-        if self._changed.is_set():
-            self._changed = anyio.Event()
-        with anyio.move_on_after(within_s):
+        """May return early. A timer costs each call less than a cancel scope with a deadline."""
+        self._changed.clear()
+        timer = asyncio.get_running_loop().call_later(within_s, self.wake)
+        try:
             await self._changed.wait()
+        finally:
+            timer.cancel()
 
 
 class Watcher:
     def __init__(self, reader: Reader) -> None:
         self.watches: dict[str, Watch] = {}
         self._reader = reader
-        self._has_watches = anyio.Event()
+        self._has_watches = asyncio.Event()
 
     @contextmanager
     def watch(self, story: Story) -> Iterator[Watch]:
@@ -81,7 +83,7 @@ class Watcher:
         async with aclosing(ChangePoller(self._reader.home.path, POLL_INTERVAL_S)) as poller:
             while True:
                 if not self.watches:
-                    self._has_watches = anyio.Event()
+                    self._has_watches.clear()
                     await self._has_watches.wait()
                 try:
                     version = await poller.next_version()
