@@ -1,5 +1,6 @@
-"""Writes a golden ledger: `python -m tests.golden fixtures/ledger-format-N`.
+"""Writes a golden ledger: `python -m tests.golden fixtures/ledger-VERSION`.
 
+It holds every event type: a test fails until a new type is written in `later_additions`.
 A released fixture is never written again: it stands for what users have stored.
 """
 
@@ -12,8 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
-from ledger.format.bodies import Origin, SettingsInForce
-from ledger.format.events import SettingsRecorded
+from ledger.format.bodies import Origin, Private, SettingsInForce
+from ledger.format.events import FEATURES, LEDGER_STREAM, FeaturesRequired, SettingsRecorded
 from ledger.format.output import Captured, Changes, FolderChanges, Output
 from ledger.ids import new_id
 from ledger.plan import actions as c
@@ -116,18 +117,32 @@ def approvals(t, engine, session):
     return asking("touch late")
 
 
-def write(target):
+def later_additions(t, engine, session):
+    """The types and features that came after 0.1.0."""
+    required = [(FeaturesRequired(requires=tuple(sorted(FEATURES))), Private())]
+    t.extend(LEDGER_STREAM, required)
+    plan = add_plan(t, engine, "ls src", session=session).plan
+    t.append(plan.id, plan.length, required)
+    steps(t, t.story(plan.id), start(engine), finish(engine))
+
+
+def write_ledger(home):
     clock, session = itertools.count(FIRST_MS, APPROVAL_TIMEOUT_MS), sessions.Session.mint()
+    with Writer(home, lambda: next(clock)) as writer:
+        writer.transact(lambda t: opening(t, writer.id, session))
+        writer.transact(lambda t: runs(t, writer.id, session))
+        late = writer.transact(lambda t: approvals(t, writer.id, session))
+        writer.transact(lambda t: t.act(late.plan.id, c.Expire()))
+        writer.transact(lambda t: add_plan(t, writer.id, "cat README.md", session=session))
+        writer.transact(lambda t: later_additions(t, writer.id, session))
+        deletion.compact(writer)
+
+
+def write(target):
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch) / "home"
-        with Writer(home, lambda: next(clock)) as writer:
-            writer.transact(lambda t: opening(t, writer.id, session))
-            writer.transact(lambda t: runs(t, writer.id, session))
-            late = writer.transact(lambda t: approvals(t, writer.id, session))
-            writer.transact(lambda t: t.act(late.plan.id, c.Expire()))
-            writer.transact(lambda t: add_plan(t, writer.id, "cat README.md", session=session))
-            deletion.compact(writer)
+        write_ledger(home)
         for name in KEPT_FILES:
             shutil.copy(home / name, target)
         for name, form in (("receipts.jsonl", "receipts"), ("bundle.jsonl", "bundle")):

@@ -6,19 +6,18 @@ from contextlib import closing
 
 import pytest
 
-from ledger.format.codec import TYPES, type_name
+from ledger.format.events import Unknown
 from ledger.store.reader import Reader
 from tests.golden import KEPT_FILES
 from tests.support import ROOT, term_mcp
 
-GOLDEN = ROOT / "fixtures" / "ledger-format-1"
 
-
-@pytest.fixture(autouse=True)
-def copy(home):
+@pytest.fixture(autouse=True, params=sorted(ROOT.glob("fixtures/ledger-*")), ids=lambda p: p.name)
+def golden(request, home):
     home.mkdir(mode=0o700)
     for name in KEPT_FILES:
-        shutil.copy(GOLDEN / name, home)
+        shutil.copy(request.param / name, home)
+    return request.param
 
 
 def stdout(*arguments):
@@ -27,15 +26,16 @@ def stdout(*arguments):
     return result.stdout
 
 
-def test_it_holds_every_event_type(home):
+def test_this_release_understands_every_event(home):
     with closing(Reader.open(home)) as reader:
-        assert {type_name(event.public) for event in reader.events(0, reader.size())} == set(TYPES)
+        publics = [event.public for event in reader.events(0, reader.size())]
+    assert len(publics) > 256 and not any(isinstance(public, Unknown) for public in publics)
 
 
 def test_it_verifies_and_replays():
     assert json.loads(stdout("ledger", "verify", "--json"))["unsigned"] == 0
     plans = [json.loads(line) for line in stdout("ledger", "replay", "--json").splitlines()]
-    assert [plan["status"] for plan in plans[41:]] == [
+    assert [plan["status"] for plan in plans[41:53]] == [
         *("succeeded", "succeeded", "failed", "cancelled", "lost", "blocked"),
         *("denied", "cancelled", "succeeded", "succeeded", "expired", "planned"),
     ]
@@ -44,15 +44,15 @@ def test_it_verifies_and_replays():
     assert "erase-me" not in timeline
 
 
-def test_its_receipts_are_the_same_to_the_byte():
-    assert stdout("export") == (GOLDEN / "receipts.jsonl").read_text()
+def test_its_receipts_are_the_same_to_the_byte(golden):
+    assert stdout("export") == (golden / "receipts.jsonl").read_text()
 
 
-def test_its_bundle_still_verifies():
-    assert "complete" in stdout("verify", GOLDEN / "bundle.jsonl").lower()
+def test_its_bundle_still_verifies(golden):
+    assert "complete" in stdout("verify", golden / "bundle.jsonl").lower()
 
 
-def test_it_takes_new_events_and_still_extends_its_checkpoint(workspace):
+def test_it_takes_new_events_and_still_extends_its_checkpoint(golden, workspace):
     assert stdout("run", "cat README.md") == "# Sample\nhello\n"
-    stdout("ledger", "verify", "--against", GOLDEN / "checkpoint")
-    assert stdout("export").startswith((GOLDEN / "receipts.jsonl").read_text())
+    stdout("ledger", "verify", "--against", golden / "checkpoint")
+    assert stdout("export").startswith((golden / "receipts.jsonl").read_text())

@@ -83,9 +83,8 @@ def erase(
         command = f" ({visible(draft.command[:80])})" if draft else ""
         _confirm(f"Erase the text and output of plan {plan_id}{command} for good?", yes)
     with Writer.existing(settings.term_mcp_home) as writer:
-        done = writer.transact(lambda t: deletion.erase(t, plan_id, context.operator()))
-        unfinished = _compact(writer)
-    copies = _copies_out_of_reach(settings)
+        done = deletion.erase_from_files(writer, plan_id, context.operator())
+    unfinished, copies = done.unfinished, _copies_out_of_reach(settings)
     _report(
         as_json,
         {
@@ -126,8 +125,7 @@ def prune(
         what = f"{old.size_bytes:,} bytes of output from {counted(old.runs, 'run')}"
         if old.runs:
             _confirm(f"Delete {what} that ended before {iso_time(before_ms)}?", yes)
-            writer.transact(lambda t: deletion.prune(t, old.before_index, context.operator()))
-        unfinished = _compact(writer)
+        unfinished = deletion.prune_from_files(writer, old.before_index, context.operator())
         database_bytes = writer.home.database.stat().st_size
     _report(
         as_json,
@@ -177,16 +175,6 @@ def _confirm(question: str, yes: bool) -> None:
     say(f"{visible(question)} [y/N]")
     if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
         raise Problem("Nothing was changed.")
-
-
-def _compact(writer: Writer) -> str | None:
-    """Why the files could not be rewritten, if they could not."""
-    writer.sign()
-    try:
-        deletion.compact(writer)
-    except LedgerUnavailable as cause:
-        return str(cause)
-    return None
 
 
 def _copies_out_of_reach(settings: Settings) -> list[str]:

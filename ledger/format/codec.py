@@ -15,16 +15,18 @@ from typing import Any, TypeVar, Union, get_args
 import msgspec
 from blake3 import blake3
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ledger.errors import LedgerDamaged
 from ledger.format.bodies import Private
-from ledger.format.events import Body, Entry, Public, Unknown
+from ledger.format.events import FEATURES, Body, Entry, Public, Unknown
+from ledger.format.words import decoder_for_any_words, has_new_word
 from ledger.text import storable
 
 ZERO_HASH = bytes(32)
 # The first two bytes, in UTF-8, of the characters that `storable` reserves.
 _RESERVED_PREFIX = b"\xf4\x8f"
+_UNREADABLE = (msgspec.DecodeError, TypeError, UnicodeError, RecursionError)
 
 T = TypeVar("T")
 
@@ -42,6 +44,9 @@ class _Envelope(Struct):
     stream: str
     seq: int
     private: str
+    requires: tuple[str, ...] = ()
+    annotation: bool = False
+    indexes: Any = None
 
 
 TYPES: dict[str, Any] = {
@@ -51,9 +56,11 @@ _encode = msgspec.json.Encoder().encode
 _decode_known: Callable[[bytes], Public[Any]] = msgspec.json.Decoder(
     Union[tuple(TYPES.values())]  # noqa: UP007
 ).decode
+_BODIES: dict[type, Any] = {
+    kind: get_args(vars(kind)["__orig_bases__"][0])[0] for kind in (*TYPES.values(), Unknown)
+}
 _PRIVATE_DECODERS: dict[type, Callable[[bytes], Any]] = {
-    kind: msgspec.json.Decoder(get_args(vars(kind)["__orig_bases__"][0])[0]).decode
-    for kind in (*TYPES.values(), Unknown)
+    kind: msgspec.json.Decoder(body).decode for kind, body in _BODIES.items()
 }
 
 
@@ -69,24 +76,40 @@ def seal(entry: Entry, index: int, at_ms: int, stream: str, seq: int) -> tuple[E
     """Salt the private body and fill in the envelope. Returns the event and its public bytes."""
     private = _encode_private(replace(entry[1], salt=os.urandom(16).hex()))
     public = replace(
-        entry[0], index=index, at_ms=at_ms, stream=stream, seq=seq, private=private_digest(private)
+        entry[0],
+        index=index,
+        at_ms=at_ms,
+        stream=stream,
+        seq=seq,
+        private=private_digest(private),
+        annotation=entry[0].is_annotation,
     )
     return Event(public, private), _encode(public)
 
 
 def decode_public(data: bytes) -> Public[Any]:
+    """An Unknown where a later release wrote what this one cannot judge."""
     try:
-        return _decode_known(data)
-    except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
-        return _decode_unknown(data, error)
+        public = _decode_known(data)
+    except _UNREADABLE:
+        return _decode_later(data)
+    return _decode_later(data) if public.requires and unknown_features(public) else public
 
 
 def decode_private(public: Public[Body], data: bytes) -> Body:
+    """The body may hold a word of a later release. Check `has_new_word` before deciding on it."""
     try:
-        body: Body = _PRIVATE_DECODERS[type(public)](data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        try:
+            body: Body = _PRIVATE_DECODERS[type(public)](data)
+        except msgspec.ValidationError:
+            body = decoder_for_any_words(_BODIES[type(public)])(data)
+    except _UNREADABLE as error:
         raise LedgerDamaged(f"the private body is malformed ({error})") from error
     return body
+
+
+def unknown_features(public: Public[Any] | _Envelope) -> list[str]:
+    return [feature for feature in public.requires if feature not in FEATURES]
 
 
 def type_name(public: Public[Any]) -> str:
@@ -118,13 +141,18 @@ def _encode_private(body: Private) -> bytes:
     return _encode(map_text(body, storable))
 
 
-def _decode_unknown(data: bytes, error: Exception) -> Unknown:
+def _decode_later(data: bytes) -> Public[Any]:
+    """Tell an event of a later release from a malformed one."""
     try:
-        envelope = msgspec.structs.asdict(msgspec.json.decode(data, type=_Envelope))
-    except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError):
-        envelope = None
-    # A later release may also add a word, such as a channel, to a type that we know.
-    has_new_word = str(error).startswith("Invalid enum value")
-    if envelope is None or (envelope["type"] in TYPES and not has_new_word):
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        # A feature may change an event's other fields, so with an unknown one they go unread.
+        if (kind := TYPES.get(envelope.type)) and not unknown_features(envelope):
+            worded = decoder_for_any_words(kind)(data)
+            if not has_new_word(worded, kind):
+                return kind(**asdict(worded))  # type: ignore[no-any-return]
+    except _UNREADABLE as error:
         raise LedgerDamaged(f"the public body is malformed ({error})") from error
-    return Unknown(name=envelope.pop("type"), **envelope)
+    fields = asdict(envelope)
+    listed = fields.pop("indexes")
+    indexes = tuple(i for i in listed if type(i) is int) if isinstance(listed, list) else ()
+    return Unknown(name=fields.pop("type"), indexes=indexes, **fields)

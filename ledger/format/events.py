@@ -2,9 +2,10 @@
 
 A public body holds no free text. Tags are permanent: a change of meaning takes a new tag.
 `Public[X]` says that the event's private body is an X.
+`ledger.plan.streams` says how to add a type.
 """
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -29,7 +30,11 @@ from ledger.format.vocabulary import (
     Verdict,
 )
 
+# Names the hashing, the envelope and the tables. New types and features do not raise it.
 FORMAT = 1
+# The features that this release knows. An event names one in `requires` when a reader that ignored
+# some field of it would go wrong, as with a field that restricts a plan.
+FEATURES: frozenset[str] = frozenset()
 # The stream of events about the ledger itself. Every other stream is named by a UUID.
 LEDGER_STREAM = "ledger"
 
@@ -40,13 +45,18 @@ RunStatus = Literal["succeeded", "failed", "cancelled", "timed_out"]
 class Public(
     Struct, Generic[Body], frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="type"
 ):
-    """The envelope, filled in when the event is appended."""
+    """The envelope. All but `requires` is filled in when the event is appended."""
+
+    # Set by a type on which no decision and no receipt depends.
+    is_annotation: ClassVar[bool] = False
 
     index: int = -1
     at_ms: int = -1
     stream: str = ""
     seq: int = -1
     private: str = ""
+    requires: tuple[str, ...] = ()
+    annotation: bool = False
 
 
 class LedgerCreated(Public[Private], frozen=True, kw_only=True, tag="ledger.created.v1"):
@@ -60,6 +70,13 @@ class OutputsPruned(Public[Act], frozen=True, kw_only=True, tag="outputs.pruned.
     """The output of every outcome below `before_index` was deleted."""
 
     before_index: int
+
+
+class FeaturesRequired(Public[Private], frozen=True, kw_only=True, tag="features.required.v1"):
+    """In the ledger's stream: whoever writes the ledger must know the features in `requires`.
+
+    In a plan it stops release 0.1.0, which ignores `requires` but not an unknown type.
+    """
 
 
 class SettingsRecorded(
@@ -196,10 +213,20 @@ class PlanErased(Public[Act], frozen=True, kw_only=True, tag="plan.erased.v1"):
 
 
 class Unknown(Public[Private], frozen=True, kw_only=True, tag="unknown"):
-    """The envelope of a type from a later release. Never stored under this tag."""
+    """An event of a later release: its type, a word or a required feature is new to this one.
+
+    Never stored under this tag.
+    """
 
     name: str
+    # Whatever type erases private bodies lists them in a field of this name.
+    indexes: tuple[int, ...] = ()
 
 
 # An event before it is appended.
 Entry = tuple[Public[Any], Private]
+
+
+def only_annotates(public: Public[Any]) -> bool:
+    """A type that this release knows keeps its own rules, whatever its envelope says."""
+    return public.annotation if isinstance(public, Unknown) else public.is_annotation

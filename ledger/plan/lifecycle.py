@@ -9,6 +9,9 @@
 
 `stated`, `drafted`, `judged` and `voided` last only between two events of one commit.
 `violation` is the one definition of a legal step: `decide` and every verifier use it.
+
+An event from a later release, unless it is an annotation, ends all decisions on the plan. It may be
+a new kind of cancellation or limit, so a run then counts as `stopping`, and its owner can end it.
 """
 
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from ledger.errors import Refusal
 from ledger.format import events as e
 from ledger.format.bodies import Act, Private
 from ledger.format.codec import type_name
-from ledger.format.events import Entry, Public
+from ledger.format.events import Entry, Public, only_annotates
 from ledger.plan import actions as c
 
 Status = Literal[
@@ -57,6 +60,8 @@ class Plan(Struct, frozen=True, gc=False):
     erasure: e.PlanErased | None = None
     # A later release wrote to this stream, so its state is not ours to know.
     has_unknown: bool = False
+    # The features that any of its events requires.
+    features: tuple[str, ...] = ()
 
     @property
     def version(self) -> int:
@@ -142,7 +147,13 @@ STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan
         frozenset({"new", "cleared", "voided"}),
         _may_restate,
         lambda plan, event: Plan(
-            plan.id, "stated", plan.length + 1, event, plan.terms, has_unknown=plan.has_unknown
+            plan.id,
+            "stated",
+            plan.length + 1,
+            event,
+            plan.terms,
+            has_unknown=plan.has_unknown,
+            features=plan.features,
         ),
     ),
     e.PlanDrafted: (
@@ -182,6 +193,13 @@ STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan
         lambda plan, event: replace(plan, status=event.status, length=plan.length + 1, end=event),
     ),
     e.RunLost: (ACTIVE, None, _to("lost")),
+    e.FeaturesRequired: (
+        frozenset({"drafted", "judged"}) | STARTABLE | AWAITING | ACTIVE,
+        None,
+        lambda plan, event: replace(
+            plan, length=plan.length + 1, features=plan.features + event.requires
+        ),
+    ),
     e.PlanErased: (
         CLOSED,
         _may_erase,
@@ -192,8 +210,11 @@ STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan
 
 def evolve(plan: Plan, event: Public[Any]) -> Plan:
     if step := STEPS.get(type(event)):
-        return step[2](plan, event)
-    return replace(plan, length=plan.length + 1, has_unknown=True)
+        plan = step[2](plan, event)
+    else:
+        is_understood = only_annotates(event) and plan.length and not plan.has_unknown
+        plan = replace(plan, length=plan.length + 1, has_unknown=not is_understood)
+    return replace(plan, status="stopping") if plan.has_unknown and plan.status in ACTIVE else plan
 
 
 def violation(plan: Plan, event: Public[Any]) -> str | None:
@@ -205,26 +226,55 @@ def violation(plan: Plan, event: Public[Any]) -> str | None:
     step = STEPS.get(type(event))
     if step and plan.status in step[0]:
         return step[1](plan, event) if step[1] else None
+    if only_annotates(event) and plan.length:
+        return "nothing may annotate an erased plan" if plan.erasure else None
     if isinstance(event, e.Unknown):
         return None
     return f"{type_name(event)} cannot follow the status {plan.status}"
 
 
-def decide(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
-    """The events that `command` causes. Raises Refusal where it can cause none."""
-    if plan.has_unknown:
+def decide(plan: Plan, command: c.Action, now_ms: int, engine: str = "") -> list[Entry]:
+    """The events that `command` causes when `engine` asks. Raises Refusal if it can cause none."""
+    if plan.has_unknown and not is_always_allowed(plan, command, now_ms, engine):
         raise Refusal(
             "newer_release",
             f"Plan {plan.id} holds events from a newer term-mcp. Upgrade to act on it.",
         )
     entries = _entries(plan, command, now_ms)
+    if any(event.requires for event, _ in entries):
+        entries = _with_features_announced(plan, entries)
     state = plan
     for event, _ in entries:
         event = replace(event, at_ms=now_ms, seq=state.length)
         if fault := violation(state, event):
-            raise _refusal(plan, command, fault, in_order=state.status in STEPS[type(event)][0])
+            in_order = event.is_annotation or state.status in STEPS[type(event)][0]
+            raise _refusal(plan, command, fault, in_order=in_order)
         state = evolve(state, event)
     return entries
+
+
+def is_always_allowed(plan: Plan, command: c.Action, now_ms: int, engine: str) -> bool:
+    """Whatever a later release has written, an owner can stop its run and record the outcome."""
+    if isinstance(command, c.Expire):
+        return not plan.is_overdue(now_ms)
+    is_owner = plan.start is not None and plan.start.engine == engine
+    return is_owner and plan.status in ACTIVE and isinstance(command, c.Cancel | c.Finish | c.Lose)
+
+
+def _with_features_announced(plan: Plan, entries: list[Entry]) -> list[Entry]:
+    """Put a FeaturesRequired at the first place that allows one, from each new feature's use on."""
+    announced: list[Entry] = []
+    state, owed = plan, set[str]()
+    for entry in entries:
+        event = entry[0]
+        owed |= set(event.requires).difference(state.features)
+        if owed and state.status in STEPS[e.FeaturesRequired][0]:
+            required = e.FeaturesRequired(requires=tuple(sorted(owed)))
+            announced.append((required, Private()))
+            state, owed = evolve(state, required), set()
+        announced.append(entry)
+        state = evolve(state, event)
+    return announced
 
 
 def _entries(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ledger.errors import LedgerDamaged
 from ledger.format.codec import Event, decode_private
 from ledger.format.events import Body, Public
 from ledger.format.output import Output
-from ledger.plan.lifecycle import Plan, evolve, violation
+from ledger.plan.lifecycle import Plan
+from ledger.plan.streams import fold
 
 
 class Story(Struct, frozen=True):
@@ -19,15 +19,8 @@ class Story(Struct, frozen=True):
     output: Output | None = None
 
     def then(self, events: Iterable[Event]) -> "Story":
-        plan, added = self.plan, tuple(events)
-        for event in added:
-            if fault := violation(plan, event.public):
-                raise LedgerDamaged(
-                    f"Event {event.public.index} of plan {plan.id} is not a legal step: {fault}. "
-                    "Run `term-mcp ledger verify`."
-                )
-            plan = evolve(plan, event.public)
-        return Story(plan, self.events + added, self.output)
+        added = tuple(events)
+        return Story(fold(self.plan, added), self.events + added, self.output)
 
     def private(self, public: Public[Body] | None) -> Body | None:
         """The private body of one of this plan's events, unless it is erased or withheld."""

@@ -9,7 +9,14 @@ from urllib.parse import quote
 
 from ledger.errors import LedgerDamaged, LedgerUnavailable, NotFound, Problem
 from ledger.format import merkle
-from ledger.format.codec import ZERO_HASH, Event, decode_public, event_hash, private_digest
+from ledger.format.codec import (
+    ZERO_HASH,
+    Event,
+    decode_public,
+    event_hash,
+    private_digest,
+    unknown_features,
+)
 from ledger.format.events import (
     FORMAT,
     LEDGER_STREAM,
@@ -17,10 +24,13 @@ from ledger.format.events import (
     LedgerCreated,
     OutputsPruned,
     RunFinished,
+    Unknown,
+    only_annotates,
 )
 from ledger.format.output import Captured, Output, matches_digest
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import damaged_event
 from ledger.store.home import FileLock, Home
 from ledger.store.schema import create_tables
 from ledger.store.written import was_written_here
@@ -159,7 +169,8 @@ class Reader:
     def story(self, plan_id: str, events: list[Event] | None = None) -> Story:
         """Unproven: see `projections.receipts.proven`. `events` spares reading the stream."""
         events = events or self.stream(plan_id)
-        if not events or not isinstance(events[0].public, IntentStated):
+        # A stream that begins with an unknown event may be a later release's plan.
+        if not events or not isinstance(events[0].public, IntentStated | Unknown):
             raise NotFound(f"There is no plan {plan_id[:80]}. Check the id.")
         return Story(Plan(plan_id)).then(events)
 
@@ -196,6 +207,12 @@ class Reader:
         """Outcomes below this index have no output any more."""
         publics = (event.public for event in self.stream(LEDGER_STREAM))
         return max((p.before_index for p in publics if isinstance(p, OutputsPruned)), default=0)
+
+    def features_missing_to_write(self, after_index: int = -1) -> list[str]:
+        """What the ledger's own stream requires of writers, and this release does not know."""
+        events = self.stream(LEDGER_STREAM, after_index)
+        publics = (event.public for event in events if not only_annotates(event.public))
+        return [feature for public in publics for feature in unknown_features(public)]
 
     def running(self) -> list[Event]:
         """The start of each run that has no outcome yet."""
@@ -244,9 +261,7 @@ def checked_event(
         if private is not None and private_digest(private) != event.public.private:
             raise LedgerDamaged("its private body was changed")
     except (LedgerDamaged, TypeError) as error:
-        raise LedgerDamaged(
-            f"Event {index} is damaged: {error}. Run `term-mcp ledger verify`."
-        ) from error
+        raise damaged_event(index, error) from error
     return event
 
 

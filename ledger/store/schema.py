@@ -2,6 +2,8 @@
 
 import sqlite3
 
+_TABLES = ("events", "outputs", "nodes", "checkpoint", "running")
+_TABLE_NAMES = "SELECT CAST(name AS BLOB) FROM sqlite_master WHERE type = 'table'"
 _STATEMENTS = (
     """CREATE TABLE events (
         idx INTEGER PRIMARY KEY, stream TEXT NOT NULL, hash BLOB NOT NULL,
@@ -32,3 +34,9 @@ _STATEMENTS = (
 def create_tables(db: sqlite3.Connection) -> None:
     for statement in _STATEMENTS:
         db.execute(statement)
+
+
+def unknown_tables(db: sqlite3.Connection) -> list[str]:
+    """Tables that a later release has added. SQLite and backup tools prefix their own."""
+    names = (row[0].decode(errors="replace") for row in db.execute(_TABLE_NAMES))
+    return [name for name in names if name not in _TABLES and not name.startswith(("sqlite_", "_"))]

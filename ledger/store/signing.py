@@ -4,6 +4,8 @@ The database commits a checkpoint before the file gets it, so after a crash the 
 It is never newer, and never missing once the ledger has grown past its first event.
 """
 
+import sqlite3
+
 from ledger.errors import LedgerDamaged
 from ledger.files import atomic_file
 from ledger.format import merkle
@@ -64,7 +66,7 @@ def rewritten(size: int) -> LedgerDamaged:
     return LedgerDamaged(f"Events up to {size - 1} were removed or rewritten. {ARCHIVE_ADVICE}")
 
 
-def sign_extension(reader: Reader, signer: Signer, signed_size: int) -> str:
+def sign_extension(db: sqlite3.Connection, reader: Reader, signer: Signer, signed_size: int) -> str:
     """Store the nodes of the events after `signed_size` and a checkpoint over all of them."""
     start = signed_size - signed_size % merkle.TILE_SIZE
     edge = [reader.subtree(*place) for place in merkle.complete_subtrees(0, start)]
@@ -80,11 +82,11 @@ def sign_extension(reader: Reader, signer: Signer, signed_size: int) -> str:
         leaves.append(previous)
         if len(leaves) == merkle.TILE_SIZE:
             nodes = frontier.add_tile(merkle.root_of(leaves))
-            reader.db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", nodes)
+            db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", nodes)
             leaves = []
     note = signer.sign(size, frontier.root(leaves))
-    reader.db.execute("DELETE FROM checkpoint")
-    reader.db.execute("INSERT INTO checkpoint VALUES (?)", (note,))
+    db.execute("DELETE FROM checkpoint")
+    db.execute("INSERT INTO checkpoint VALUES (?)", (note,))
     return note
 
 

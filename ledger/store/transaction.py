@@ -1,13 +1,19 @@
 """One commit in the making: fold, decide and append, all under the write lock."""
 
+import sqlite3
 from collections.abc import Iterable
 from functools import cache
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ledger.errors import LedgerDamaged, Refusal
 from ledger.format.codec import Event, event_hash, seal
 from ledger.format.events import Entry
 from ledger.plan.actions import Action, Expire, Finish
-from ledger.plan.lifecycle import ACTIVE, Plan, decide
+from ledger.plan.lifecycle import ACTIVE, Plan, decide, is_always_allowed
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import Stream, advance, fold
 from ledger.store.reader import Reader
 
 _COLUMNS = 5
@@ -15,19 +21,32 @@ _COLUMNS = 5
 _ROWS_PER_INSERT = 160
 
 
+class WriterMemory(Struct):
+    """What a writer carries from one transaction to the next."""
+
+    engine: str
+    # Folds of runs in progress. The writer drops them when another process has appended.
+    active: dict[str, Story] = {}
+    # Features that the ledger requires of its writers, and this release does not know.
+    missing_features: list[str] = []
+
+
 class Transaction:
     """Rows wait here until they are read or committed, so that few statements carry them."""
 
     def __init__(
-        self, reader: Reader, size: int, head: bytes, now_ms: int, active: dict[str, Story]
+        self,
+        db: sqlite3.Connection,
+        reader: Reader,
+        head: tuple[int, bytes],
+        now_ms: int,
+        memory: WriterMemory,
     ) -> None:
-        self.size = size
-        self.head = head
+        self.size, self.head = head
         self.now_ms = now_ms
         self.hashes: list[bytes] = []
-        self._reader = reader
-        # Folds of runs in progress. The writer drops them when another process has appended.
-        self._active = active
+        self._db, self._reader = db, reader
+        self._memory, self._active = memory, memory.active
         self._events: list[object] = []
         self._outputs: list[tuple[int, bytes, bytes]] = []
         self._started: list[tuple[int]] = []
@@ -35,7 +54,11 @@ class Transaction:
 
     def read(self) -> Reader:
         """The ledger, with everything appended so far."""
-        db, values, step = self._reader.db, self._events, _ROWS_PER_INSERT * _COLUMNS
+        self.flush()
+        return self._reader
+
+    def flush(self) -> None:
+        db, values, step = self._db, self._events, _ROWS_PER_INSERT * _COLUMNS
         for start in range(0, len(values), step):
             part = values[start : start + step]
             db.execute(_insert_events(len(part) // _COLUMNS), part)
@@ -48,10 +71,55 @@ class Transaction:
             if rows:
                 db.executemany(statement, rows)
                 rows.clear()
-        return self._reader
+
+    def require_known_features(self) -> None:
+        if missing := self._memory.missing_features:
+            raise Refusal(
+                "newer_release",
+                f"The ledger in {self._reader.home.path} needs features of a newer term-mcp "
+                f"({', '.join(missing)[:200]}). Nothing was changed. This release can still read "
+                "it; upgrade to write to it.",
+            )
 
     def append(self, stream: str, seq: int, entries: Iterable[Entry]) -> list[Event]:
-        """Add to a stream whose next `seq` the caller has folded. Plans go through `apply`."""
+        """Add to a stream whose next `seq` the caller knows. Its rules are not checked."""
+        self.require_known_features()
+        return self._add(stream, seq, entries)
+
+    def extend(self, name: str, entries: Iterable[Entry]) -> list[Event]:
+        """Add to a short stream that is not a plan, or begin one. Plans go through `apply`."""
+        state, checked = fold(Stream(name), self.read().stream(name)), list(entries)
+        if state.has_unknown:
+            raise Refusal(
+                "newer_release",
+                f"The stream {name} holds events from a newer term-mcp. Upgrade to add to it.",
+            )
+        first_seq = state.length
+        for public, _ in checked:
+            try:
+                state = advance(state, replace(public, index=self.size, seq=state.length))
+            except LedgerDamaged as fault:
+                raise Refusal("not_allowed", f"Nothing was added to {name}: {fault}.") from fault
+        return self.append(name, first_seq, checked)
+
+    def delete_private(self, indexes: Iterable[int]) -> None:
+        """Delete private bodies and their output. An erasure in this commit must list them."""
+        self.flush()
+        rows = [(index,) for index in indexes]
+        self._db.executemany("UPDATE events SET private = NULL WHERE idx = ?", rows)
+        self._db.executemany("DELETE FROM outputs WHERE idx = ?", rows)
+
+    def delete_outputs(self, before_index: int) -> None:
+        """A pruning in this commit must cover them."""
+        self.flush()
+        # Zeroing the freed pages would take as much room in the WAL, on a disk that may be full.
+        self._db.execute("PRAGMA secure_delete = FAST")
+        try:
+            self._db.execute("DELETE FROM outputs WHERE idx < ?", (before_index,))
+        finally:
+            self._db.execute("PRAGMA secure_delete = ON")
+
+    def _add(self, stream: str, seq: int, entries: Iterable[Entry]) -> list[Event]:
         events: list[Event] = []
         for entry in entries:
             event, public = seal(entry, self.size, self.now_ms, stream, seq + len(events))
@@ -69,10 +137,13 @@ class Transaction:
         """Decide on a story folded in this transaction. An expiry stands even if that refuses."""
         if story.plan.request and not isinstance(command, Expire):
             story = self.apply(story, Expire())
-        before = story.plan
-        story = story.then(
-            self.append(before.id, before.length, decide(before, command, self.now_ms))
-        )
+        before, engine = story.plan, self._memory.engine
+        if self._memory.missing_features and not is_always_allowed(
+            before, command, self.now_ms, engine
+        ):
+            self.require_known_features()
+        entries = decide(before, command, self.now_ms, engine)
+        story = story.then(self._add(before.id, before.length, entries))
         self._track_run(before, story)
         if not isinstance(command, Finish):
             return story

@@ -24,7 +24,7 @@ from ledger.store import signing, written
 from ledger.store.home import FileLock, Home, OwnerFile, make_key
 from ledger.store.reader import ARCHIVE_ADVICE, Reader, connect, storage_problem
 from ledger.store.schema import create_tables
-from ledger.store.transaction import Transaction
+from ledger.store.transaction import Transaction, WriterMemory
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
@@ -62,7 +62,7 @@ class Writer:
         self._clock = clock
         self._commits = 0
         self._size, self._head = 0, ZERO_HASH
-        self._active: dict[str, Story] = {}
+        self._memory = WriterMemory(self.id)
         self._resources = ExitStack()
         try:
             self._open(previous)
@@ -108,11 +108,12 @@ class Writer:
                             results.append(work(transaction))
                         except Problem as problem:
                             results.append(problem)
-                    transaction.read().db.execute("COMMIT")
+                    transaction.flush()
+                    self.db.execute("COMMIT")
                 except BaseException:
                     # A failed COMMIT may have persisted. The next one reads the head afresh.
-                    self._active.clear()
-                    self.reader.db.rollback()
+                    self._memory.active.clear()
+                    self.db.rollback()
                     raise
                 written.remember(transaction.hashes)
                 # The commit stands, whether or not this works.
@@ -121,7 +122,7 @@ class Writer:
                 self._commits += 1
                 if not self._commits % _COMMITS_A_WAL:
                     with suppress(sqlite3.Error):
-                        self.reader.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                        self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(self.home, error) from error
         self.last_commit_s = time.monotonic() - began_s
@@ -133,12 +134,12 @@ class Writer:
         """Sign everything appended so far, by any process. Returns the newest checkpoint."""
         try:
             with self.lock:
-                with self.reader.db:
+                with self.db:
                     size = self._begin().size
                     signed = signing.last_signed(self.reader, self.signer.key)
                     if size > signed.size:
                         signing.check_heads(self.reader)
-                        signing.sign_extension(self.reader, self.signer, signed.size)
+                        signing.sign_extension(self.db, self.reader, self.signer, signed.size)
                 note = self.reader.note()
                 signing.write_note_file(self.home, note)
         except (sqlite3.Error, OSError) as error:
@@ -183,17 +184,19 @@ class Writer:
                 if home.checkpoint.exists():
                     raise LedgerDamaged(f"{home.database} is missing. {ARCHIVE_ADVICE}")
                 home.database.touch(mode=0o600)
-            self.reader = Reader(home, connect(home.database, "mode=rw"))
+            self.db = connect(home.database, "mode=rw")
+            self.reader = Reader(home, self.db)
             self._resources.callback(self._disconnect)
             self._file = home.database.stat()
             for pragma in _PRAGMAS:
-                self.reader.db.execute(f"PRAGMA {pragma}")
-            if not self.reader.db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+                self.db.execute(f"PRAGMA {pragma}")
+            if not self.db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
                 self._create(previous)
             self.signer = signing.load_signer(self.reader)
             self._signed_size = signing.last_signed(self.reader, self.signer.key).size
             signing.write_note_file(home, self.reader.note())
             signing.check_heads(self.reader)
+            self._memory.missing_features = self.reader.features_missing_to_write()
             self._owner = OwnerFile(home.owners / self.id)
             self._resources.callback(self._leave)
             # From here on this writer vouches for what dead ones left unsigned.
@@ -211,13 +214,13 @@ class Writer:
             if not key.exists():
                 make_key(key)
         signer = signing.signer_for(self.home, f"term-mcp/{os.urandom(16).hex()}")
-        with self.reader.db as db:
+        with self.db as db:
             db.execute("BEGIN IMMEDIATE")
             create_tables(db)
-            transaction = Transaction(self.reader, 0, ZERO_HASH, self._clock(), self._active)
+            transaction = Transaction(db, self.reader, (0, ZERO_HASH), self._clock(), self._memory)
             created = LedgerCreated(format=FORMAT, key=str(signer.key), previous=previous)
             transaction.append(LEDGER_STREAM, 0, [(created, Private())])
-            signing.sign_extension(transaction.read(), signer, 0)
+            signing.sign_extension(db, transaction.read(), signer, 0)
 
     def _begin(self) -> Transaction:
         # SQLite would go on committing to a deleted file.
@@ -225,15 +228,16 @@ class Writer:
             raise LedgerUnavailable(
                 f"{self.home.database} was replaced while in use. Restart term-mcp."
             )
-        db = self.reader.db
+        db = self.db
         db.execute("BEGIN IMMEDIATE")
         last = self.reader.head()
         if last != (self._size, self._head):
-            self._active.clear()
+            self._memory.active.clear()
             if self.reader.hash_at(self._size - 1) != self._head:
                 raise signing.rewritten(self._size)
+            self._memory.missing_features += self.reader.features_missing_to_write(self._size - 1)
             self._size, self._head = last
-        return Transaction(self.reader, self._size, self._head, self._clock(), self._active)
+        return Transaction(db, self.reader, last, self._clock(), self._memory)
 
     def _leave(self) -> None:
         # While its head is unsigned the file stays, so that the next writer checks that head.

@@ -12,6 +12,7 @@ from ledger.files import atomic_file, sync_folder
 from ledger.store.home import Home, read_key
 from ledger.store.reader import Reader, connect
 from ledger.store.signing import write_note_file
+from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
 
 # Without these, a restored folder would run under the default rules.
@@ -28,11 +29,13 @@ def back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) 
             "Name a folder somewhere else."
         )
     read_key(home.receipt_key)
+    # A later release may keep part of the record in files that this one would leave out.
+    writer.transact(Transaction.require_known_features)
     writer.sign()
     try:
         with ExitStack() as undo:
             _claim(folder, undo)
-            size = _copy(writer.reader, Home(folder), undo, progress)
+            size = _copy(writer, Home(folder), undo, progress)
             undo.pop_all()
             return size
     except (sqlite3.Error, OSError) as error:
@@ -55,22 +58,22 @@ def _claim(folder: Path, undo: ExitStack) -> None:
     folder.chmod(0o700)
 
 
-def _copy(reader: Reader, copy: Home, undo: ExitStack, progress: Callable[[int, int], None]) -> int:
+def _copy(writer: Writer, copy: Home, undo: ExitStack, progress: Callable[[int, int], None]) -> int:
     # The database takes its name last, so a copy that was killed never passes for a whole one.
-    home, partial = reader.home, copy.path / "ledger.db.partial"
+    home, partial = writer.home, copy.path / "ledger.db.partial"
     partial.touch(mode=0o600, exist_ok=False)
     undo.callback(partial.unlink, missing_ok=True)
     undo.callback(copy.checkpoint.unlink, missing_ok=True)
-    write_note_file(copy, reader.note())
+    write_note_file(copy, writer.reader.note())
     total = home.database.stat().st_size
-    reader.db.set_progress_handler(
+    writer.db.set_progress_handler(
         lambda: progress(partial.stat().st_size, total), _STEPS_PER_REPORT
     )
     try:
         # One snapshot, and only its live rows: no erased text comes along in unused space.
-        reader.db.execute("VACUUM INTO ?", (f"file:{quote(os.fsencode(partial))}",))
+        writer.db.execute("VACUUM INTO ?", (f"file:{quote(os.fsencode(partial))}",))
     finally:
-        reader.db.set_progress_handler(None, 0)
+        writer.db.set_progress_handler(None, 0)
     with open(partial, "rb") as written:
         os.fsync(written.fileno())
     with closing(Reader(copy, connect(partial, "immutable=1"))) as snapshot:

@@ -1,26 +1,33 @@
-"""Deleting a plan's private part, or old output. An event records each deletion."""
+"""Deleting a stream's private part, or old output. An event records each deletion.
+
+Use `erase_from_files` and `prune_from_files`. They commit the event with the deletion, sign it so
+that no export meets an unexplained gap, and only then rewrite the database's files.
+"""
 
 import sqlite3
 import time
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.engine import grants
-from ledger.errors import LedgerUnavailable, Refusal
+from ledger.errors import LedgerUnavailable
 from ledger.format.bodies import Act
-from ledger.format.codec import decode_public
+from ledger.format.codec import Event, decode_public
 from ledger.format.events import (
     LEDGER_STREAM,
     ApprovalGranted,
     OutputsPruned,
     PlanDrafted,
+    PlanErased,
     PolicyDecided,
-    Unknown,
 )
 from ledger.plan.actions import Caller, Erase, Expire
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import begins_plan
 from ledger.store.home import read_key
 from ledger.store.reader import BUSY_TIMEOUT_S, Reader
+from ledger.store.schema import unknown_tables
 from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
 
@@ -33,6 +40,8 @@ class Erasure(Struct, frozen=True):
     index: int
     was_erased_already: bool
     revoked_grants: tuple[str, ...] = ()
+    # Why the files may still hold the text, and what to do about it, as a clause.
+    unfinished: str | None = None
 
 
 class OldOutputs(Struct, frozen=True):
@@ -41,21 +50,49 @@ class OldOutputs(Struct, frozen=True):
     size_bytes: int = 0
 
 
-def erase(transaction: Transaction, plan_id: str, by: Caller) -> Erasure:
-    """The event and the deletion share a commit. The files keep the text until `compact`."""
-    story = transaction.act(plan_id, Expire())
-    if story.plan.erasure:
+def erase_from_files(writer: Writer, name: str, by: Caller) -> Erasure:
+    done = writer.transact(lambda transaction: erase(transaction, name, by))
+    unfinished = _sign_and_compact(writer)
+    if tables := ", ".join(unknown_tables(writer.db)):
+        unfinished = f"this release cannot clear the tables {tables[:200]}. Upgrade term-mcp"
+    return replace(done, unfinished=unfinished)
+
+
+def prune_from_files(writer: Writer, before_index: int, by: Caller) -> str | None:
+    """Returns why the space was not given back, if it was not. Index 0 only compacts."""
+    writer.transact(Transaction.require_known_features)
+    if before_index:
+        writer.transact(lambda transaction: prune(transaction, before_index, by))
+    return _sign_and_compact(writer)
+
+
+def erase(transaction: Transaction, name: str, by: Caller) -> Erasure:
+    """Erase a plan, or another stream that allows it. The files keep the text until `compact`."""
+    transaction.require_known_features()
+    stored = transaction.read().stream(name)
+    if stored and not begins_plan(stored[0].public):
+        return _erase_stream(transaction, stored, by)
+    story = transaction.act(name, Expire())
+    if story.plan.erasure and not story.plan.has_unknown:
         return Erasure(story.plan.erasure.index, was_erased_already=True)
     # A Problem does not undo a transaction, so whatever can raise one comes before the event.
     remembered = _grants_from(transaction, story)
     indexes = tuple(event.public.index for event in story.events)
     index = transaction.apply(story, Erase(by, indexes)).events[-1].public.index
-    db, rows = transaction.read().db, [(erased,) for erased in indexes]
-    db.executemany("UPDATE events SET private = NULL WHERE idx = ?", rows)
-    db.executemany("DELETE FROM outputs WHERE idx = ?", rows)
-    for name in remembered:
-        grants.revoke(transaction, name, by)
+    transaction.delete_private(indexes)
+    for grant in remembered:
+        grants.revoke(transaction, grant, by)
     return Erasure(index, was_erased_already=False, revoked_grants=remembered)
+
+
+def _erase_stream(transaction: Transaction, events: list[Event], by: Caller) -> Erasure:
+    last = events[-1].public
+    if isinstance(last, PlanErased):
+        return Erasure(last.index, was_erased_already=True)
+    erased = PlanErased(indexes=tuple(event.public.index for event in events), channel=by.channel)
+    (event,) = transaction.extend(last.stream, [(erased, Act(actor=by.actor))])
+    transaction.delete_private(erased.indexes)
+    return Erasure(event.public.index, was_erased_already=False)
 
 
 def outputs_before(reader: Reader, before_ms: int) -> OldOutputs:
@@ -72,21 +109,9 @@ def outputs_before(reader: Reader, before_ms: int) -> OldOutputs:
 
 
 def prune(transaction: Transaction, before_index: int, by: Caller) -> None:
-    reader = transaction.read()
-    earlier = reader.stream(LEDGER_STREAM)
-    if any(isinstance(event.public, Unknown) for event in earlier):
-        raise Refusal(
-            "newer_release",
-            "The ledger holds upkeep events from a newer term-mcp. Upgrade to prune it.",
-        )
     pruned = OutputsPruned(before_index=before_index)
-    transaction.append(LEDGER_STREAM, len(earlier), [(pruned, Act(actor=by.actor))])
-    # Zeroing the freed pages would take as much room in the WAL, on a disk that may be full.
-    reader.db.execute("PRAGMA secure_delete = FAST")
-    try:
-        reader.db.execute("DELETE FROM outputs WHERE idx < ?", (before_index,))
-    finally:
-        reader.db.execute("PRAGMA secure_delete = ON")
+    transaction.extend(LEDGER_STREAM, [(pruned, Act(actor=by.actor))])
+    transaction.delete_outputs(before_index)
 
 
 def compact(writer: Writer, patience_s: float = READER_PATIENCE_S) -> None:
@@ -99,7 +124,7 @@ def compact(writer: Writer, patience_s: float = READER_PATIENCE_S) -> None:
         # Behind a reader, the rewrite would only add a whole copy of the database to the WAL.
         _empty_wal(writer, patience_s)
         with writer.lock:
-            writer.reader.db.execute("VACUUM")
+            writer.db.execute("VACUUM")
         _empty_wal(writer, patience_s)
     except sqlite3.Error as error:
         raise LedgerUnavailable(
@@ -108,8 +133,17 @@ def compact(writer: Writer, patience_s: float = READER_PATIENCE_S) -> None:
         ) from error
 
 
+def _sign_and_compact(writer: Writer) -> str | None:
+    writer.sign()
+    try:
+        compact(writer)
+    except LedgerUnavailable as cause:
+        return str(cause)
+    return None
+
+
 def _empty_wal(writer: Writer, patience_s: float) -> None:
-    db, deadline = writer.reader.db, time.monotonic() + patience_s
+    db, deadline = writer.db, time.monotonic() + patience_s
     # Wait between attempts, not inside one, where every other writer would wait too.
     db.execute("PRAGMA busy_timeout = 0")
     try:

@@ -185,5 +185,6 @@ _TELLERS: dict[type, _Teller] = {
     e.RunCancelRequested: ("process", _act("Told to stop")),
     e.RunFinished: ("receipt", _finish),
     e.RunLost: ("receipt", _says("Lost: its process ended before it could record the outcome")),
+    e.FeaturesRequired: ("plan", lambda event, _: (f"Uses {', '.join(event.requires)}", [])),
     e.PlanErased: ("erasure", _act("Its text and output were erased")),
 }

@@ -13,10 +13,10 @@ from msgspec import UNSET
 from ledger.errors import NotFound, Problem
 from ledger.format.checkpoint import to_base64
 from ledger.format.codec import Event
-from ledger.format.events import IntentStated
 from ledger.format.merkle import TILE_SIZE
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import begins_plan, missing_body
 from projections.display.amounts import Progress
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
@@ -34,7 +34,6 @@ from projections.receipts.receipt import has_receipt
 from projections.strict_json import MAX_LINE_BYTES
 from projections.verification.signed_ledger import (
     SignedLedger,
-    missing_body,
     require_bodies,
     signed_ledger,
 )
@@ -61,13 +60,14 @@ def write_bundle(
             raise NotFound(f"Nothing is recorded in {home} yet. Run a command, then export.")
         size = ledger.checkpoint.size
         if filters == EVERYTHING:
-            verified(ledger, progress)
+            may_be_unknown = bool(verified(ledger, progress).report.unknown)
             runs: Iterable[tuple[int, int]] = [(0, size)]
             writing = phase(progress, VERIFYING_PERCENT, 100)
         else:
-            runs, writing = _runs(ledger, filters, phase(progress, 0, 50)), phase(progress, 50, 100)
+            runs, may_be_unknown = _runs(ledger, filters, phase(progress, 0, 50))
+            writing = phase(progress, 50, 100)
         out.write(_encode(lines.Header(lines.BUNDLE_FORMAT, str(ledger.key), ledger.note)) + b"\n")
-        plans, events = _Plans(unfinished), 0
+        plans, events = _Plans(ledger, unfinished, may_be_unknown), 0
         for start, end in runs:
             for proven in ledger.span(start, end):
                 index, private = proven.event.public.index, proven.event.private
@@ -86,7 +86,7 @@ def write_bundle(
                 if writing and not events % _PROGRESS_EVENTS:
                     writing(index, size)
         for story in unfinished:
-            require_bodies(story)
+            require_bodies(story.events)
         out.write(_encode(lines.EndLine(lines.Count(events))) + b"\n")
         return Exported(plans.count, ledger.unsigned_events())
 
@@ -94,33 +94,40 @@ def write_bundle(
 class _Plans:
     """Folds plans as their events pass, and holds each only until its receipt is due."""
 
-    def __init__(self, unfinished: OpenPlans) -> None:
-        self._open = unfinished
+    def __init__(self, ledger: SignedLedger, unfinished: OpenPlans, may_be_unknown: bool) -> None:
+        self._ledger, self._open, self._may_be_unknown = ledger, unfinished, may_be_unknown
         self.count = 0
 
     def add(self, event: Event) -> Story | None:
         public = event.public
         story = self._open.take(public)
-        if story is None and isinstance(public, IntentStated):
+        if begins_plan(public):
             story = Story(Plan(public.stream))
             self.count += 1
         if story is None:
             return None
         story = story.then((event,))
         # A closed plan without its bodies has one more event to come: its erasure.
-        if has_receipt(story.plan) and missing_body(story) is None:
-            return story
+        if has_receipt(story.plan) and missing_body(story.events) is None:
+            # An unknown event after the end takes the receipt away, as in every other interface.
+            whole = self._ledger.story(public.stream) if self._may_be_unknown else story
+            return story if has_receipt(whole.plan) else None
         self._open.put(story)
         return None
 
 
 def _runs(
     ledger: SignedLedger, filters: Filters, progress: Progress | None
-) -> Iterator[tuple[int, int]]:
-    """The chosen events, as ranges of consecutive indexes. Choosing takes one bit an event."""
+) -> tuple[Iterator[tuple[int, int]], bool]:
+    """The chosen events as ranges of consecutive indexes, and whether any is unknown.
+
+    Choosing takes one bit an event.
+    """
+    has_unknown = False
     tiles: defaultdict[int, int] = defaultdict(int)
     for story in selected(ledger, filters, progress):
         publics = [event.public for event in story.events]
+        has_unknown |= story.plan.has_unknown
         if ledger.pruning and ledger.is_pruned(story.plan):
             publics.append(ledger.pruning)
         for public in publics:
@@ -132,7 +139,8 @@ def _runs(
         if tiles[tile] >> bit & 1
     )
     groups = groupby(enumerate(indexes), key=lambda pair: pair[1] - pair[0])
-    return ((start := next(run)[1], start + 1 + sum(1 for _ in run)) for _, run in groups)
+    runs = ((start := next(run)[1], start + 1 + sum(1 for _ in run)) for _, run in groups)
+    return runs, has_unknown
 
 
 def _receipt_line(ledger: SignedLedger, story: Story, share_safe: bool) -> bytes:

@@ -1,5 +1,6 @@
 """Checking a bundle offline, against a key that the caller trusts. Nothing in it is trusted."""
 
+import pickle
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
@@ -22,18 +23,24 @@ from ledger.format.codec import (
     private_digest,
 )
 from ledger.format.output import Captured, Output, matches_digest
-from ledger.plan.lifecycle import STEPS, Plan, evolve, violation
+from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import (
+    State,
+    Stream,
+    advance,
+    erased_by,
+    is_only_in_plans,
+    missing_body,
+    opened_by,
+)
 from projections import strict_json
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
 from projections.receipts.receipt import PRUNED, Receipt, full_receipt, has_receipt
 from projections.strict_json import Malformed
-from projections.verification.signed_ledger import missing_body
 
 _PROGRESS_LINES = 8192
-# The types that begin a stream. A grant's may also come again, after a revocation.
-_OPENERS = (e.LedgerCreated, e.SettingsRecorded, e.SessionOpened, e.GrantCreated)
 
 
 class BundleReport(Struct, kw_only=True, omit_defaults=True):
@@ -99,7 +106,10 @@ class _Check:
             hmac_checked=False, unfinished_plans=0, unknown_events=0,
         )  # fmt: skip
         self._key, self._streams = key, unfinished.scratch
-        self._streams.execute("CREATE TABLE streams (name PRIMARY KEY, length) WITHOUT ROWID")
+        # Every stream seen so far. The state is NULL while `unfinished` holds it.
+        self._streams.execute("CREATE TABLE streams (name PRIMARY KEY, state) WITHOUT ROWID")
+        # The absent private bodies of events that `unfinished` never held.
+        self._streams.execute("CREATE TABLE absent (idx INTEGER PRIMARY KEY, stream)")
         self._checkpoint: Checkpoint | None = None
         self._index, self._head, self._is_proven = -1, ZERO_HASH, True
         # Plans that have had no receipt, and the one that the line before added to.
@@ -172,57 +182,63 @@ class _Check:
             self.has_private = True
         if isinstance(event.public, e.Unknown):
             self.report.unknown_events += 1
-        if fault_of_step := self._fold(event):
-            raise _Fault(f"Event {index} is not a legal step: {fault_of_step}", index)
+        try:
+            self._fold(event)
+        except LedgerDamaged as fault:
+            raise _Fault(f"Event {index}: {fault}", index) from fault
 
-    def _fold(self, event: Event) -> str | None:
-        public = event.public
-        story = self._latest = self._open.take(public)
-        if story is None and type(public) not in STEPS:
-            return self._outside_plans(event)
+    def _fold(self, event: Event) -> None:
+        public, self._latest = event.public, None
+        story = self._open.take(public)
         if story is None:
-            if public.seq:
-                return f"plan {public.stream[:80]} is not whole, or has had its receipt"
-            if not self._begin_stream(public.stream):
-                return f"the stream {public.stream[:80]} has begun before"
-            story = Story(Plan(public.stream))
+            state = self._state_before(public)
+            if public.seq or isinstance(state, Stream):
+                self._fold_without_story(state, event)
+                return
+            story = Story(state)
             self.report.plans += 1
-        if fault := violation(story.plan, public):
-            return fault
+        plan = advance(story.plan, public)
         if isinstance(public, e.PlanErased) and public.indexes != tuple(
             earlier.public.index for earlier in story.events
         ):
-            return "it erases other events than its plan's"
-        self._latest = Story(evolve(story.plan, public), (*story.events, event))
+            raise LedgerDamaged("it erases other events than its plan's")
+        self._latest = Story(plan, (*story.events, event))
         self._open.put(self._latest)
-        return None
 
-    def _outside_plans(self, event: Event) -> str | None:
+    def _state_before(self, public: e.Public[Any]) -> State:
+        name = public.stream
+        if not public.seq:
+            begin = "INSERT OR IGNORE INTO streams VALUES (?, NULL)"
+            if not self._streams.execute(begin, (name,)).rowcount:
+                raise LedgerDamaged(f"the stream {name[:80]} has begun before")
+            return opened_by(public)
+        row = self._streams.execute("SELECT state FROM streams WHERE name = ?", (name,)).fetchone()
+        state: State | None = pickle.loads(row[0]) if row else None
+        # A selection holds plans whole, but may leave out events of other streams.
+        has_gap = self.report.events != public.index + 1
+        if has_gap and not isinstance(state, Plan) and not is_only_in_plans(public):
+            return Stream(name, public.seq, has_unknown=True)
+        if state is None:
+            raise LedgerDamaged(f"its stream, {name[:80]}, is not whole")
+        return state
+
+    def _fold_without_story(self, state: State, event: Event) -> None:
+        """An event of a stream that is no plan, or of a plan that has had its receipt."""
         public = event.public
-        if event.private is None and self._withheld is None:
-            self._withheld = public.index
+        if isinstance(state, Plan) and isinstance(public, e.PlanErased):
+            raise LedgerDamaged("it erases a plan that has had its receipt")
+        self._set_aside(advance(state, public))
+        if isinstance(public, e.LedgerCreated) and public.key != str(self._key):
+            raise LedgerDamaged("it names another key")
         if isinstance(public, e.OutputsPruned):
             self._pruned_before = max(self._pruned_before, public.before_index)
-        if (public.index == 0) != isinstance(public, e.LedgerCreated):
-            return "a ledger is created by its first event and no other"
-        if isinstance(public, e.LedgerCreated) and public.key != str(self._key):
-            return "it names another key"
-        # After a gap, a stream's earlier events may be among those left out.
-        if self.report.events != public.index + 1 or isinstance(public, e.Unknown):
-            self._streams.execute(
-                "REPLACE INTO streams VALUES (?, ?)", (public.stream, public.seq + 1)
-            )
-            return None
-        if public.seq == 0:
-            is_next = isinstance(public, _OPENERS) and self._begin_stream(public.stream)
-        else:
-            statement = "UPDATE streams SET length = length + 1 WHERE name = ? AND length = ?"
-            is_next = bool(self._streams.execute(statement, (public.stream, public.seq)).rowcount)
-        return None if is_next else f"its seq, {public.seq}, is not the next in its stream"
+        erased = [(i, public.stream) for i in erased_by(public) if 0 <= i < public.index]
+        self._streams.executemany("DELETE FROM absent WHERE idx = ? AND stream = ?", erased)
+        if event.private is None:
+            self._streams.execute("INSERT INTO absent VALUES (?, ?)", (public.index, public.stream))
 
-    def _begin_stream(self, name: str) -> bool:
-        statement = "INSERT OR IGNORE INTO streams VALUES (?, 1)"
-        return bool(self._streams.execute(statement, (name,)).rowcount)
+    def _set_aside(self, state: State) -> None:
+        self._streams.execute("REPLACE INTO streams VALUES (?, ?)", (state.id, pickle.dumps(state)))
 
     def _receipt(self, line: lines.ReceiptLine) -> None:
         story, self._latest = self._latest, None
@@ -246,6 +262,9 @@ class _Check:
             fault = f"The receipt of plan {plan_id[:80]} differs from its events in `{field}`"
             raise _Fault(fault, self._index)
         self._open.take(story.events[-1].public)
+        # What may still follow needs none of the earlier events.
+        plan = story.plan
+        self._set_aside(Plan(plan.id, plan.status, plan.length, erasure=plan.erasure))
         self._note_withheld(story)
         self.report.receipts += 1
 
@@ -284,6 +303,8 @@ class _Check:
                 raise _Fault(fault, story.events[-1].public.index)
             self._note_withheld(story)
             self.report.unfinished_plans += 1
+        if self._withheld is None:
+            (self._withheld,) = self._streams.execute("SELECT min(idx) FROM absent").fetchone()
         if self._withheld is not None and self.has_private:
             fault = f"The private body of event {self._withheld} is missing, with no erasure"
             raise _Fault(fault, self._withheld)
@@ -294,7 +315,7 @@ class _Check:
 
     def _note_withheld(self, story: Story) -> None:
         if self._withheld is None:
-            self._withheld = missing_body(story)
+            self._withheld = missing_body(story.events)
 
     def _require_proof(self) -> None:
         if not self._is_proven:

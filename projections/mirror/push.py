@@ -164,10 +164,10 @@ def _add_bodies(ledger: SignedLedger, held: _Held, batch: _Batch) -> bool:
             batch.bodies.append((held.id, public.index, private))
             size_bytes += len(private)
         elif public.stream != erased_stream:
-            story = ledger.reader.story(erased_stream := public.stream)
-            require_bodies(story)
+            events = ledger.reader.stream(erased_stream := public.stream)
+            require_bodies(events)
             # The gap would pass for tampering until the erasure is signed and pushed.
-            if story.events[-1].public.index >= batch.signed_size:
+            if events[-1].public.index >= batch.signed_size:
                 break
     return True
 

@@ -14,14 +14,19 @@ from typing import Any
 from blake3 import blake3
 
 from ledger.format import events as e
-from ledger.format.codec import Event, decode_private
-from ledger.plan.lifecycle import STEPS, Plan, evolve
+from ledger.format.codec import TYPES, Event, decode_private
+from ledger.plan.lifecycle import Plan, evolve
+from ledger.plan.streams import begins_plan, is_never_in_plans
 from ledger.store.home import FileLock
 from ledger.store.reader import Reader, storage_problem
 from projections.display.amounts import Progress
 from projections.display.status import shown_status
 
-SCHEMA_VERSION = 1
+_LAYOUT = 1
+# A release that knows other types or features folds the same events to other rows.
+SCHEMA_VERSION = int.from_bytes(
+    blake3(repr((_LAYOUT, sorted(TYPES), sorted(e.FEATURES))).encode()).digest(length=3), "big"
+)
 HOUR_MS = 3_600_000
 _BATCH_EVENTS = 50_000
 _SCHEMA = f"""
@@ -133,12 +138,12 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             expires_at_ms = public.expires_at_ms if isinstance(public, e.GrantCreated) else 0
             db.execute("REPLACE INTO grants VALUES (?, ?)", (name, expires_at_ms))
             continue
-        if type(public) not in STEPS and not isinstance(public, e.Unknown):
+        if is_never_in_plans(public):
             continue
         earlier = [] if name in plans or public.seq == 0 else _plan_so_far(reader, public)
         for step in (*earlier, event):
             public = step.public
-            if public.seq == 0 and isinstance(public, e.IntentStated):
+            if isinstance(public, e.IntentStated) and begins_plan(public):
                 plans[name], firsts[name] = Plan(name), public
             if name not in plans:
                 break
@@ -157,7 +162,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
 
 def _plan_so_far(reader: Reader, public: e.Public[Any]) -> list[Event]:
     """Empty where the stream is not a plan's."""
-    is_plan = isinstance(reader.stream(public.stream, limit=1)[0].public, e.IntentStated)
+    is_plan = begins_plan(reader.stream(public.stream, limit=1)[0].public)
     return reader.stream(public.stream, limit=public.seq) if is_plan else []
 
 

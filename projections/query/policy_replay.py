@@ -7,9 +7,11 @@ from msgspec import Struct
 
 from ledger.config.policy_file import OperatorPolicy
 from ledger.config.settings import PARSERS
+from ledger.format.bodies import Ruling
 from ledger.format.codec import decode_private
 from ledger.format.events import PlanDrafted, PolicyDecided, SettingsRecorded
 from ledger.format.vocabulary import Verdict
+from ledger.format.words import has_new_word
 from ledger.plan.plan_events import Story
 from ledger.policy.verdict import rejudge
 from projections.query.replay import Replay
@@ -31,7 +33,7 @@ class Counts(Struct):
 
     judged: int = 0
     differing: int = 0
-    # Erased or withheld, so that the facts are gone.
+    # Erased, withheld, or recorded in the words of a later release.
     unjudged: int = 0
 
 
@@ -58,7 +60,9 @@ class PolicyReplay:
         self, story: Story, terms: PlanDrafted | None, decision: PolicyDecided
     ) -> Difference | None:
         draft, ruling = story.private(terms), story.private(decision)
-        if not (terms and draft and ruling and (settings := self._settings(decision.engine))):
+        settings = self._settings(decision.engine)
+        is_beyond_us = story.plan.has_unknown or (ruling and has_new_word(ruling, Ruling))
+        if is_beyond_us or not (terms and draft and ruling and settings):
             self.counts.unjudged += 1
             return None
         self.counts.judged += 1

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ledger.errors import BadInput, LedgerDamaged
 from ledger.format.codec import Event, decode_public
-from ledger.format.events import IntentStated
 from ledger.plan.lifecycle import CLOSED, Plan, evolve
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import begins_plan
 from projections.display.amounts import Progress
 from projections.query.filters import Filters
 from projections.query.tally import Tally
@@ -55,7 +55,7 @@ class Replay:
     ) -> Tally:
         """The sum of `sound_stories`. Verification has that of the whole ledger already."""
         report = self.report
-        if report.tally and filters == Filters() and at is None and not report.unknown:
+        if report.tally and filters == Filters() and at is None:
             return report.tally
         tally = Tally()
         for story in self.sound_stories(filters, at=at, progress=progress):
@@ -86,7 +86,7 @@ class Replay:
                 progress(index, end)
             if name in window:
                 plan, events = window[name]
-            elif public.seq == 0 and type(public) is IntentStated:
+            elif begins_plan(public):
                 plan, events = Plan(name), []
             else:
                 continue
@@ -109,7 +109,7 @@ class Replay:
         may_be_erased = (report.tally is None or report.tally.erased) and (
             events[0].private is None or not (self._source and self._source.original)
         )
-        if plan.status in CLOSED and not may_be_erased and not report.unknown:
+        if plan.status in CLOSED and not may_be_erased and not report.after_end:
             return Story(plan, tuple(events))
         return Story(plan, tuple(events)).then(self.stream(plan.id, end)[len(events) :])
 

@@ -19,12 +19,12 @@ from ledger.errors import LedgerDamaged, LedgerUnavailable, Refusal
 from ledger.format.output import Output
 from ledger.plan.lifecycle import ACTIVE
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import missing_body
 from ledger.store.home import read_key
 from ledger.store.reader import Reader, reading
 from projections.receipts.receipt import Receipt, full_receipt, public_receipt, signature
 from projections.verification.signed_ledger import (
     SignedLedger,
-    missing_body,
     require_bodies,
     sign_tail,
     trusted_key,
@@ -90,7 +90,7 @@ def _written_here(reader: Reader, plan_id: str) -> ProvenPlan | None:
         return None
     story = reader.story(plan_id, events)
     # Whatever is absent needs a signed erasure or pruning to explain it.
-    if missing_body(story) is not None or (output := reader.output(story)) is None:
+    if missing_body(events) is not None or (output := reader.output(story)) is None:
         return None
     if story.plan.status in ACTIVE and not _is_listed_as_running(reader, story):
         return None
@@ -106,7 +106,7 @@ def _against_checkpoint(reader: Reader, plan_id: str) -> ProvenPlan:
     with reader.snapshot():
         ledger = SignedLedger(reader, key)
         signed, story = ledger.stream(plan_id), reader.story(plan_id)
-        require_bodies(story)
+        require_bodies(story.events)
         plan = story.plan
         if plan.status in ACTIVE and not (plan.has_unknown or _is_listed_as_running(reader, story)):
             raise LedgerDamaged(

@@ -6,7 +6,7 @@ earlier events of any stream that it continues, so its memory depends on its len
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import islice
 from typing import Any
 
@@ -16,10 +16,11 @@ from msgspec import Struct, field
 from ledger.errors import LedgerDamaged
 from ledger.format import events as e
 from ledger.format import merkle
-from ledger.format.codec import ZERO_HASH, decode_private, decode_public, type_name
-from ledger.format.events import FORMAT, LEDGER_STREAM, Public
+from ledger.format.codec import ZERO_HASH, decode_private, decode_public
+from ledger.format.events import FORMAT, LEDGER_STREAM, Public, only_annotates
 from ledger.format.output import matches_digest
-from ledger.plan.lifecycle import ACTIVE, CLOSED, STEPS, Plan, evolve, violation
+from ledger.plan.lifecycle import ACTIVE, CLOSED, Plan
+from ledger.plan.streams import State, Stream, advance, erased_by, opened_by, resumed_after
 from ledger.store.reader import Row
 from projections.query.tally import Tally
 from projections.verification.source import NO_END, Source
@@ -28,17 +29,7 @@ from projections.verification.source import NO_END, Source
 LAST_MS = 253_370_764_800_000
 _BATCH_ROWS = 256
 _NO_OUTPUT = (NO_END, b"", b"")
-_CITING = frozenset({e.ApprovalGranted, e.PlanErased, e.Unknown})
-# Outside plans: event type -> the types that it may follow in its stream. None is the start.
-_FOLLOWS: dict[type, tuple[type | None, ...]] = {
-    e.LedgerCreated: (None,),
-    e.OutputsPruned: (e.LedgerCreated, e.OutputsPruned),
-    e.SettingsRecorded: (None,),
-    e.SessionOpened: (None,),
-    e.ReceiptRead: (e.SessionOpened, e.ReceiptRead),
-    e.GrantCreated: (None, e.GrantCreated, e.GrantRevoked),
-    e.GrantRevoked: (e.GrantCreated,),
-}
+_CITING = frozenset({e.ApprovalGranted, e.PlanErased, e.Unknown, e.LedgerCreated})
 
 # The first index that cannot be trusted, and a sentence that says why.
 Fault = tuple[int, str]
@@ -53,6 +44,8 @@ class Findings(Struct):
     head: bytes = b""
     streams_opened: int = 0
     unknown: dict[str, int] = {}
+    # Events that joined a plan after its end, other than erasures.
+    after_end: int = 0
     tally: Tally = field(default_factory=Tally)
     # The starts of the runs that were active as the range took them up, and as it left them.
     taken_up: list[int] = []
@@ -101,9 +94,9 @@ class _Range:
         self._source = source
         self._found = found
         self._is_original = source.original is not None
-        self._open_plans: dict[str, Plan] = {}
-        self._newest: dict[str, Public[Any]] = {}
-        self._last_erasure: e.PlanErased | None = None
+        # Every stream met so far, but for plans that have ended.
+        self._open: dict[str, State] = {}
+        self._last_erasure: Public[Any] | None = None
         self._outputs: Iterator[tuple[int, bytes, bytes]] = iter(())
         # The next stored output, which waits for its event.
         self._output = _NO_OUTPUT
@@ -127,7 +120,7 @@ class _Range:
             raise LedgerDamaged("it is missing")
 
     def _fold(self, rows: list[Row], digests: list[str | None], leaves: list[bytes]) -> None:
-        plans, count = self._open_plans, self._found.tally.count
+        states, count = self._open, self._found.tally.count
         for (index, stream, stored, data, private), digest in zip(rows, digests, strict=False):
             public = decode_public(data)
             name, kind = public.stream, type(public)
@@ -137,84 +130,63 @@ class _Range:
                 self._check_absence(public, private)
             if kind is e.RunFinished or index == self._output[0]:
                 self._check_output(public, private)
-            plan = plans.get(name) or (self._take_up(public) if kind in STEPS else None)
-            if plan is None:
-                self._check_outside_plan(public)
-            else:
-                if fault := violation(plan, public):
-                    raise LedgerDamaged(f"it is not a legal step of plan {name}, as {fault}")
-                if kind in _CITING:
-                    self._check_citation(plan, public)
-                plan = plans[name] = evolve(plan, public)
-                if plan.status in CLOSED:
-                    count(plans.pop(name))
+            before = states.get(name) or self._take_up(public)
+            try:
+                state = states[name] = advance(before, public)
+            except LedgerDamaged:
+                # A stream that was resumed in its middle may hold an unknown event further back.
+                state = states[name] = advance(self._refold(public), public)
+            if kind in _CITING:
+                self._check_citation(before, public)
+            if type(state) is Plan and state.status in CLOSED:
+                count(state)
+                del states[name]
             leaves.append(stored)
 
     def set_down_all(self) -> None:
-        for plan in self._open_plans.values():
-            self._found.tally.count(plan)
-            if plan.start and plan.status in ACTIVE:
-                self._found.left_running.append(plan.start.index)
+        for plan in self._open.values():
+            if isinstance(plan, Plan):
+                self._found.tally.count(plan)
+                if plan.start and plan.status in ACTIVE:
+                    self._found.left_running.append(plan.start.index)
 
-    def _take_up(self, public: Public[Any]) -> Plan:
-        """The plan as it stood before this event."""
-        plan = Plan(public.stream)
-        if public.seq == 0 and type(public) is e.IntentStated and public.index:
+    def _take_up(self, public: Public[Any]) -> State:
+        """The stream as it stood before this event."""
+        if public.seq == 0:
             self._found.streams_opened += 1
-            return plan
-        for earlier in reversed(list(stream_publics(self._source, public.stream, public.index))):
-            if violation(plan, earlier):
-                raise LedgerDamaged("its stream is not a plan's")
-            plan = evolve(plan, earlier)
-        self._found.tally.count(plan, -1)
-        if plan.start and plan.status in ACTIVE:
-            self._found.taken_up.append(plan.start.index)
-        return plan
+            return opened_by(public)
+        # A session can be very long, and its newest event says all that the rules need.
+        newest = next(stream_publics(self._source, public.stream, public.index), None)
+        state = (newest and resumed_after(newest)) or self._refold(public)
+        if isinstance(state, Plan):
+            self._found.tally.count(state, -1)
+            if state.start and state.status in ACTIVE:
+                self._found.taken_up.append(state.start.index)
+            self._found.after_end += state.end is not None and type(public) is not e.PlanErased
+        return state
 
-    def _check_outside_plan(self, public: Public[Any]) -> None:
-        name, is_first = public.stream, public.index == 0
-        is_creation = isinstance(public, e.LedgerCreated)
-        if is_first != is_creation or (is_first and name != LEDGER_STREAM):
-            raise LedgerDamaged("the first event, and no other, must create the ledger")
-        before = self._newest_before(name, public.index) if public.seq else None
-        if public.seq != (seq := before.seq + 1 if before else 0):
-            raise LedgerDamaged(f"its seq is {public.seq} where {seq} comes next")
-        if isinstance(public, e.Unknown):
-            self._note_unknown(public)
-        elif (type(before) if before else None) not in (*_FOLLOWS[type(public)], e.Unknown):
-            place = f"follow {type_name(before)}" if before else "open a stream"
-            raise LedgerDamaged(f"{type_name(public)} cannot {place}")
-        if isinstance(public, e.LedgerCreated) and public.format != FORMAT:
-            raise LedgerDamaged(f"it names format {public.format}, which needs a newer term-mcp")
-        if isinstance(public, e.OutputsPruned) and public.before_index > public.index:
-            raise LedgerDamaged("it prunes outputs that did not exist yet")
-        self._found.streams_opened += public.seq == 0
-        self._newest[name] = public
+    def _refold(self, public: Public[Any]) -> State:
+        earlier = list(stream_publics(self._source, public.stream, public.index))[::-1]
+        return reduce(advance, earlier, opened_by(earlier[0] if earlier else public))
 
-    def _newest_before(self, name: str, index: int) -> Public[Any] | None:
-        known = self._newest.get(name)
-        # After an unknown type, the stream may have gone on as a plan.
-        if known and not isinstance(known, e.Unknown):
-            return known
-        return next(stream_publics(self._source, name, index), None)
-
-    def _note_unknown(self, public: e.Unknown) -> None:
-        self._found.unknown[public.name] = self._found.unknown.get(public.name, 0) + 1
-
-    def _check_citation(self, plan: Plan, public: Public[Any]) -> None:
-        """What the lifecycle cannot see, because it lies outside the plan's fold."""
+    def _check_citation(self, before: State, public: Public[Any]) -> None:
+        """What the fold cannot see, because it lies outside the event's stream."""
         if isinstance(public, e.ApprovalGranted) and public.grant_id is not None:
-            grant = self._newest_before(public.grant_id, public.index)
-            if not isinstance(grant, e.Unknown) and not _covers(grant, plan, public):
+            in_grant = stream_publics(self._source, public.grant_id, public.index)
+            grant = next((p for p in in_grant if not only_annotates(p)), None)
+            is_beyond_us = before.has_unknown or isinstance(grant, e.Unknown)
+            if not is_beyond_us and not _covers(grant, before, public):
                 raise LedgerDamaged(f"it cites grant {public.grant_id}, which was not in force")
         elif isinstance(public, e.PlanErased):
-            rows: list[Row] = list(self._source.stream_rows(plan.id, public.index))
+            rows: list[Row] = list(self._source.stream_rows(before.id, public.index))
             if set(public.indexes) != {row[0] for row in rows}:
                 raise LedgerDamaged("it lists events that are not its plan's")
             if self._is_original and any(row[4] is not None for row in rows):
                 raise LedgerDamaged("a private body that it erased is still stored")
+        elif isinstance(public, e.LedgerCreated) and public.format != FORMAT:
+            raise LedgerDamaged(f"it names format {public.format}, which needs a newer term-mcp")
         elif isinstance(public, e.Unknown):
-            self._note_unknown(public)
+            self._found.unknown[public.name] = self._found.unknown.get(public.name, 0) + 1
 
     def _check_absence(self, public: Public[Any], private: bytes | None) -> None:
         if private is not None:
@@ -223,7 +195,7 @@ class _Range:
         if not self._is_original or (erasure and _erases(erasure, public)):
             return
         for later in stream_publics(self._source, public.stream):
-            if isinstance(later, e.PlanErased) and _erases(later, public):
+            if _erases(later, public):
                 self._last_erasure = later
                 return
         raise LedgerDamaged("its private body is missing, and no erasure lists it")
@@ -282,16 +254,18 @@ def _hash_rows(rows: list[Row], first: int, head: bytes) -> tuple[list[str | Non
     return digests, None
 
 
-def _covers(grant: Public[Any] | None, plan: Plan, approval: e.ApprovalGranted) -> bool:
+def _covers(grant: Public[Any] | None, plan: State, approval: e.ApprovalGranted) -> bool:
+    request = None if isinstance(plan, Stream) else plan.request
     return (
         isinstance(grant, e.GrantCreated)
         and approval.at_ms < approval.expires_at_ms <= grant.expires_at_ms
-        and (plan.request is None or grant.channel in plan.request.channels)
+        and (request is None or grant.channel in request.channels)
     )
 
 
-def _erases(erasure: e.PlanErased, public: Public[Any]) -> bool:
-    return erasure.stream == public.stream and public.index in erasure.indexes
+def _erases(erasure: Public[Any], public: Public[Any]) -> bool:
+    is_later = erasure.stream == public.stream and erasure.index > public.index
+    return is_later and public.index in erased_by(erasure)
 
 
 def _envelope_fault(public: Public[Any], index: int, stream: bytes) -> str:

@@ -5,7 +5,7 @@ costs one tile and O(log n) nodes, wherever it stands.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from ledger.format.merkle import TILE_LEVEL, TILE_SIZE
 from ledger.format.output import Output
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import missing_body
 from ledger.store import signing
 from ledger.store.home import read_key
 from ledger.store.reader import Reader, checked_event, reading
@@ -72,7 +73,7 @@ class SignedLedger:
     def story(self, plan_id: str) -> Story:
         """A plan as far as it is signed, which may be no events at all."""
         story = Story(Plan(plan_id)).then(self.stream(plan_id))
-        require_bodies(story)
+        require_bodies(story.events)
         return story
 
     def unsigned_events(self) -> int:
@@ -92,9 +93,9 @@ class SignedLedger:
         return bool(plan.end and self.pruning and plan.end.index < self.pruning.before_index)
 
     def output(self, story: Story) -> Output | None:
-        output = self.reader.output(story)
-        if output is None and not (story.plan.erasure or self.is_pruned(story.plan)):
-            raise _unexplained(f"The output of plan {story.plan.id}")
+        output, plan = self.reader.output(story), story.plan
+        if output is None and not (plan.erasure or plan.has_unknown or self.is_pruned(plan)):
+            raise _unexplained(f"The output of plan {plan.id}")
         return output
 
     @cached_property
@@ -157,17 +158,9 @@ def trusted_key(reader: Reader) -> VerifierKey:
         raise _damaged("Event 0 does not name the ledger's key") from error
 
 
-def missing_body(story: Story) -> int | None:
-    """The index of the first private body that is absent with no erasure to explain it."""
-    erased = story.plan.erasure.indexes if story.plan.erasure else ()
-    for event in story.events:
-        if event.private is None and event.public.index not in erased:
-            return event.public.index
-    return None
-
-
-def require_bodies(story: Story) -> None:
-    if (index := missing_body(story)) is not None:
+def require_bodies(events: Iterable[Event]) -> None:
+    """Of one stream."""
+    if (index := missing_body(events)) is not None:
         raise _unexplained(f"The private body of event {index}")
 
 

@@ -51,6 +51,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):
     against: int | None = None
     # Types from a later release, checked by their envelopes alone, and how often each occurs.
     unknown: dict[str, int] = {}
+    # Events that joined a plan after its end, other than erasures.
+    after_end: int = 0
     # Every plan, where the ledger is sound.
     tally: Tally | None = None
 
@@ -102,7 +104,7 @@ class _Verification:
         self._key = _recorded_key(source)
         self._tree = TreeCheck(source, self._key, against) if self._key else None
         self._fault: Fault | None = None
-        self._streams_opened = 0
+        self._streams_opened = self._after_end = 0
         self._unknown: Counter[str] = Counter()
         self._tally = Tally()
         self._running: set[int] = set()
@@ -123,6 +125,7 @@ class _Verification:
             unsigned=sound - signed,
             against=tree.kept.size if ok and tree and tree.kept else None,
             unknown=dict(self._unknown),
+            after_end=self._after_end,
             tally=self._tally if ok else None,
         )
 
@@ -146,6 +149,7 @@ class _Verification:
     def _merge(self, found: Findings) -> None:
         self._fault = found.fault
         self._streams_opened += found.streams_opened
+        self._after_end += found.after_end
         self._unknown.update(found.unknown)
         self._tally.merge(found.tally)
         self._running.difference_update(found.taken_up)
@@ -199,7 +203,8 @@ class _Verification:
     def _has_unknown(self, index: int) -> bool:
         """Whether a later release may have started or ended that run, unseen by us."""
         names = [decode_public(row[3]).stream for row in self._source.rows(index, index + 1)]
-        return any(isinstance(p, Unknown) for n in names for p in stream_publics(self._source, n))
+        publics = (public for name in names for public in stream_publics(self._source, name))
+        return any(isinstance(public, Unknown) and not public.annotation for public in publics)
 
     def _hash_before(self, end: int) -> bytes:
         return b"".join(stored_hashes(self._source, end - 1, end)) if end else b""

@@ -6,12 +6,11 @@ import sys
 from contextlib import closing
 
 import pytest
-from msgspec.structs import replace
 
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Refusal
 from ledger.format.bodies import Private
 from ledger.format.events import Public
-from ledger.plan.actions import Caller, Cancel
+from ledger.plan.actions import Cancel
 from ledger.store.reader import Reader
 from ledger.store.writer import Writer
 from projections.verification.verifier import verify_ledger
@@ -172,13 +171,3 @@ def test_a_later_releases_event_is_kept_and_freezes_only_its_own_plan(home):
 def test_reading_where_nothing_was_recorded_creates_nothing(home):
     assert Reader.open(home).size() == 0
     assert not home.exists()
-
-
-def test_a_later_releases_channel_is_unknown_not_damage(home):
-    with Writer(home) as writer:
-        started = replace(start(writer.id), by=Caller("websocket", "agent"))
-        plan = writer.transact(lambda t: t.apply(add_plan(t, writer.id), started)).plan
-    with Writer(home) as writer:
-        assert writer.reader.story(plan.id).plan.has_unknown
-    report = verify_ledger(home)
-    assert (report.ok, report.unknown) == (True, {"run.started.v1": 1})

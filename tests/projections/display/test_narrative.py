@@ -8,6 +8,9 @@ from ledger.store.reader import Reader
 from ledger.store.writer import Writer
 from projections.display.amounts import duration
 from projections.display.narrative import steps
+from projections.query.filters import Filters
+from projections.query.history import History
+from tests import golden
 from tests.ledger.samples import add_run
 from tests.projections import audited
 
@@ -42,13 +45,15 @@ def test_a_revised_approved_write(stories):
     assert told[-1].details[-2:] == (("Created", "notes.txt"), ("Modified", "src/app.py"))
 
 
-def test_every_type_of_step_has_words_of_its_own(stories):
-    stages = {
-        type(event.public): step.stage
-        for story in stories.values()
-        for event, step in zip(story.events, steps(story), strict=True)
-    }
-    assert {kind for kind, stage in stages.items() if stage != "unknown"} == set(STEPS)
+def test_every_type_of_step_has_words_of_its_own(stories, home):
+    golden.write_ledger(home)
+    with closing(Reader.open(home)) as reader:
+        stages = {
+            type(event.public): step.stage
+            for story in History(reader).plans(Filters())
+            for event, step in zip(story.events, steps(story), strict=True)
+        }
+    assert set(stages) >= set(STEPS) and "unknown" not in stages.values()
     assert steps(stories["running"])[-1].text.endswith("newer term-mcp: run.teleported.v1")
 
 

@@ -29,7 +29,24 @@ STEPS = {
     "run.cancel_requested.v1": ("running paused", "stopping"),
     "run.finished.v1": ("running paused stopping", None),
     "run.lost.v1": ("running paused stopping", "lost"),
+    "features.required.v1": (
+        "drafted judged cleared pending approved running paused stopping",
+        None,
+    ),
     "plan.erased.v1": (CLOSED, None),
+}
+# The types that are annotations, and the features, that the page lists.
+ANNOTATIONS = set()
+FEATURES = set()
+WORDS = {
+    "mode": "inspect confirm trusted",
+    "verdict": "run ask block",
+    "kind": "read long project write network never",
+    "risk": "low medium high blocked",
+    "sandbox": "full partial none",
+    "backend": "bubblewrap landlock seatbelt none",
+    "status": "succeeded failed cancelled timed_out",
+    "action": "decline cancel empty",
 }
 ENDS = {
     "approval.denied.v1": ("approval_denied", "Denied"),
@@ -89,8 +106,15 @@ def root_from(leaf, index, size, proof):
     return sha256(b"\1" + proof[-1] + root_from(leaf, index - k, size - k, proof[:-1])).digest()
 
 
+def is_understood(event):
+    has_known_words = all(event[name] in WORDS[name].split() for name in WORDS if name in event)
+    has_known_features = set(event.get("requires", ())) <= FEATURES
+    return event["type"] in {*STEPS, *ANNOTATIONS} and has_known_words and has_known_features
+
+
 class Plan:
     def __init__(self):
+        self.has_unknown = False
         self.state, self.events, self.newest, self.end, self.has_receipt = "new", [], {}, {}, False
 
     def get(self, name):
@@ -98,9 +122,15 @@ class Plan:
 
     def add(self, event):
         kind = event["type"]
+        require(event["seq"] == len(self.events), "seq")
+        if self.has_unknown or kind in ANNOTATIONS or not is_understood(event):
+            self.has_unknown |= not event.get("annotation")
+            require(self.has_unknown or not self.get("plan.erased"), "no annotation after erasure")
+            self.events.append(event)
+            return
         follows, state = STEPS[kind]
-        require(event["seq"] == len(self.events) and self.state in follows.split(), "lifecycle")
-        require(self.meets_condition(event) and not self.has_receipt, "condition")
+        require(self.state in follows.split() and self.meets_condition(event), "lifecycle")
+        require(kind != "plan.erased.v1" or not self.has_receipt, "the receipt follows an erasure")
         if kind == "intent.stated.v1":
             self.newest = {"plan.drafted.v1": self.get("plan.drafted")}
         elif kind == "policy.decided.v1":
@@ -255,10 +285,15 @@ def verify(data, key):
     for line in lines:
         if "receipt" not in line:
             event = events[line["index"]]
-            plan = plans.setdefault(event["stream"], Plan()) if event["type"] in STEPS else None
-            if plan:
+            if event["seq"] == 0:
+                require(event["stream"] not in plans, "no stream begins twice")
+                is_plan = event["type"] == "intent.stated.v1" and is_understood(event)
+                plans[event["stream"]] = Plan() if is_plan else None
+            require(event["stream"] in plans or event["type"] not in STEPS, "whole from seq 0")
+            if plan := plans.get(event["stream"]):
                 plan.add(event)
             continue
+        require(not (plan.has_unknown or plan.has_receipt), "a receipt that can be recomputed")
         require(set(line) <= {"receipt", "stdout_base64", "stderr_base64"}, "known fields")
         is_full = "body" in plan.get("plan.drafted")
         expected = full_receipt(plan, line, pruned_before) if is_full else share_safe_receipt(plan)
@@ -267,5 +302,6 @@ def verify(data, key):
         )
         receipts.append(line["receipt"])
         plan.has_receipt, plan = True, None
-    require(all(plan.has_receipt for plan in plans.values() if plan.end), "one receipt each")
+    closed = [plan for plan in plans.values() if plan and plan.end and not plan.has_unknown]
+    require(all(plan.has_receipt for plan in closed), "one receipt each")
     return len(events) == size, receipts

@@ -5,7 +5,7 @@ import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import msgspec
 import pytest
@@ -13,11 +13,13 @@ import pytest
 from ledger.format import events, vocabulary
 from ledger.format.codec import TYPES
 from ledger.plan.lifecycle import STEPS
+from ledger.plan.streams import FOLLOWS
 from ledger.store.schema import create_tables
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
 from projections.receipts.receipt import Receipt, ReceiptPolicy
+from tests import golden
 from tests.projections.exports import stranger
-from tests.projections.exports.samples import exported, key_of, make_ledger, parsed
+from tests.projections.exports.samples import checked, exported, key_of, make_ledger, parsed
 from tests.support import ROOT
 
 
@@ -58,7 +60,7 @@ def test_every_event_type_and_public_field_is_listed():
     assert listed == {
         tag: (fields(kind, envelope), body_of(kind).__name__) for tag, kind in TYPES.items()
     }
-    assert set(table("Field", "Is")) == {"type", *envelope}
+    assert {name.strip("?") for name in table("Field", "Is")} == {"type", *envelope}
 
 
 def test_every_private_field_is_listed():
@@ -78,8 +80,26 @@ def test_the_closed_sets_of_words_are_listed():
         "backend": vocabulary.SandboxBackend,
         "channel": vocabulary.Channel,
         "status": events.RunStatus,
+        "action": get_type_hints(events.ApprovalUnanswered)["action"],
     }.items():
         assert names(listed[field][0]) == list(get_args(words))
+        assert field == "channel" or stranger.WORDS[field].split() == list(get_args(words))
+
+
+def test_the_features_and_annotations_are_listed():
+    assert set(names(table("Field", "Values")["requires"][0])) == events.FEATURES
+    annotations = {tag for tag, kind in TYPES.items() if kind.is_annotation}
+    assert (events.FEATURES, annotations) == (stranger.FEATURES, stranger.ANNOTATIONS)
+
+
+def test_the_order_of_other_streams_is_listed():
+    def tag(kind):
+        return kind.__struct_config__.tag if kind else "start"
+
+    listed = {name: set(names(row[0])) for name, row in table("Type", "Directly follows").items()}
+    assert listed == {
+        tag(kind): set(map(tag, before)) for kind, before in FOLLOWS.items() if before
+    }
 
 
 def test_the_lifecycle_is_the_codes_and_the_strangers():
@@ -112,10 +132,17 @@ def test_the_stranger_imports_nothing_of_ours():
 
 
 @pytest.mark.parametrize("share_safe", [False, True])
-def test_the_stranger_accepts_every_event_type_and_recomputes_every_receipt(home, share_safe):
+def test_the_stranger_accepts_every_event_type(home, share_safe):
+    golden.write_ledger(home)
+    whole = exported(home, "bundle", share_safe)
+    assert [tag for tag in TYPES if tag.encode() not in whole] == []
+    assert stranger.verify(whole, str(key_of(home)))[0] and checked(whole, home).ok
+
+
+@pytest.mark.parametrize("share_safe", [False, True])
+def test_the_stranger_recomputes_every_receipt(home, share_safe):
     plans, key = vars(make_ledger(home)), str(key_of(home))
     whole = exported(home, "bundle", share_safe)
-    assert all(tag.encode() in whole for tag in TYPES)
     is_complete, receipts = stranger.verify(whole, key)
     by_id = {receipt["id"]: [receipt] for receipt in receipts}
     assert is_complete and len(receipts) == len(plans) - 1
