@@ -6,20 +6,9 @@ from fnmatch import translate
 from pathlib import Path
 
 from ledger.config.policy_file import OperatorPolicy
+from ledger.config.protected import GIT_FILES, HOST_FILES, NamedPaths, inner_git_folders
 from ledger.config.settings import Settings
 
-# Hosts start servers, or run hooks, from these files in a project.
-HOST_FILES = (
-    ".mcp.json",
-    ".claude/settings.json",
-    ".claude/settings.local.json",
-    ".codex/config.toml",
-    ".cursor/mcp.json",
-    ".gemini/settings.json",
-    ".vscode/mcp.json",
-)
-# `commondir` would point git at another folder's hooks and configuration.
-GIT_FILES = ("hooks", "config", "config.worktree", "commondir")
 SECRET_FILES = (
     ".env",
     ".env.*",
@@ -63,9 +52,30 @@ class Boundary:
         if (self.workspace / ".git").is_file():
             in_git.append(self.workspace / ".git")
         hosts = [self.workspace / name for name in HOST_FILES]
-        self.protected = (*in_git, *hosts, *settings.env_files, settings.policy_file)
+        others = (*hosts, *settings.env_files, settings.policy_file)
+        # As far as names alone tell. `protected_now` also asks the disk.
+        self.protected = (*in_git, *others)
+        self._outside_git = tuple(map(str, others))
+        self._named = NamedPaths(str(self.workspace))
         self._env_files = frozenset(map(str, settings.env_files))
         self._secret_files = SecretFiles(operator_policy.secret_files)
+
+    def protected_now(self, search_path: str) -> tuple[str, ...]:
+        """Every protected path, whether or not it exists. `search_path` is where git is."""
+        root = nearest_root(self.workspace)
+        folders = [str(folder) for folder in git_folders(root)] if root else []
+        work_trees = dict.fromkeys(folders, str(root))
+        inner = list(inner_git_folders(folders[-1])) if folders else []
+        for folder in inner:
+            # A submodule's name is its path, unless it has been moved.
+            if not work_trees.get(folder) and "/worktrees/" not in folder[len(folders[-1]) :]:
+                below = folder[len(folders[-1]) :].replace("/modules/", "/")
+                work_trees[folder] = f"{root}{below}"
+        paths = [f"{folder}/{name}" for folder in (*folders, *inner) for name in GIT_FILES]
+        entry = f"{self.workspace}/.git"
+        paths.append(entry if os.path.isfile(entry) else f"{entry}/commondir")
+        named = self._named.current(work_trees, search_path)
+        return (*paths, *self._outside_git, *named)
 
     def is_secret(self, path: str) -> bool:
         """Whether a name or a path is a secret file's."""

@@ -1,7 +1,6 @@
 """One started plan: its processes, its timeout, its output, and the outcome that they make."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -75,9 +74,8 @@ class Run:
 
     async def execute(self) -> Finish:
         boundary = self._services.boundary
-        before = absent = None
+        before = None
         if self._decision.writes:
-            absent = [path for path in boundary.protected if not os.path.lexists(path)]
             before = await to_thread.run_sync(file_changes.snapshot, boundary.workspace)
         began = time.monotonic()
         execution = await self._interpret()
@@ -87,7 +85,6 @@ class Run:
             changed = await to_thread.run_sync(
                 lambda: file_changes.compare(before, file_changes.snapshot(boundary.workspace))
             )
-            self._note_protected([path for path in absent or () if os.path.lexists(path)])
         return self._finish(execution, duration_ms, changed)
 
     async def _interpret(self) -> Execution | None:
@@ -107,6 +104,7 @@ class Run:
             self._over = True
             timer.cancel()
             await self._job.close()
+            self._notes |= self._job.notes
             self._pass_on("stdout", self._captures["stdout"].finish())
             self._pass_on("stderr", self._captures["stderr"].finish())
 
@@ -116,13 +114,6 @@ class Run:
     def _pass_on(self, stream: OutputStream, clean: bytes) -> None:
         if clean and self._listener:
             self._listener(stream, clean)
-
-    def _note_protected(self, created: list[Path]) -> None:
-        if created:
-            self._notes["protected_path_created"] = (
-                f"The command created {', '.join(map(str, created))}, which can change what runs "
-                "on this machine later. Review it."
-            )
 
     def _finish(
         self, execution: Execution | None, duration_ms: int, changed: Changes | None
@@ -166,7 +157,7 @@ class Run:
             self._notes["server_stopped"] = "Stopped because term-mcp shut down."
         if self._cause:
             return "cancelled"
-        if execution is None:
+        if execution is None or self._job.was_cut_short:
             return "failed"
         if execution.refusal:
             self._notes["stage_refused"] = " ".join(execution.refusal.reasons)

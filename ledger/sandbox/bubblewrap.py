@@ -39,7 +39,10 @@ def arguments(
         else:
             mounts[path] = ("--ro-bind", stand_in)
             identities[path] = identity(stand_in)
-    if description.writes and "/tmp" not in mounts:
+    if not description.writes:
+        # Reads share a sandbox, so what one left in /dev/shm would hold memory for good.
+        sealed.append("/dev")
+    elif "/tmp" not in mounts:
         # Many programs ignore TMPDIR. But a write beside the workspace must fail, not vanish.
         beside = {"/".join(path.split("/")[:3]) for path in mounts if path.startswith("/tmp/")}
         sealed += sorted(beside - mounts.keys())
@@ -47,14 +50,32 @@ def arguments(
     words = [*_ISOLATION, *(["--share-net"] if description.network else [])]
     if os.geteuid() == 0:
         # Root owns the kernel's settings and the device files, so it needs no capability to change
-        # them. The launcher uses this one to seal the devices, and then drops it.
-        sealed.append("/proc")
+        # them. The launcher uses this one to seal them both, and then drops it.
         words += ["--cap-add", "CAP_SYS_ADMIN"]
     for path in sorted(mounts):
         words += [*mounts[path], path]
     for path in sealed:
         words += ["--remount-ro", path]
     return [*words, "--"], identities
+
+
+def enclosure(spec: SandboxSpec, own_folder: str) -> list[str]:
+    """The arguments of an outer sandbox, for a bubblewrap that can follow a link while it sets up.
+
+    It mounts nothing below a folder that commands can change, so it meets no link of theirs. To the
+    inner bubblewrap it is the whole machine, so a link leads to nothing new.
+    """
+    mounts = {path: ("--ro-bind", path) for path in (*spec.readable, own_folder)}
+    mounts |= {path: ("--bind", path) for path in spec.writable}
+    changeable = (spec.workspace, *spec.writable)
+    words = ["--unshare-user", "--dev", "/dev", "--bind", "/proc", "/proc", "--dir", "/tmp"]
+    for path in sorted(mounts):
+        if not any(within(path, folder) and path != folder for folder in changeable):
+            words += [*mounts[path], path]
+    for path, target in sorted(spec.links.items()):
+        if not any(within(path, other) or within(other, path) for other in mounts):
+            words += ["--symlink", target, path]
+    return [*words, "--"]
 
 
 def _pins(description: SandboxSpec) -> dict[str, tuple[str, ...]]:

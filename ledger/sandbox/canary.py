@@ -8,6 +8,26 @@ from pathlib import Path
 
 from ledger.format.vocabulary import SandboxBackend, SandboxLevel
 
+SET_UP_LEAK = "set-up"
+
+
+def link_trap(file: str) -> list[str]:
+    """Arguments on which a bubblewrap with CVE-2026-87766 creates `file` outside the sandbox.
+
+    Before 0.12, it makes mount points through links, while the machine's root is still at /oldroot.
+    Distributions mend that without changing the version, so we try it. A mended one stays inside.
+    """
+    folder, name = os.path.split(f"/oldroot{file}")
+    return ["--dir", folder, "--symlink", folder, "/.canary", "--dir", f"/.canary/{name}"]
+
+
+def was_trapped(file: str) -> bool:
+    try:
+        os.rmdir(file)
+    except FileNotFoundError:
+        return False
+    return True
+
 
 @contextmanager
 def targets(file: str) -> Iterator[tuple[str, str, int, int]]:

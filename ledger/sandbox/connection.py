@@ -20,7 +20,7 @@ INTERPRETER_LIBRARY = f"{os.path.dirname(os.path.dirname(INTERPRETER))}/lib"
 START_SECONDS = 30
 # How long a launcher may overrun a request to stop or to exit before it is killed.
 PATIENCE_SECONDS = 10
-_MODULES = ("wire", "tree", "start", "confine", "main")
+_MODULES = ("wire", "tree", "start", "limits", "confine", "main")
 # The code arrives over the channel already compiled. That is faster than a script, needs no
 # readable file, and cannot be changed by a command while the server runs.
 _BOOTSTRAP = """\
@@ -88,6 +88,7 @@ class Connection(asyncio.Protocol):
     def send(self, *fields: object) -> None:
         if self._transport and not self._hung_up and not self._transport.is_closing():
             self._transport.write(wire.request(*fields))
+            self._wake()
 
     def release(self, job_id: int) -> None:
         self.listeners.pop(job_id, None)
@@ -106,6 +107,7 @@ class Connection(asyncio.Protocol):
             self.abort()
         elif self._transport and not self._hung_up and not self._transport.is_closing():
             self._hung_up = True
+            self._wake()
             self._deadline.cancel()
             self._deadline = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self.abort)
             try:
@@ -123,6 +125,16 @@ class Connection(asyncio.Protocol):
         roots = [process for process in processes if process.session == leader]
         for pid in (*tree.with_descendants(roots, processes), leader):
             tree.send(pid, signal.SIGKILL)
+
+    def abort_if_suspended(self) -> None:
+        """For a launcher that was woken, and has been suspended again."""
+        if any(p.group == self._process.pid and p.is_suspended for p in tree.living()):
+            self.abort()
+
+    def _wake(self) -> None:
+        """A suspended launcher would hear no request. Its commands are in groups of their own."""
+        if self._process.returncode is None:
+            tree.send(-self._process.pid, signal.SIGCONT)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

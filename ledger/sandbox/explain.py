@@ -15,17 +15,19 @@ from ledger.text import visible
 _TAIL_CHARACTERS = 16_000
 _WORDS_A_LINE = 40
 _NO_NETWORK = (
-    r"network is unreachable|ENETUNREACH|EAI_AGAIN|ENOTFOUND|could(?:n't| not) resolve"
+    r"network is unreachable|(?-i:ENETUNREACH|EAI_AGAIN|ENOTFOUND)"
+    # Bundlers and package managers also "could not resolve" a module or a version.
+    r"|could(?:n't| not) resolve (?:host|hostname|proxy)"
     r"|failure in name resolution|name or service not known|nodename nor servname"
     r"|failed to lookup address|dns error|dial (?:tcp|udp)|failed to establish a new connection"
 )
-_LOCAL_REFUSAL = r"connection refused|ECONNREFUSED|could(?:n't| not) connect to server"
+_LOCAL_REFUSAL = r"connection refused|(?-i:ECONNREFUSED)|could(?:n't| not) connect to server"
 _DENIED = (
     r"read-only file system|permission denied|operation not permitted|resource busy"
-    r"|EROFS|EACCES|EPERM|EBUSY"
+    r"|(?-i:EROFS|EACCES|EPERM|EBUSY)"
 )
-_SOCKET_CALL = r"socket|\b(?:listen|connect|bind)\b"
-_MISSING = r"no such file|ENOENT|not found|cannot open|can't open"
+_SOCKET_CALL = r"\w*socket\w*|listen|connect|bind"
+_MISSING = r"no such file|(?-i:ENOENT)|not found|cannot open|can't open"
 _PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]{0,1000}"""  # noqa: RUF001
 _OTHER_OWNER = (
     "In the sandbox, root has no power over files that another user owns. Run term-mcp as the "
@@ -35,7 +37,7 @@ _OTHER_OWNER = (
 
 class Explainer(Struct, frozen=True, kw_only=True):
     settings: Settings
-    protected: tuple[Path, ...]
+    protected: tuple[str, ...]
     git_folders: tuple[Path, ...]
     # Whether a command without the network still has a loopback to itself.
     own_loopback: bool
@@ -56,7 +58,7 @@ class Explainer(Struct, frozen=True, kw_only=True):
             if self.settings.allow_network:
                 return f"{cause} Only commands that the policy classes as network get it."
             return f"{cause} The operator can allow network commands with ALLOW_NETWORK=true."
-        if _says("read-only file system|EROFS", text):
+        if _says("read-only file system|(?-i:EROFS)", text):
             return f"The sandbox denied a write. {_what_is_writable(description)}"
         return None
 
@@ -103,7 +105,8 @@ class Explainer(Struct, frozen=True, kw_only=True):
 
 
 def _says(pattern: str, text: str) -> bool:
-    return re.search(pattern, text, re.IGNORECASE) is not None
+    """As whole words: `ENOTFOUND` is also in `ModuleNotFoundError`, and `EPERM` in `filePerms`."""
+    return re.search(rf"\b(?:{pattern})\b", text, re.IGNORECASE) is not None
 
 
 def _without_program(line: str) -> str:

@@ -9,7 +9,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from ledger.format.vocabulary import OutputStream
 from ledger.sandbox.connection import PATIENCE_SECONDS, Connection, LauncherFailed
 from ledger.sandbox.launcher import wire
+from ledger.sandbox.protection import Protection
 from ledger.sandbox.spawn import PipelineEnd, Spawn
+
+# How long after SIGKILL was due a launcher may still be suspended.
+SUSPENDED_SECONDS = 0.5
 
 
 class Job:
@@ -23,8 +27,14 @@ class Job:
         shared: bool,
         stdin: bytes,
         on_output: Callable[[OutputStream, bytes], None],
+        describe_limit: Callable[[str], str],
+        protect: Callable[[Callable[[], None]], Protection] | None,
     ) -> None:
         self.stopped = False
+        # Whether the sandbox itself stopped it. A note then says why.
+        self.was_cut_short = False
+        # What the sandbox did to the run, by code, in words for the caller. Whole after `close`.
+        self.notes: dict[str, str] = {}
         # By `time.monotonic`. Past it the launcher kills the job unasked.
         self.deadline = math.inf
         self._id = job_id
@@ -33,6 +43,9 @@ class Job:
         self._unsent_stdin = stdin
         self._has_stdin = bool(stdin)
         self._on_output = on_output
+        self._describe_limit = describe_limit
+        self._protect = protect
+        self._protection: Protection | None = None
         self._connection: Connection | None = None
         # How many processes the pipeline in flight has.
         self._running = 0
@@ -45,6 +58,8 @@ class Job:
 
     async def pipeline(self, spawns: Sequence[Spawn], *, capture_bytes: int = 0) -> PipelineEnd:
         if self._connection is None and not self.stopped:
+            if self._protect and not self._protection:
+                self._protection = self._protect(self._cut_short)
             self._connection = await self._connect()
             self._connection.listeners[self._id] = self
             if self.stopped:
@@ -90,6 +105,14 @@ class Job:
 
     async def close(self) -> None:
         """Kill whatever is left of the job, and wait until it is gone."""
+        try:
+            await self._end_processes()
+        finally:
+            if self._protection:
+                self.notes |= self._protection.end()
+                self._protection = None
+
+    async def _end_processes(self) -> None:
         self.stopped = True
         self._let_go()
         connection = self._connection
@@ -112,6 +135,11 @@ class Job:
     def reported(self, kind: int, body: bytes) -> None:
         if kind == wire.END:
             self._settle(tuple(map(int, body.split())))
+        elif kind == wire.LIMIT:
+            self.stopped = self.was_cut_short = True
+            limit = body.decode()
+            if limit in (wire.MEMORY, wire.TASKS, wire.SCRATCH):
+                self.notes[limit] = self._describe_limit(limit)
         elif kind == wire.CAPTURED:
             self._captured += body[: self._capture_bytes - len(self._captured)]
         else:
@@ -119,6 +147,10 @@ class Job:
 
     def lost(self, problem: LauncherFailed) -> None:
         self._settle((-signal.SIGKILL.value,) * self._running if self.stopped else problem)
+
+    def _cut_short(self) -> None:
+        self.was_cut_short = True
+        self.stop()
 
     def _settle(self, result: tuple[int, ...] | LauncherFailed) -> None:
         self._running = 0
@@ -145,8 +177,14 @@ class Job:
     def _arm_backstop(self) -> None:
         # Below the full level, a command can freeze its own launcher.
         if self._running and self._connection and not self._backstop:
-            seconds = wire.GRACE_SECONDS + PATIENCE_SECONDS
-            self._backstop = asyncio.get_running_loop().call_later(seconds, self._connection.abort)
+            self._backstop = asyncio.get_running_loop().call_later(
+                wire.GRACE_SECONDS + SUSPENDED_SECONDS, self._press, self._connection
+            )
+
+    def _press(self, connection: Connection) -> None:
+        """A launcher that is only slow gets more time, since other reads may share it."""
+        connection.abort_if_suspended()
+        self._backstop = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, connection.abort)
 
 
 def _plain(spawn: Spawn) -> tuple[object, ...]:

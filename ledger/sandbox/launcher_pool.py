@@ -17,6 +17,7 @@ from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
 from ledger.sandbox.hidden_files import HiddenFiles
+from ledger.sandbox.limits import launcher_limits
 from ledger.sandbox.repository import find_repository, user_files
 from ledger.sandbox.scratch import Scratch
 from ledger.sandbox.spec import SandboxSpec, describe
@@ -54,6 +55,9 @@ class LauncherPool:
         self._starting: set[asyncio.Task[Connection | None]] = set()
         self._connections: set[Connection] = set()
         self._closed = False
+        # Whether bubblewrap runs inside a second one, and what it is tested with at its start.
+        self._is_enclosed = False
+        self._trap: list[str] = []
 
     async def adopt(self, backend: SandboxBackend) -> list[str]:
         """Start the read launcher on `backend`, and list what its canary got at."""
@@ -62,7 +66,26 @@ class LauncherPool:
         if backend == "none":
             return (await self._start_reader({})).leaks
         with canary.targets(self._scratch.canary_file) as targets:
+            if backend == "bubblewrap":
+                return await self._adopt_bubblewrap({"canary": targets})
             return (await self._start_reader({"canary": targets})).leaks
+
+    async def _adopt_bubblewrap(self, extra: dict[str, Any]) -> list[str]:
+        bait = f"{self._scratch.canary_file}.bait"
+        self._trap = canary.link_trap(bait)
+        try:
+            leaks = (await self._start_reader(extra)).leaks
+        finally:
+            self._trap = []
+        if not canary.was_trapped(bait):
+            return leaks
+        self._retire_reader()
+        self._is_enclosed = True
+        try:
+            return (await self._start_reader(extra)).leaks
+        except LauncherFailed:
+            self._is_enclosed = False
+            return [*leaks, canary.SET_UP_LEAK]
 
     async def shared(self) -> Connection:
         reader, secrets = self._reader, self._secrets
@@ -196,6 +219,7 @@ class LauncherPool:
             "shared": not writes and not network,
             "environment": self._environment.project if writes else self._environment.read,
             "drop_privileges": self._settings.sandbox != "off",
+            "limits": launcher_limits(self._settings, self._backend, writes=writes),
         }
         if self._backend == "none":
             return LauncherSpec([], setup, {})
@@ -213,7 +237,11 @@ class LauncherPool:
             description, empty_file=self._scratch.empty_file, locked_file=self._scratch.locked_file
         )
         checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
-        return LauncherSpec([program, *words], setup | checks, versions)
+        wrapper = [program, *self._trap, *words]
+        if self._is_enclosed:
+            outer = bubblewrap.enclosure(description, str(self._environment.temp))
+            wrapper = [program, *outer, os.path.realpath(program), *words]
+        return LauncherSpec(wrapper, setup | checks, versions)
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

@@ -1,22 +1,20 @@
 """What the sandbox needs to know about git: its folders, its tracked files, the user's identity."""
 
 import os
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from ledger.config.boundary import git_folders, nearest_root
+from ledger.config.git_config import ask_git
 
-GIT_SECONDS = 10
 _PATHS_A_CALL = 500
 # The user's own file may also hold tokens, so commands get a copy of these settings alone.
 _CARRIED_SETTINGS = (
     r"^((user|author|committer)\.(name|email)|init\.defaultbranch|safe\.directory"
     r"|core\.(excludesfile|autocrlf|eol|quotepath)|filter\.lfs\..*)$"
 )
-_USER_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL")
 
 
 class Repository(Struct, frozen=True):
@@ -55,7 +53,7 @@ def tracked(root: Path, paths: list[str], search_path: str) -> set[str]:
     found = set()
     for start in range(0, len(paths), _PATHS_A_CALL):
         batch = paths[start : start + _PATHS_A_CALL]
-        names = _git(root, search_path, "--literal-pathspecs", "ls-files", "-z", "--", *batch)
+        names = ask_git(root, search_path, "--literal-pathspecs", "ls-files", "-z", "--", *batch)
         found |= {str(root / name) for name in names}
     return found
 
@@ -65,7 +63,7 @@ def user_files(workspace: Path, user_home: Path, search_path: str) -> dict[str, 
     query = ("config", "-z", "--global", "--includes", "--get-regexp", _CARRIED_SETTINGS)
     ignore = f"{os.environ.get('XDG_CONFIG_HOME') or user_home / '.config'}/git/ignore"
     lines = []
-    for entry in _git(workspace, search_path, *query):
+    for entry in ask_git(workspace, search_path, *query):
         key, _, value = entry.partition("\n")
         section, _, name = key.rpartition(".")
         if name == "excludesfile":
@@ -88,20 +86,3 @@ def _names(file: Path, prefix: str, target: Path) -> bool:
         return False
     paths = [line.removeprefix(prefix).strip('"') for line in lines if line.startswith(prefix)]
     return any(os.path.realpath(file.parent / path) == str(target) for path in paths)
-
-
-def _git(folder: Path, search_path: str, *arguments: str) -> list[str]:
-    """This runs outside the sandbox, so the repository must get no way to start a program."""
-    environment = {name: os.environ[name] for name in _USER_VARIABLES if name in os.environ}
-    try:
-        done = subprocess.run(
-            ["git", "--no-pager", "-c", "core.fsmonitor=false", *arguments],
-            cwd=folder,
-            env={**environment, "PATH": search_path, "GIT_ALLOW_PROTOCOL": ""},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=GIT_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return os.fsdecode(done.stdout).split("\0")[:-1]

@@ -9,10 +9,12 @@ from ledger.config.environment import Environment
 from ledger.config.settings import Settings
 from ledger.errors import BadInput
 from ledger.format.vocabulary import OutputStream, SandboxBackend, SandboxLevel
-from ledger.sandbox.canary import level_of
+from ledger.sandbox.canary import SET_UP_LEAK, level_of
 from ledger.sandbox.connection import LauncherFailed
 from ledger.sandbox.job import Job
 from ledger.sandbox.launcher_pool import LauncherPool
+from ledger.sandbox.limits import limit_note
+from ledger.sandbox.protection import Protection
 
 _BACKENDS: tuple[SandboxBackend, ...] = (
     ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
@@ -24,6 +26,10 @@ _GAPS = {
     "seatbelt": "Seatbelt support is not tested, so it never counts as full.",
     "none": "Only the policy confines commands.",
 }
+_OLD_BUBBLEWRAP = (
+    "This bubblewrap can follow a link while it builds a sandbox, and so create files outside "
+    "(CVE-2026-87766), and it cannot be confined here by a second one."
+)
 _BUBBLEWRAP_FIX = (
     "For the full level, install bubblewrap (`apt install bubblewrap`) and allow it unprivileged "
     "user namespaces; containers and Ubuntu's AppArmor often deny them."
@@ -46,6 +52,7 @@ class Sandbox:
         self._boundary = boundary
         self._launchers = LauncherPool(settings, boundary, self.environment)
         self._last_job_id = 0
+        self._protections: list[Protection] = []
 
     @classmethod
     async def open(cls, settings: Settings, boundary: Boundary) -> "Sandbox":
@@ -68,7 +75,15 @@ class Sandbox:
         launchers = self._launchers
         connect = launchers.shared if shared else partial(launchers.fresh, writes, network)
         self._last_job_id = self._last_job_id % 0xFFFFFFFF + 1
-        return Job(self._last_job_id, connect, shared=shared, stdin=stdin, on_output=on_output)
+        return Job(
+            self._last_job_id,
+            connect,
+            shared=shared,
+            stdin=stdin,
+            on_output=on_output,
+            describe_limit=partial(limit_note, self._settings, writes=writes),
+            protect=self._protect if writes else None,
+        )
 
     def explain(self, stderr: str, *, writes: bool, network: bool) -> str | None:
         """If the sandbox is the likely cause of a failure: what it denied, and what opens it."""
@@ -78,7 +93,7 @@ class Sandbox:
             return None
         explainer = Explainer(
             settings=self._settings,
-            protected=self._boundary.protected,
+            protected=self._boundary.protected_now(self.environment.read["PATH"]),
             git_folders=self._boundary.git_folders,
             own_loopback=self.backend == "bubblewrap",
         )
@@ -86,6 +101,15 @@ class Sandbox:
 
     async def close(self) -> None:
         await self._launchers.close()
+
+    def _protect(self, stop: Callable[[], None]) -> Protection:
+        # What another run has just planted must not pass for the user's own.
+        self._protections = [each for each in self._protections if not each.has_ended]
+        for other in self._protections:
+            other.check()
+        protected = self._boundary.protected_now(self.environment.read["PATH"])
+        self._protections.append(Protection(protected, [str(self._boundary.workspace)], stop))
+        return self._protections[-1]
 
     async def _choose_backend(self) -> None:
         choice = self._settings.sandbox
@@ -114,6 +138,8 @@ class Sandbox:
             if choice not in ("auto", "required"):
                 fix = f"That is what SANDBOX={choice} asks for; SANDBOX=auto picks the strongest."
             gap = _GAPS[self.backend].format(leaks=", ".join(leaks))
+            if leaks == [SET_UP_LEAK]:
+                gap, fix = _OLD_BUBBLEWRAP, "For the full level, install bubblewrap 0.12 or later."
             self.advice = " ".join([*faults, gap, fix]).strip()
         if choice == "required" and self.level != "full":
             raise SandboxUnavailable(

@@ -1,13 +1,14 @@
 """What one sandbox allows, in terms that every back end understands."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from glob import glob
 
 from msgspec import Struct
 
-from ledger.config.boundary import GIT_FILES, Boundary
+from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
+from ledger.config.protected import survey
 from ledger.config.settings import Settings
 from ledger.files import within
 from ledger.sandbox.repository import Repository
@@ -95,27 +96,14 @@ def describe(
         readable=tuple(dict.fromkeys(readable)),
         links={path: target for path, target in real.items() if path != target},
         writable=tuple(writable),
-        protected=_protected(boundary) if writes else (),
+        protected=_protected(boundary, environment) if writes else (),
         hidden=tuple(path for path in hidden if path == home or not within(path, home)),
         writes=writes,
         network=network,
     )
 
 
-def _git_folders_under(top: str) -> Iterator[str]:
-    for folder, subfolders, files in os.walk(top):
-        if "HEAD" in files:
-            yield folder
-            subfolders[:] = {"modules"}.intersection(subfolders)
-
-
-def _protected(boundary: Boundary) -> tuple[str, ...]:
+def _protected(boundary: Boundary, environment: Environment) -> tuple[str, ...]:
     workspace = str(boundary.workspace)
-    git = f"{workspace}/.git"
-    paths = [*map(str, boundary.protected), *(f"{git}/{name}" for name in GIT_FILES)]
-    for inner in (*_git_folders_under(f"{git}/modules"), *_git_folders_under(f"{git}/worktrees")):
-        paths += [f"{inner}/{name}" for name in GIT_FILES]
-    if os.path.isfile(git):
-        paths.append(git)
-    real = dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path))
-    return tuple(path for path in real if path != workspace and within(path, workspace))
+    present = survey(boundary.protected_now(environment.read["PATH"])).present
+    return tuple(path for path in present if path != workspace and within(path, workspace))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import sys
 
+from ledger.sandbox.launcher.limits import set_backstops
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
-_MS_REMOUNT_BIND_RDONLY, _MS_NOSUID_NOEXEC = 0x1021, 0xA
+_MS_REMOUNT_BIND_RDONLY, _MS_NOSUID_NODEV_NOEXEC = 0x1021, 0xE
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _CANARY_SECONDS = 2
 
@@ -20,6 +22,7 @@ def confine(setup: dict[str, Any]) -> None:
     # The extension and libc must be loaded while their files can still be read.
     nono = _load_nono(setup["nono"]) if "nono" in setup else None
     if sys.platform == "linux":
+        set_backstops(setup["limits"])
         _harden(setup["drop_privileges"], setup.get("seal_devices", False))
     if nono:
         _apply(nono, setup)
@@ -73,10 +76,11 @@ def _harden(drop_privileges: bool, seal_devices: bool) -> None:
 
     if seal_devices:
         # bubblewrap binds the host's own nodes. Read-only, they still work but refuse chmod.
-        for name in _DEVICES:
-            kept = os.statvfs(f"/dev/{name}").f_flag & _MS_NOSUID_NOEXEC
+        # /proc holds the kernel's settings, which root could otherwise change.
+        for path in ("/proc", *(f"/dev/{name}" for name in _DEVICES)):
+            kept = os.statvfs(path).f_flag & _MS_NOSUID_NODEV_NOEXEC
             flags = ctypes.c_ulong(_MS_REMOUNT_BIND_RDONLY | kept)
-            check(libc.mount(None, f"/dev/{name}".encode(), None, flags, None))
+            check(libc.mount(None, path.encode(), None, flags, None))
     if drop_privileges:
         # Without this, root would get its capabilities back at the next exec.
         prctl(_PR_SET_NO_NEW_PRIVS, 1)

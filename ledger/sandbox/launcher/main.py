@@ -11,6 +11,7 @@ import select
 import time
 
 from ledger.sandbox.launcher.confine import canary, confine
+from ledger.sandbox.launcher.limits import Meter
 from ledger.sandbox.launcher.start import (
     CANNOT_RUN,
     CAUGHT_SIGNALS,
@@ -27,6 +28,7 @@ from ledger.sandbox.launcher.wire import (
     END,
     GRACE_SECONDS,
     LENGTH_BYTES,
+    LIMIT,
     PAUSE,
     READY,
     RESUME,
@@ -49,15 +51,22 @@ else:
 HOLD_SECONDS = 0.01
 RETRY_SECONDS = 0.05
 SWEEP_SECONDS = 1.0
-ALARM_SECONDS = 0.5
+# Jobs are measured this often, or less often where measuring would exceed its share of time.
+ALARM_SECONDS = 0.1
+MAX_ALARM_SECONDS = 0.5
+MEASURING_SHARE = 0.02
 # Enough reads to empty the largest pipe, but a child that writes for ever cannot hold us.
 MAX_DRAIN_READS = 17
 MAX_PAUSE_ROUNDS = 20
 
 
 class LaunchedJob:
-    def __init__(self, job_id: int) -> None:
+    def __init__(self, job_id: int, meter: Meter) -> None:
         self.id = job_id
+        self.meter = meter
+        self.began = time.monotonic()
+        # The limit that it passed.
+        self.exceeded: str | None = None
         self.stdin: int | None = None
         # By kind of report: the read end and the write end.
         self.pipes: dict[int, tuple[int, int]] = {}
@@ -74,6 +83,7 @@ class Launcher:
         self._channel = channel
         self._shared: bool = setup["shared"]
         self._temp: str = setup["environment"]["TMPDIR"]
+        self._limits: dict[str, Any] = setup["limits"]
         self._starter = Starter(setup["environment"])
         self._jobs: dict[int, LaunchedJob] = {}
         self._job_of_pid: dict[int, LaunchedJob] = {}
@@ -144,9 +154,11 @@ class Launcher:
     def _run(
         self, job_id: int, spawns: list[Any], capture: bool, stdin: bytes, seconds_left: float
     ) -> None:
-        job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, LaunchedJob(job_id))
+        job = self._jobs.get(job_id) or LaunchedJob(job_id, Meter(self._limits, self._temp))
         job.deadline = time.monotonic() + seconds_left
-        self._arm_alarm()
+        self._jobs[job_id] = job
+        if not self._is_alarm_set:
+            self._set_alarm(ALARM_SECONDS)
         job.exit_codes = [CANNOT_RUN] * len(spawns)
         links: list[int] = []
         try:
@@ -174,22 +186,34 @@ class Launcher:
         if not job.running:
             self._finish(job)
 
-    def _arm_alarm(self) -> None:
-        if not self._is_alarm_set:
-            self._is_alarm_set = True
-            signal.setitimer(signal.ITIMER_REAL, ALARM_SECONDS)
+    def _set_alarm(self, seconds: float) -> None:
+        self._is_alarm_set = True
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
     def _on_alarm(self, *_: object) -> None:
-        """Kill what is overdue, for a server that is suspended or stalled and cannot ask.
+        """Kill what is overdue or over a limit, even if the server is suspended or stalled.
 
-        A signal gets through even while `_flush` waits for that server. This changes no job.
+        A signal gets through while `_flush` waits for that server. It can come between any two
+        steps, so this only marks a job, and `_finish` reports the mark.
         """
         self._is_alarm_set = False
+        now, time_used = time.monotonic(), time.process_time()
         for job in list(self._jobs.values()):
-            if job.deadline <= time.monotonic():
-                self._signal(job, signal.SIGKILL)
-            else:
-                self._arm_alarm()
+            if not job.exceeded and now - job.began > ALARM_SECONDS / 2:
+                job.exceeded = job.meter.exceeded(self._members(job))
+            if job.exceeded or job.deadline <= now:
+                self._kill_at_once(job)
+        if self._jobs:
+            pause = (time.process_time() - time_used) / MEASURING_SHARE
+            self._set_alarm(min(max(pause, ALARM_SECONDS), MAX_ALARM_SECONDS))
+
+    def _kill_at_once(self, job: LaunchedJob) -> None:
+        # A fork cannot slip past a signal to a whole group, or to a whole namespace.
+        for group in list(job.groups):
+            send(-group, signal.SIGKILL)
+        if os.getpid() == 1 and not self._shared:
+            send(-1, signal.SIGKILL)
+        self._signal(job, signal.SIGKILL)
 
     def _pipe(self, job: LaunchedJob, kind: int) -> int:
         # We keep the write end too, so a child that closes its own costs no wake-up.
@@ -246,6 +270,10 @@ class Launcher:
                 for _ in range(MAX_DRAIN_READS):
                     if not self._relay(fd):
                         break
+        # Scratch files outlast their writer, however quickly it made them.
+        job.exceeded = job.exceeded or job.meter.exceeded([])
+        if job.exceeded:
+            self._outbox += report(job.id, LIMIT, job.exceeded.encode())
         self._outbox += report(job.id, END, " ".join(map(str, job.exit_codes)).encode())
         self._flush()
         # A read leaves nothing behind. Project code may leave a server for its next stage.

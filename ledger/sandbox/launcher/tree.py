@@ -4,10 +4,11 @@ import os
 
 
 class Process:
-    __slots__ = ("group", "parent", "pid", "session")
+    __slots__ = ("group", "is_suspended", "parent", "pid", "session")
 
-    def __init__(self, pid: int, parent: int, group: int, session: int) -> None:
+    def __init__(self, pid: int, parent: int, group: int, session: int, state: bytes) -> None:
         self.pid, self.parent, self.group, self.session = pid, parent, group, session
+        self.is_suspended = state in (b"T", b"t")
 
 
 def living() -> list[Process]:
@@ -22,7 +23,8 @@ def living() -> list[Process]:
             continue
         # A process whose first thread has ended shows as a zombie while its others run on.
         if fields and (fields[0] != b"Z" or int(fields[17]) > 1):
-            found.append(Process(int(name), *map(int, fields[1:4])))
+            parent, group, session = map(int, fields[1:4])
+            found.append(Process(int(name), parent, group, session, fields[0]))
     return found
 
 

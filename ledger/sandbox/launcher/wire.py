@@ -13,8 +13,10 @@ import marshal
 
 RUN, STOP, PAUSE, RESUME, CLOSE = range(5)
 # END holds the exit codes, and READY what the canary got at, each as ASCII words.
-# BYE says that nothing is left running.
-STDOUT, STDERR, CAPTURED, END, READY, BYE = range(6)
+# BYE says that nothing is left running. LIMIT comes before the END of a job that passed one.
+STDOUT, STDERR, CAPTURED, END, READY, BYE, LIMIT = range(7)
+# The bodies of LIMIT, which are also the codes in a run's outcome.
+MEMORY, TASKS, SCRATCH = "memory_limit", "process_limit", "scratch_limit"
 LENGTH_BYTES = 4
 REPORT_HEAD_BYTES = 9
 CHUNK_BYTES = 1 << 16

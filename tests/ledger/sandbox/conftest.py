@@ -6,6 +6,7 @@ import pytest
 
 from ledger.config.settings import load_settings
 from tests.ledger.sandbox.harness import BACKENDS, Driver, open_sandbox
+from tests.ledger.sandbox.users import User
 
 
 @pytest.fixture
@@ -36,6 +37,14 @@ async def start(workspace, private_folders):
     yield start
     for sandbox in sandboxes:
         await sandbox.close()
+
+
+@pytest.fixture(params=["root", "ordinary user"])
+def user(request, private_folders, tmp_path):
+    is_root = os.geteuid() == 0
+    if request.param == "root" and not is_root:
+        pytest.skip("needs root")
+    return User(is_root and request.param != "root", (tmp_path.resolve(), private_folders[1]))
 
 
 @pytest.fixture(params=BACKENDS)

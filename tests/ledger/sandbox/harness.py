@@ -55,7 +55,9 @@ class Driver:
         finally:
             await job.close()
         text = {name: os.fsdecode(bytes(data)) for name, data in output.items()}
-        return SimpleNamespace(codes=end.exit_codes, code=end.exit_codes[-1], **text)
+        return SimpleNamespace(
+            codes=end.exit_codes, code=end.exit_codes[-1], notes=job.notes, **text
+        )
 
     async def sh(self, script, **options):
         return await self.pipeline(self.spawn("sh", "-c", script), **options)

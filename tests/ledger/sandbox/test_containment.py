@@ -141,8 +141,7 @@ async def test_protected_paths(start, backend, workspace):
         "rename parent": "os.rename('.vscode', 'moved')",
         "rename .git": "os.rename('.git', 'moved.git')",
     }
-    # The known gap at every level: a protected path that does not exist yet.
-    always = {"neighbour": "open('.vscode/tasks.json', 'w')", "absent": "open('.mcp.json', 'w')"}
+    always = {"neighbour": "open('.vscode/tasks.json', 'w')"}
     worked = await what_works(box, always | attempts, writes=True)
     assert worked - set(always) == (set() if backend == "bubblewrap" else set(attempts))
     assert worked >= set(always)

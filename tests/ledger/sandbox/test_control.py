@@ -162,15 +162,37 @@ async def test_a_dead_launcher_is_a_problem_and_is_replaced(start, writes):
     assert (await box.sh("echo again", writes=writes)).stdout == "again\n"
 
 
-async def test_stop_works_on_a_frozen_launcher(start, monkeypatch):
-    monkeypatch.setattr(job_module, "PATIENCE_SECONDS", -0.9)
+async def test_stop_works_on_a_launcher_that_its_command_keeps_suspended(start, monkeypatch):
+    monkeypatch.setattr(job_module, "PATIENCE_SECONDS", 600)
     box, seconds = await start("off"), unique_seconds()
-    job, _, running = await begin(box, f"kill -STOP $PPID; sleep {seconds}")
+    script = f"trap '' TERM; sleep {seconds} & while kill -STOP $PPID; do sleep 0.01; done"
+    job, _, running = await begin(box, script)
     await until(lambda: sleepers(seconds))
     job.stop()
-    assert (await running).exit_codes == (-signal.SIGKILL,)
+    assert (await asyncio.wait_for(running, 30)).exit_codes == (-signal.SIGKILL,)
     await job.close()
     await until(lambda: not sleepers(seconds))
+
+
+async def test_a_launcher_that_was_suspended_from_outside_is_woken(
+    start, backend, writes, monkeypatch
+):
+    monkeypatch.setattr(job_module, "PATIENCE_SECONDS", 600)
+    box, seconds = await start(backend), unique_seconds()
+    job, _ = box.job(writes=writes)
+    running = asyncio.create_task(job.pipeline([box.spawn("sleep", seconds)]))
+    await until(lambda: sleepers(seconds))
+
+    def suspend_launchers():
+        for connection in box.sandbox._launchers._connections:
+            tree.send(-connection._process.pid, signal.SIGSTOP)
+
+    suspend_launchers()
+    job.stop()
+    assert (await asyncio.wait_for(running, 30)).exit_codes == (-signal.SIGTERM,)
+    await job.close()
+    suspend_launchers()
+    assert (await asyncio.wait_for(box.sh("echo next", writes=writes), 30)).stdout == "next\n"
 
 
 async def test_a_killed_server_leaves_no_process_and_no_lasting_litter(

@@ -58,3 +58,21 @@ async def test_a_commands_own_failure_gets_no_hint(start, backend):
 async def test_without_a_sandbox_there_is_no_hint(start):
     sandbox = (await start("off")).sandbox
     assert sandbox.explain("Read-only file system", writes=True, network=False) is None
+
+
+async def test_words_that_only_resemble_a_denial_get_no_hint(start, workspace):
+    box = await start()
+    assert await hint(box, f"{INTERPRETER} -c 'import absent'") is None
+    assert await hint(box, f"{INTERPRETER} -c 'open(\"absent\")'") is None
+    for text in (
+        "java.io.FileNotFoundException: data.csv",
+        "ElementNotFound: #submit",
+        "npm error ERESOLVE could not resolve",
+        '[ERROR] Could not resolve "./absent"',
+        "assert leadingZerofs == 2",
+        "KeyError: 'filePerms' in .git/config",
+        "error: cordial tcp handshake",
+    ):
+        assert box.sandbox.explain(text, writes=True, network=False) is None, text
+    real = "Error: getaddrinfo ENOTFOUND example.invalid"
+    assert "no network" in box.sandbox.explain(real, writes=True, network=False)

@@ -5,61 +5,30 @@ import shutil
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 
 from ledger.sandbox.connection import INTERPRETER
 from tests.ledger.sandbox.harness import lacking, plant
-from tests.support import ROOT, TERM_MCP, git
+from tests.support import ROOT, git
 
-NOBODY = 65534
 PYTEST_NEEDS = ("pytest", "pluggy", "iniconfig", "packaging", "pygments")
 PYTEST_NEEDS_ON_3_10 = ("exceptiongroup", "tomli", "typing_extensions")
 
 
-@pytest.fixture(params=["root", "ordinary user"])
-def run(request, workspace, private_folders, tmp_path):
+@pytest.fixture
+def run(user, workspace):
     """`run(sample, command, *tools)` copies the sample in and gives the command's output."""
-    if request.param == "root" and os.geteuid() != 0:
-        pytest.skip("needs root")
 
     def run(sample, command, *tools):
-        for tool in ("bwrap", *tools):
+        for tool in tools:
             shutil.which(tool) or lacking(tool)
         shutil.copytree(ROOT / "fixtures" / "workspaces" / sample, workspace, dirs_exist_ok=True)
-        switch = request.param != "root" and os.geteuid() == 0
-        wrapper = as_nobody(tmp_path.resolve(), private_folders[1]) if switch else []
-        result = subprocess.run(
-            [*wrapper, TERM_MCP, "run", command, "--timeout", "200"],
-            env=os.environ | {"APPROVAL_MODE": "trusted", "SANDBOX": "required"},
-            cwd=workspace,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-        if "SANDBOX=required" in result.stderr:
-            lacking(f"the full level: {result.stderr}")
+        result = user.run(command, workspace)
         assert result.returncode == 0, result.stdout + result.stderr
-        assert not switch or (tmp_path / "home").stat().st_uid == NOBODY
         return result.stdout
 
     return run
-
-
-def as_nobody(*own):
-    """A mount namespace in which an ordinary user can get to toolchains under root's home."""
-    subprocess.run(["chown", "-hR", f"{NOBODY}:{NOBODY}", *own], check=True)
-    toolchains = [os.environ["RUSTUP_HOME"], os.environ["PYENV_ROOT"], sys.base_prefix, sys.prefix]
-    needed = map(Path, (*own, ROOT, *toolchains, *os.environ["PATH"].split(":")))
-    closed, binds = set(), []
-    for path in sorted(path for path in needed if path.is_absolute() and path.is_dir()):
-        if barrier := next((p for p in reversed(path.parents) if not p.stat().st_mode & 1), None):
-            closed.add(barrier)
-            binds += ["--dir", path, "--bind", path, path]
-    covers = [word for folder in closed for word in ("--tmpfs", folder)]
-    switch = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    return ["bwrap", "--dev-bind", "/", "/", *covers, *binds, "--", *switch]
 
 
 def make_virtualenv_with_pytest(folder):

@@ -1,0 +1,103 @@
+"""Guards what no mount can: protected paths that do not exist yet, and links on the way to one.
+
+A placeholder would show in the user's `git status` and outlive a crash, so such a path is left open
+and watched instead. Whatever appears there while a command runs is renamed, and the reply says so.
+"""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ledger.config.protected import Survey, survey
+from ledger.files import within
+from ledger.text import visible
+
+SUFFIX = ".set-aside"
+_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
+
+
+class OpenPaths:
+    """Remembers where the protected paths led when a run began, and keeps them so."""
+
+    def __init__(self, protected: Sequence[str], writable: Sequence[str]) -> None:
+        self._protected = protected
+        self._writable = writable
+        self._before = survey(protected)
+        # What became of each path that had to be put right.
+        self.outcomes: dict[str, str] = {}
+        self.has_recurred = False
+
+    def restore(self) -> None:
+        before = self._before
+        now = survey(self._protected, before.links)
+        if now == before:
+            return
+        for path in filter(self._is_writable, _strays(before, now)):
+            self.has_recurred |= path in self.outcomes
+            try:
+                self.outcomes[path] = _put_right(path, before.links.get(path))
+            except OSError as error:
+                self.outcomes[path] = f"could not be set aside ({error.strerror}), so review it now"
+
+    def note(self) -> str:
+        told = "; ".join(f"{visible(path)} {outcome}" for path, outcome in self.outcomes.items())
+        stopped = " It came back, so the command was stopped." if self.has_recurred else ""
+        return (
+            f"A protected path changed while the command ran: {told}. A host or git would run it "
+            f"outside the sandbox, so only the user may put it in place.{stopped}"
+        )
+
+    def _is_writable(self, path: str) -> bool:
+        return any(within(path, folder) and path != folder for folder in self._writable)
+
+
+def _strays(before: Survey, now: Survey) -> list[str]:
+    links = (*now.links, *before.links)
+    changed = [path for path in links if before.links.get(path) != now.links.get(path)]
+    created = [path for path in now.present if path in before.absent]
+    paths = dict.fromkeys((*changed, *created))
+    return [path for path in paths if not any(path.startswith(f"{other}/") for other in paths)]
+
+
+def _put_right(path: str, link_text: str | None) -> str:
+    folder, name = os.path.split(path)
+    done = []
+    with opened_folder(folder) as descriptor:
+        with suppress(FileNotFoundError):
+            done.append(f"was set aside as {visible(rename_aside(descriptor, name))}")
+        if link_text is not None:
+            os.symlink(link_text, name, dir_fd=descriptor)
+            done.append("is again the link that it was")
+    return " and ".join(done) or "came and went"
+
+
+def rename_aside(folder: int, name: str) -> str:
+    """Give the entry a name that nothing runs, and that replaces no other file."""
+    aside = name + SUFFIX
+    if os.access(aside, os.F_OK, dir_fd=folder, follow_symlinks=False):
+        aside = f"{name}.{os.urandom(4).hex()}{SUFFIX}"
+    os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+    return aside
+
+
+@contextmanager
+def opened_folder(path: str) -> Iterator[int]:
+    """A real path, opened through no link, since a running command could swap one in.
+
+    A command can also take away our permission to change the folder, so that is lent back.
+    """
+    descriptor = os.open("/", _FOLDER)
+    try:
+        for name in filter(None, path.split("/")):
+            outer, descriptor = descriptor, os.open(name, _FOLDER, dir_fd=descriptor)
+            os.close(outer)
+        mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+        is_closed = not os.access(".", os.W_OK, dir_fd=descriptor)
+        if is_closed:
+            os.chmod(".", mode | stat.S_IWUSR, dir_fd=descriptor)
+        yield descriptor
+        if is_closed:
+            os.chmod(".", mode, dir_fd=descriptor)
+    finally:
+        os.close(descriptor)
