@@ -1,10 +1,12 @@
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
 from ledger.config.settings import PARSERS, load_settings
-from tests.support import git
+from tests.support import ROOT, git
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -43,3 +45,14 @@ def workspace(tmp_path, monkeypatch):
 def make_settings(workspace):
     """`make_settings(APPROVAL_MODE="confirm")` gives settings for this test's workspace."""
     return lambda **variables: load_settings(variables, environ=os.environ)
+
+
+@pytest.fixture(scope="session")
+def node_modules():
+    """The folder of the real hosts and clients that npm installed."""
+    folder = ROOT / "tests/transport/clients/node_modules"
+    version = shutil.which("node") and subprocess.check_output(["node", "--version"], text=True)
+    if not version or int(version[1:].split(".")[0]) < 24 or not folder.exists():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs Node 24, and `npm install --ignore-scripts` in tests/transport/clients")
+    return folder

@@ -93,6 +93,9 @@ def _resolved(path: str | Path) -> Path:
 
 def _path(text: str, start: Path = Path()) -> Path:
     """Neither a host's configuration nor a settings file passes through a shell."""
+    # A folder that really has a `$` in its name is no variable, even if the rest is yet to be made.
+    if (literal := re.match(r"/.*\$[^/]*", text, re.DOTALL)) and os.path.exists(literal[0]):
+        return _resolved(text)
     path = os.path.expanduser(os.path.expandvars(text))
     unexpanded = re.search(r"^~[^/]*|\$\{[^/]*|(?<![^/])\$[A-Za-z_]\w*|^[\"']", path)
     if unexpanded and not os.path.exists(start / path):

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -77,3 +78,44 @@ def test_an_entry_that_could_not_work_is_refused(workspace, arguments, words):
     done = term_mcp("config", *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("host", "program", "file"),
+    [
+        ("gemini", ".bin/gemini", ".gemini/settings.json"),
+        ("claude-code", "@anthropic-ai/claude-code-linux-x64/claude", ".claude.json"),
+    ],
+)
+def test_a_host_that_expands_variables_passes_on_the_same_paths(
+    host, program, file, node_modules, tmp_path
+):
+    if not (node_modules / program).exists() and os.environ.get("CI") != "true":
+        pytest.skip(f"{host} is not installed")
+    folder, user = tmp_path.resolve() / r"$HOME $unset ${PATH} ${a:-b} \$c $$", tmp_path / "user"
+    for path in (folder, user / ".gemini"):
+        path.mkdir(parents=True)
+    (folder / "term-mcp").symlink_to(TERM_MCP)
+    (folder / "settings").touch()
+    command = [folder / "term-mcp", "config", host, "--env-file", "settings"]
+    (user / file).write_bytes(subprocess.check_output(command, cwd=folder))
+    (user / ".gemini/trustedFolders.json").write_text(json.dumps({str(user): "TRUST_FOLDER"}))
+    # The server starts only if its program, its settings file and its workspace all exist.
+    offline = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
+    listing = subprocess.run(
+        [*offline, node_modules / program, "mcp", "list"],
+        cwd=user,
+        env={"HOME": str(user), "PATH": os.environ["PATH"]},
+        capture_output=True,
+        text=True,
+    )
+    assert " Connected" in listing.stdout + listing.stderr
+
+
+@pytest.mark.parametrize("host", ["cursor", "vscode"])
+def test_a_path_that_a_host_is_bound_to_expand_is_refused(host, tmp_path):
+    for name in ("$plain", "${userHome}"):
+        (tmp_path / name).mkdir()
+    assert entry(host, cwd=tmp_path / "$plain")["env"]["WORKSPACE_ROOT"].endswith("/$plain")
+    done = term_mcp("config", host, cwd=tmp_path / "${userHome}")
+    assert (done.returncode, done.stdout) == (2, "") and "as a variable" in done.stderr

@@ -21,6 +21,9 @@ _CARRIED_IF_SET = (
     "MAX_REQUEST_BYTES", "MAX_PROCESSES", "AUDIT_LOG", "LOG_LEVEL",
 )  # fmt: skip
 
+# A variable that nobody sets, whose default is the dollar sign itself.
+_DOLLAR = "${TERM_MCP_DOLLAR_SIGN:-$}"
+
 Entry = dict[str, object]
 
 
@@ -31,21 +34,43 @@ class Host(Struct, frozen=True):
     section: str = "mcpServers"
     url_field: str = "url"
     names_transport: bool = False
+    # The host reads this in any string of an entry as the start of a variable.
+    variable_mark: str | None = None
+    # What the host turns into a plain `$`: in the command and its arguments, and in `env`.
+    dollar: str | None = None
+    dollar_in_env: str | None = None
 
 
 HOSTS = {
     "dsh": Host("~/.dsh/cordis.patch.yml", f"${{process.env.{TOKEN_VARIABLE}}}"),
-    "claude-code": Host(".mcp.json in the project", f"${{{TOKEN_VARIABLE}}}", names_transport=True),
+    "claude-code": Host(
+        ".mcp.json in the project",
+        f"${{{TOKEN_VARIABLE}}}",
+        names_transport=True,
+        variable_mark="${",
+        dollar=_DOLLAR,
+    ),
     "claude-desktop": Host("claude_desktop_config.json", None),
     "codex": Host("~/.codex/config.toml", TOKEN_VARIABLE),
-    "cursor": Host(".cursor/mcp.json in the project", f"${{env:{TOKEN_VARIABLE}}}"),
+    "cursor": Host(
+        ".cursor/mcp.json in the project", f"${{env:{TOKEN_VARIABLE}}}", variable_mark="${"
+    ),
     "vscode": Host(
         ".vscode/mcp.json in the project",
         f"${{env:{TOKEN_VARIABLE}}}",
         section="servers",
         names_transport=True,
+        variable_mark="${",
     ),
-    "gemini": Host("~/.gemini/settings.json", f"${{{TOKEN_VARIABLE}}}", url_field="httpUrl"),
+    "gemini": Host(
+        "~/.gemini/settings.json",
+        f"${{{TOKEN_VARIABLE}}}",
+        url_field="httpUrl",
+        variable_mark="$",
+        dollar=_DOLLAR,
+        # It expands `env` a second time, and there a backslash protects the sign.
+        dollar_in_env=f"\\{_DOLLAR}",
+    ),
 }
 
 
@@ -69,10 +94,28 @@ def stdio_entry(
     carried = (*_ALWAYS_CARRIED, *filter(environ.get, _CARRIED_IF_SET))
     variables = {variable: described[variable] for variable in carried}
     arguments = ["stdio", *(["--env-file", env_file] if env_file else [])]
-    for text in (program, *arguments, *variables.values()):
-        if storable(text) != text:
-            raise BadInput(f"{text} is not UTF-8, so no host's file can hold it. Rename it.")
-    return _render(name, "stdio", {"command": program, "args": arguments, "env": variables})
+    entry: Entry = {
+        "command": verbatim(name, program),
+        "args": [verbatim(name, argument) for argument in arguments],
+        "env": {key: verbatim(name, value, in_env=True) for key, value in variables.items()},
+    }
+    return _render(name, "stdio", entry)
+
+
+def verbatim(name: str, text: str, *, in_env: bool = False) -> str:
+    """`text` as an entry must hold it, for the host to pass it on unchanged."""
+    host = HOSTS[name]
+    if storable(text) != text:
+        raise BadInput(f"{text} is not UTF-8, so no host's file can hold it. Rename it.")
+    if host.variable_mark is None or host.variable_mark not in text:
+        return text
+    dollar = (in_env and host.dollar_in_env) or host.dollar
+    if dollar is None:
+        raise BadInput(
+            f"{name} would read the {host.variable_mark} in {text} as a variable, and so use "
+            "another path. Rename it."
+        )
+    return text.replace(host.variable_mark, dollar + host.variable_mark[1:])
 
 
 def http_entry(name: str, url: str) -> str:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -39,11 +38,7 @@ SCENARIOS = {
 
 
 @pytest.fixture(autouse=True)
-def needs_node(home, monkeypatch):
-    version = shutil.which("node") and subprocess.check_output(["node", "--version"], text=True)
-    if not version or int(version[1:].split(".")[0]) < 24 or not PROGRAMS.exists():
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("needs Node 24, and `npm install --ignore-scripts` in tests/transport/clients")
+def token(node_modules, home, monkeypatch):
     monkeypatch.setenv("AUTH_TOKEN", TOKEN)
 
 
