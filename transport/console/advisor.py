@@ -1,11 +1,12 @@
 """A client for DeepSeek's chat API. Text goes in and text comes out; it can start nothing."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Literal
 
+import anyio
 import httpx
 import msgspec
 from msgspec import Struct
@@ -35,13 +36,16 @@ _FAULTS = {
     422: ("refused a parameter", _CHECK_MODEL),
     429: ("is limiting this account's requests", "Wait a little, then ask again."),
     500: ("had a fault of its own", "Ask again later."),
+    502: ("could not be reached by its gateway", "Ask again later."),
     503: ("is overloaded", "Ask again later."),
+    504: ("did not answer its gateway in time", "Ask again later."),
 }
 _RETRIED = frozenset({429, 500, 502, 503, 504})
 _EARLY_ENDINGS = {
     "length": "The answer was cut off at DEEPSEEK_MAX_TOKENS.",
     "content_filter": "DeepSeek's content filter cut the answer off.",
     "insufficient_system_resource": "DeepSeek ran short of capacity and cut the answer off.",
+    "aborted": "DeepSeek aborted the answer before its end. Ask again.",
 }
 
 
@@ -76,17 +80,16 @@ class _Choice(Struct):
     finish_reason: str | None = None
 
 
-class _Chunk(Struct):
-    # Empty where the chunk only reports usage.
-    choices: list[_Choice]
-
-
 class _Detail(Struct):
-    message: str
+    message: str = ""
 
 
-class _Failure(Struct):
-    error: _Detail
+class _Chunk(Struct):
+    """One event of a stream, or the body of a reply that failed."""
+
+    # Empty where the chunk only reports usage.
+    choices: list[_Choice] | None = None
+    error: _Detail | str | None = None
 
 
 async def advise(settings: Settings, messages: Sequence[Message]) -> AsyncGenerator[Piece, None]:
@@ -118,22 +121,18 @@ async def advise(settings: Settings, messages: Sequence[Message]) -> AsyncGenera
                 raise AdvisorFailed(str(fault)) from None
             wait_s = min(_MAX_RETRY_DELAY_S, max(fault.wait_s, _FIRST_RETRY_DELAY_S * 2**attempt))
         yield Piece("waiting", f"DeepSeek did not answer. Trying again in {wait_s:g} s.")
-        await asyncio.sleep(wait_s)
+        await anyio.sleep(wait_s)
 
 
 async def check_connectivity(settings: Settings) -> str:
     """Ask for one token, which proves the address, the key, the balance and the model at once."""
-
-    async def ask() -> None:
-        brief = replace(settings, deepseek_max_tokens=1, deepseek_max_retries=0)
+    brief = replace(settings, deepseek_max_tokens=1, deepseek_max_retries=0)
+    began = time.monotonic()
+    with anyio.move_on_after(2 * settings.deepseek_timeout) as wait:
         async for _ in advise(brief, [Message("user", "Say OK.")]):
             pass
-
-    began = time.monotonic()
-    try:
-        await asyncio.wait_for(ask(), 2 * settings.deepseek_timeout)
-    except asyncio.TimeoutError:
-        raise AdvisorFailed("DeepSeek took the request but kept it queued. Try later.") from None
+    if wait.cancelled_caught:
+        raise AdvisorFailed("DeepSeek took the request but kept it queued. Try later.")
     return f"{settings.deepseek_model} answered in {time.monotonic() - began:.1f} s"
 
 
@@ -145,11 +144,12 @@ async def _attempt(settings: Settings, body: bytes) -> AsyncGenerator[Piece, Non
     url = f"{settings.deepseek_base_url}/chat/completions"
     try:
         # Making a client loads the system's certificates, which takes a while.
-        client = await asyncio.to_thread(httpx.AsyncClient, timeout=settings.deepseek_timeout)
+        make_client = partial(httpx.AsyncClient, timeout=settings.deepseek_timeout)
+        client = await anyio.to_thread.run_sync(make_client)
         async with client, client.stream("POST", url, headers=headers, content=body) as response:
             if response.status_code != 200:
                 raise await _failure(settings, response)
-            async for piece in _pieces(response):
+            async for piece in _pieces(settings, response):
                 yield piece
     except httpx.TimeoutException:
         raise _Transient(
@@ -165,41 +165,82 @@ async def _attempt(settings: Settings, body: bytes) -> AsyncGenerator[Piece, Non
         raise AdvisorFailed("The reply is not a chat stream. Check DEEPSEEK_BASE_URL.") from None
 
 
-async def _pieces(response: httpx.Response) -> AsyncGenerator[Piece, None]:
+async def _pieces(settings: Settings, response: httpx.Response) -> AsyncGenerator[Piece, None]:
+    has_text, finish_reason = False, None
+    async with aclosing(_chunks(response)) as chunks:
+        async for chunk in chunks:
+            if chunk is None:
+                yield Piece("waiting", "DeepSeek is busy and has queued the question.")
+                continue
+            if chunk.error is not None:
+                detail = _detail(settings, chunk)
+                raise _Transient(f"DeepSeek broke off with an error{detail}. Ask again later.")
+            if chunk.choices is None:
+                raise msgspec.DecodeError
+            for choice in chunk.choices:
+                finish_reason = choice.finish_reason or finish_reason
+                if choice.delta and choice.delta.content:
+                    has_text |= not choice.delta.content.isspace()
+                    yield Piece("text", choice.delta.content)
+    # Only `stop` says that an answer is whole, so a reason that we do not know is a cut too.
+    if finish_reason != "stop":
+        unknown = f"DeepSeek ended the answer early ({(finish_reason or 'no reason given')[:80]})."
+        yield Piece("cut", _EARLY_ENDINGS.get(finish_reason or "", unknown))
+    elif not has_text:
+        raise AdvisorFailed("DeepSeek's answer was empty. Ask again, perhaps in other words.")
+
+
+async def _chunks(response: httpx.Response) -> AsyncGenerator[_Chunk | None, None]:
+    """None stands for a keep-alive, which DeepSeek sends while the question is queued."""
     if not response.headers.get("content-type", "").startswith("text/event-stream"):
-        raise msgspec.DecodeError
+        # An error can come as plain JSON, even with status 200.
+        if (chunk := await _body(response)).error is None:
+            raise msgspec.DecodeError
+        yield chunk
+        return
     deadline = time.monotonic() + MAX_QUEUED_S
     # Not `aiter_lines`: it also splits at U+2028, which JSON may hold as it is.
-    rest = b""
+    rest, is_error_event = b"", False
     async for data in response.aiter_bytes():
         *lines, rest = (rest + data).split(b"\n")
         for line in lines:
-            if line.startswith(b":"):
-                yield Piece("waiting", "DeepSeek is busy and has queued the question.")
-            elif line.startswith(b"data:"):
-                if line[5:].strip() == b"[DONE]":
+            field, colon, value = line.strip().partition(b":")
+            if colon and not field:
+                yield None
+            elif field == b"event":
+                is_error_event = value.strip() == b"error"
+            elif field == b"data":
+                if value.strip() == b"[DONE]":
                     return
                 deadline = time.monotonic() + MAX_QUEUED_S
-                for choice in msgspec.json.decode(line[5:], type=_Chunk).choices:
-                    if choice.delta and choice.delta.content:
-                        yield Piece("text", choice.delta.content)
-                    if ending := _EARLY_ENDINGS.get(choice.finish_reason or ""):
-                        yield Piece("cut", ending)
+                if is_error_event:
+                    yield _Chunk(error=value.strip().decode(errors="replace"))
+                else:
+                    yield msgspec.json.decode(value, type=_Chunk)
         if time.monotonic() > deadline or response.num_bytes_downloaded > MAX_REPLY_BYTES:
             raise AdvisorFailed("DeepSeek's reply did not come to an end. Ask again later.")
     raise _Transient("DeepSeek closed the connection before the answer ended. Ask again.")
 
 
+async def _body(response: httpx.Response) -> _Chunk:
+    try:
+        return msgspec.json.decode(await anext(response.aiter_bytes(1 << 16), b""), type=_Chunk)
+    except msgspec.DecodeError:
+        return _Chunk()
+
+
+def _detail(settings: Settings, chunk: _Chunk) -> str:
+    """DeepSeek's own words about an error, which may quote the key."""
+    words = chunk.error.message if isinstance(chunk.error, _Detail) else chunk.error or ""
+    words = words.replace(str(settings.deepseek_api_key), "[REDACTED]")
+    return words and f": {words[:_MAX_DETAIL_CHARACTERS]}"
+
+
 async def _failure(settings: Settings, response: httpx.Response) -> Exception:
     status = response.status_code
-    cause, fix = _FAULTS.get(status, ("gave an unexpected reply", "Check DEEPSEEK_BASE_URL."))
-    try:
-        body = await anext(response.aiter_bytes(1 << 16), b"")
-        detail = f": {msgspec.json.decode(body, type=_Failure).error.message}"
-    except msgspec.DecodeError:
-        detail = ""
-    detail = detail.replace(str(settings.deepseek_api_key), "[REDACTED]")[:_MAX_DETAIL_CHARACTERS]
-    message = f"DeepSeek {cause} (HTTP {status}{detail}). {fix}"
+    unexpected = ("gave an unexpected reply", "Check DEEPSEEK_BASE_URL.")
+    cause, fix = _FAULTS.get(status, _FAULTS[500] if status > 500 else unexpected)
+    message = f"DeepSeek {cause} (HTTP {status}{_detail(settings, await _body(response))}). {fix}"
     if status not in _RETRIED:
         return AdvisorFailed(message)
     wait = response.headers.get("retry-after", "")[:6]

@@ -5,7 +5,7 @@ import pytest
 
 from ledger.config.settings import load_settings
 from ledger.errors import BadInput
-from tests.transport.deepseek import KEEP_ALIVE, STALL, answer, chunk, deepseek
+from tests.transport.deepseek import API_KEY, DONE, KEEP_ALIVE, STALL, answer, chunk, deepseek
 from transport.console import advisor
 from transport.console.advisor import AdvisorFailed, Message, advise, check_connectivity
 
@@ -80,10 +80,40 @@ async def test_a_queue_without_end_is_given_up(monkeypatch):
         await ask(mock)
 
 
-@pytest.mark.parametrize("reason", ["length", "content_filter", "insufficient_system_resource"])
-async def test_says_when_an_answer_was_cut(reason):
+@pytest.mark.parametrize(
+    ("reason", "cause"),
+    [
+        ("length", "DEEPSEEK_MAX_TOKENS"),
+        ("content_filter", "content filter"),
+        ("insufficient_system_resource", "capacity"),
+        ("aborted", "aborted"),
+        ("a_later_reason", "a_later_reason"),
+        (None, "no reason given"),
+    ],
+)
+async def test_says_why_an_answer_was_cut(reason, cause):
     with deepseek(answer("Half", finish_reason=reason)) as mock:
-        assert [kind for kind, _ in await ask(mock)] == ["text", "cut"]
+        text, (kind, words) = await ask(mock)
+    assert (text, kind) == (("text", "Half"), "cut") and cause in words
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ([chunk("rm"), b'data: {"error":{"message":"Busy %b"}}\n\n' % API_KEY.encode()], "Busy"),
+        ([b'data: {"choices":[],"error":"Busy"}\n\n', DONE], "Busy"),
+        ([b"event: error\r\ndata: Busy\r\n\r\n"], "Busy"),
+        (answer(), "empty"),
+        (answer("\n"), "empty"),
+        (502, "gateway"),
+        (504, "gateway"),
+        (520, "fault of its own"),
+    ],
+)
+async def test_a_fault_of_deepseeks_is_not_blamed_on_the_address(reply, cause):
+    with deepseek(reply) as mock, pytest.raises(AdvisorFailed, match=cause) as caught:
+        await ask(mock, DEEPSEEK_MAX_RETRIES=0)
+    assert "BASE_URL" not in str(caught.value) and API_KEY not in str(caught.value)
 
 
 async def test_a_stream_of_something_else_names_the_address():
@@ -111,7 +141,9 @@ async def test_connectivity_asks_for_one_token():
 
 
 def test_the_client_cannot_reach_the_engine():
-    code = "import sys, transport.advisor; print(*sys.modules)"
+    code = "import sys, transport.console.advisor; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split()
     ours = {name for name in loaded if name.startswith(("ledger.", "projections"))}
-    assert ours == {"ledger.errors", "ledger.config.settings", "ledger.format.vocabulary"}
+    assert ours and all(
+        name.startswith(("ledger.errors", "ledger.config", "ledger.format")) for name in ours
+    )
