@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Mapping
 
+import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ledger.config.settings import Settings
@@ -15,6 +16,7 @@ from transport.http.access import Access
 from transport.http.rate import RateLimit
 from transport.http.replies import Rejection, reject, reply
 
+BODY_TIMEOUT_S = 30
 _MAX_ADDRESS_BYTES = 64
 
 
@@ -101,14 +103,24 @@ class Guard:
         """None if the client left first."""
         most = self._settings.max_request_bytes
         declared, size, parts = int(headers.get(b"content-length", 0)), 0, []
-        while max(declared, size) <= most:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            parts.append(message["body"])
-            size += len(parts[-1])
-            if size <= most and not message.get("more_body"):
-                return b"".join(parts)
+        # One deadline for the whole body, so that trickling it gains no time.
+        with anyio.move_on_after(BODY_TIMEOUT_S) as wait:
+            while max(declared, size) <= most:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                parts.append(message["body"])
+                size += len(parts[-1])
+                if size <= most and not message.get("more_body"):
+                    return b"".join(parts)
+        if wait.cancelled_caught:
+            raise Rejection(
+                408,
+                "request_timeout",
+                f"The request's body did not arrive within {BODY_TIMEOUT_S} s, so nothing was "
+                "done. Check its Content-Length, and send it again.",
+                ((b"connection", b"close"),),
+            )
         raise Rejection(
             413,
             "request_too_large",

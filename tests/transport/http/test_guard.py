@@ -1,10 +1,12 @@
+import asyncio
 import socket
+from contextlib import closing
 
 import pytest
 
 from ledger.config.settings import load_settings
 from tests.serving import serving
-from transport.http import rate
+from transport.http import guard, listener, rate
 from transport.http.access import Access, with_tokens
 from transport.http.rate import RateLimit
 
@@ -142,3 +144,25 @@ def test_only_the_quietest_caller_is_forgotten(monkeypatch):
     monkeypatch.setattr(rate, "MAX_CALLERS", 2)
     limit = RateLimit(1)
     assert [bool(limit.wait_s(name, 0)) for name in "abacab"] == [0, 0, 1, 0, 1, 0]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "framing", [b"Content-Length: 9\r\n\r\n{", b"Transfer-Encoding: chunked\r\n\r\n"]
+)
+async def test_a_body_that_stalls_is_given_up(monkeypatch, framing):
+    monkeypatch.setattr(guard, "BODY_TIMEOUT_S", 0.2)
+    settings, stop = with_tokens(load_settings()), asyncio.Event()
+    app = guard.Guard(settings, {"mcp": pytest.fail}, pytest.fail)
+    head = (
+        f"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {settings.auth_token}\r\n"
+    )
+    with listener.bind("127.0.0.1", 0) as bound:
+        reader, writer = await asyncio.open_connection(*bound.getsockname())
+        listening = asyncio.create_task(listener.listen(app, bound, stop.wait))
+        with closing(writer):
+            writer.write(head.encode() + framing)
+            until_closed = await asyncio.wait_for(reader.read(), 20)
+        stop.set()
+        await listening
+    assert until_closed.startswith(b"HTTP/1.1 408") and b"did not arrive" in until_closed
