@@ -38,6 +38,14 @@ def run(page, command):
     expect(plan(page).locator(".command-text")).to_have_text(command)
 
 
+def confirm(page, name, key):
+    """Presses a deliberate button by the keyboard."""
+    expect(button(page, name)).to_be_enabled()
+    page.keyboard.press(key)
+    expect(page.locator(".proposal")).to_contain_text(name)
+    page.keyboard.press("Alt+Enter")
+
+
 def go_to(page, view):
     page.get_by_role("navigation").get_by_text(view).click()
 
@@ -93,8 +101,7 @@ def test_approve_pause_resume_and_cancel_by_keyboard(page, workspace):
             ("Resume", "p", "running"),
             ("Cancel", "x", "cancelled"),
         ):
-            expect(button(page, name)).to_be_enabled()
-            page.keyboard.press(key)
+            confirm(page, name, key)
             expect_status(page, status)
         expect(page).to_have_title("term-mcp")
     assert json.loads(term_mcp("export").stdout)["status"] == "cancelled"
@@ -136,7 +143,8 @@ def test_answer_a_stdio_agent_in_another_workspace(page, workspace, tmp_path):
             expect(page.locator(".request")).to_contain_text(text)
         # A key answers only the request that has the focus.
         expect(button(page, "Approve")).to_be_enabled()
-        page.keyboard.type("dja")
+        page.keyboard.type("dj")
+        confirm(page, "Approve", "a")
         assert result()["structuredContent"]["status"] == "succeeded"
         send("tools/call", name="terminal_run", arguments={"command": "rm a"})
         request = page.locator(".request", has_text="rm a")
@@ -144,22 +152,6 @@ def test_answer_a_stdio_agent_in_another_workspace(page, workspace, tmp_path):
         button(request, "Deny").click()
         assert "Keep it" in result()["content"][0]["text"]
     assert (elsewhere / "a").exists()
-
-
-def test_a_request_that_has_just_appeared_or_moved_cannot_be_answered(page, workspace):
-    with serving() as server:
-        for seconds in (15, 16):
-            server.agent.post("/api/plans", json={"command": f"sleep {seconds}"})
-        page.clock.install(time=0)
-        page.clock.pause_at(3600)
-        sign_in(page, server)
-        go_to(page, "Approvals")
-        approve = button(page, "Approve").first
-        expect(approve).to_be_disabled()
-        page.clock.run_for(1000)
-        approve.click()
-        expect(page.locator(".request")).to_have_count(1)
-        expect(approve).to_be_disabled()
 
 
 def test_filter_export_and_check_a_receipt(page, workspace, tmp_path):

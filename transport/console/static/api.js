@@ -24,6 +24,9 @@ async function request(path, body, signal) {
 export const get = async (path, signal) => (await request(path, null, signal)).json();
 export const post = async (path, body = {}) => (await request(path, body)).json();
 
+/** The zone in which the page shows times, and so the one in which typed times are meant. */
+export const ZONE = new Intl.DateTimeFormat().resolvedOptions().timeZone;
+
 export function query(values) {
   return new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
 }

@@ -1,19 +1,11 @@
-import { post } from "./api.js";
-import { fill, h, show, showList, stepFocus } from "./dom.js";
+import { get, post } from "./api.js";
+import { Evidence, deliberate, pressKeyOf } from "./consent.js";
+import { fill, h, stepFocus } from "./dom.js";
 import { Feed } from "./live.js";
-import {
-  button,
-  empty,
-  loading,
-  onEnter,
-  problem,
-  select,
-  textInput,
-  time,
-  toast,
-} from "./widgets.js";
+import * as ui from "./widgets.js";
 
-const SETTLE_MS = 700;
+// How long a request or a grant that has ended keeps its place, at least.
+const LINGER_MS = 6000;
 const PERIODS = [
   ["15m", "for 15 minutes"],
   ["1h", "for 1 hour"],
@@ -21,17 +13,7 @@ const PERIODS = [
   ["1d", "for 1 day"],
 ];
 
-/** A click meant for a request that has just left must not answer the one now in its place. */
-function settle(scope) {
-  for (const node of scope.querySelectorAll(".answer button")) {
-    node.disabled = true;
-    clearTimeout(node.settling);
-    node.settling = setTimeout(() => (node.disabled = false), SETTLE_MS);
-  }
-  return scope;
-}
-
-export function reviewFacts({ lines }) {
+function reviewFacts({ lines }) {
   const groups = [];
   for (const [label, text] of lines) {
     if (label) groups.push([label, []]);
@@ -48,102 +30,171 @@ export function reviewFacts({ lines }) {
   return h("dl.facts.review", groups.map(group));
 }
 
-export function answerBar(server, request, onAnswered) {
+/** Its first two lines, which is enough to name it. */
+function commandOf({ lines }) {
+  const at = lines.findIndex(([label]) => label === "Command");
+  return lines[at + 1][0] ? lines[at][1] : `${lines[at][1]}\n${lines[at + 1][1]}`;
+}
+
+/** A request's facts, and the controls that answer it. `onAnswered` gets what was done. */
+export function requestParts(server, request, onAnswered) {
+  const facts = reviewFacts(request);
   if (server.role !== "operator") {
-    return h("p.notice.wait", "The agent token cannot answer. Sign in with the operator token.");
+    const cannot = "The agent token cannot answer. Sign in with the operator token.";
+    return [facts, h("p.notice.wait", cannot)];
   }
-  const answer =
-    (verb, said, extra = () => ({})) =>
-    async () => {
-      await post(`plans/${request.plan_id}/${verb}`, { approval_id: request.id, ...extra() });
-      toast(`${said} ${request.id.slice(0, 8)}.`);
-      onAnswered();
-    };
-  const period = select("How long to remember", PERIODS);
+  const [subject, evidence] = [ui.named(request.id, commandOf(request)), new Evidence(facts)];
+  function control(label, verb, details, options) {
+    async function send() {
+      await post(`plans/${request.plan_id}/${verb}`, { approval_id: request.id, ...details() });
+      onAnswered(options.done);
+    }
+    return deliberate(label, send, { subject, ...options });
+  }
+  const period = ui.select("How long to remember", PERIODS);
   period.value = "1h";
-  const reason = textInput({
+  const reason = ui.textInput({
     "aria-label": "Reason for denying",
     placeholder: "Reason (optional)",
   });
-  const deny = button(
-    "Deny",
-    answer("deny", "Denied", () => ({ reason: reason.value })),
-    { kind: "danger", key: "d" },
-  );
-  onEnter(reason, () => deny.click());
-  const remember = answer("approve", "Approved and remembered", () => ({
-    remember: period.value,
-  }));
+  const approve = control("Approve", "approve", () => ({}), {
+    kind: "primary",
+    key: "a",
+    done: "Approved",
+    evidence,
+  });
+  const remember = control("Remember", "approve", () => ({ remember: period.value }), {
+    key: "r",
+    done: "Approved and remembered",
+    evidence,
+  });
+  // Denying runs nothing, so it does not wait for all of a long request to be read.
+  const deny = control("Deny", "deny", () => ({ reason: reason.value }), {
+    kind: "danger",
+    key: "d",
+    done: "Denied",
+    field: reason,
+  });
+  ui.onEnter(reason, () => pressKeyOf(deny));
   const approving = request.channels.includes("console")
-    ? [
-        button("Approve", answer("approve", "Approved"), { kind: "primary", key: "a" }),
-        request.can_remember && h("div.joined", button("Remember", remember, { key: "r" }), period),
-      ]
+    ? [approve, request.can_remember && h("div.joined", remember, period)]
     : h("span.hint", `It can be approved only through ${request.channels.join(", ")}.`);
-  return settle(h("div.row.answer", approving, h("div.joined.end", reason, deny)));
+  const unseen = h("span.hint.unseen", "Scroll through all of it to approve.");
+  return [facts, h("div.row.answer", approving, unseen, h("div.joined.end", reason, deny))];
+}
+
+/** Replaces the controls of an entry that has ended with `words`, and keeps its size. */
+function markEnded(node, words, tone = "calm") {
+  if (!node.dataset.endedMs) {
+    node.style.minHeight = `${node.getBoundingClientRect().height}px`;
+    node.dataset.endedMs = performance.now();
+    node.classList.replace("request", "ended");
+    // A reason that is being typed keeps the focus, so that its letters go nowhere else.
+    const field = node.querySelector("input:focus");
+    if (!field && node.contains(document.activeElement)) node.focus({ preventScroll: true });
+    for (const control of node.querySelectorAll("button, select, input, .unseen")) {
+      if (control !== field) control.remove();
+    }
+    (node.querySelector(".answer") ?? node).prepend(h("span.ending", { role: "status" }));
+  }
+  fill(node.querySelector(".ending"), h(`span.badge.${tone}`, words));
+}
+
+/**
+ * Shows `items` in `list`. New ones go to the end and ended ones stay for a while, so that nothing
+ * slides under the pointer. `onGone` is told of each that has ended without this page's doing.
+ */
+function showInPlace(list, items, build, onGone) {
+  const nodes = new Map([...list.children].map((node) => [node.dataset.id, node]));
+  for (const item of items) {
+    if (!nodes.delete(item.id)) list.append(build(item));
+  }
+  for (const node of nodes.values()) if (!node.dataset.endedMs) onGone(node);
+}
+
+/** Removes the entries that ended a while ago, unless the person may be aiming past them. */
+function sweep(view) {
+  for (const node of view.querySelectorAll("[data-ended-ms]")) {
+    const isDue = performance.now() - node.dataset.endedMs > LINGER_MS;
+    const wouldMoveATarget = view.matches(":hover") && view.querySelector("button");
+    if (isDue && !wouldMoveATarget && !node.contains(document.activeElement)) node.remove();
+  }
+}
+
+async function explainEnd(node) {
+  markEnded(node, "No longer waiting");
+  const plan = await get(`plans/${node.dataset.planId}`).catch(() => null);
+  // This page's own answer may have been confirmed meanwhile.
+  if (!plan || node.dataset.answered) return;
+  const status = plan.review ? "revised" : ui.words(plan.status);
+  markEnded(node, `No longer waiting: ${status}`);
+}
+
+function requestCard(server, request, onAnswered) {
+  const tone = { high: "bad", medium: "wait" }[request.risk] ?? "calm";
+  const shortId = request.id.slice(0, 8);
+  const asked = ["Asked at ", ui.time(request.asked_ms)];
+  const node = h(
+    "article.card.request",
+    {
+      tabIndex: 0,
+      "aria-label": `Request ${shortId}`,
+      "data-id": request.id,
+      "data-plan-id": request.plan_id,
+    },
+    h(
+      "header.row",
+      h(`span.badge.${tone}`, `${request.risk} risk`),
+      h("a.id", { href: `#ledger/${request.plan_id}`, title: "The plan's story" }, shortId),
+      h("span.hint.end", asked, ", expires at ", ui.time(request.expires_ms)),
+    ),
+    requestParts(server, request, (done) => {
+      node.dataset.answered = done;
+      markEnded(node, `${done} ${shortId}`, done === "Denied" ? "stop" : "good");
+      onAnswered();
+    }),
+  );
+  return node;
+}
+
+function grantRow(grant) {
+  async function revoke() {
+    await post(`grants/${grant.id}/revoke`);
+    markEnded(node, "Revoked");
+  }
+  const subject = ui.named(grant.id, grant.command);
+  const node = h(
+    "li.row",
+    { "data-id": grant.id },
+    h("a", { href: `#ledger/${grant.plan_id}` }, h("code", grant.command)),
+    h("span.hint.end", "until ", ui.time(grant.expires_ms)),
+    deliberate("Revoke", revoke, { kind: "operator-only", done: "Revoked", subject }),
+  );
+  return node;
 }
 
 export function approvalsView(server) {
-  const [state, queue, grants] = [
-    h("div", loading("Loading the queue…")),
-    h("div.stack"),
-    h("section"),
-  ];
-  const node = h("div.view.approvals.stack", state, queue, grants);
-  const feed = new Feed(node, render, (error) => fill(state, problem(error.message)));
+  const state = h("div", ui.loading("Loading the queue…"));
+  const [queue, grants] = [h("div.stack"), h("ul.card.grants")];
+  const remembered = h("section.remembered", h("h2", "Remembered approvals"), grants);
+  const node = h("div.view.approvals.stack", queue, state, remembered);
+  const feed = new Feed(node, render, (error) => fill(state, ui.problem(error.message)));
+  const card = (request) => requestCard(server, request, () => feed.load());
 
-  function card(request) {
-    const tone = { high: "bad", medium: "wait" }[request.risk] ?? "calm";
-    return h(
-      "article.card.request",
-      { tabIndex: 0, "aria-label": `Request ${request.id.slice(0, 8)}` },
-      h(
-        "header.row",
-        h(`span.badge.${tone}`, `${request.risk} risk`),
-        h(
-          "a.id",
-          { href: `#ledger/${request.plan_id}`, title: "The plan's story" },
-          request.id.slice(0, 8),
-        ),
-        h(
-          "span.hint.end",
-          "Asked at ",
-          time(request.asked_ms),
-          ", expires at ",
-          time(request.expires_ms),
-        ),
-      ),
-      reviewFacts(request),
-      answerBar(server, request, () => feed.load()),
-    );
-  }
-
-  function grantRow(grant) {
-    const revoke = () => post(`grants/${grant.id}/revoke`).then(() => feed.load());
-    return h(
-      "li.row",
-      h("a", { href: `#ledger/${grant.plan_id}` }, h("code", grant.command)),
-      h("span.hint.end", "until ", time(grant.expires_ms)),
-      button("Revoke", revoke, { kind: "operator-only" }),
-    );
-  }
-
-  function render({ requests, more, remembered }) {
+  function render({ requests, more, remembered: standing }) {
     const from = server.role === "operator" ? "every server on this ledger" : "this workspace";
+    const where = `Requests from ${from} appear here, and in the tab's title.`;
     fill(
       state,
-      !requests.length &&
-        empty("Nothing is waiting", `Requests from ${from} appear here, and in the tab's title.`),
+      !requests.length && ui.empty("Nothing is waiting", where),
       more &&
         h("p.notice.wait", `These are the oldest. ${more.toLocaleString()} more are waiting.`),
     );
-    if (showList(queue, requests, card)) settle(queue);
-    show(grants, remembered.length && remembered, (list) => [
-      h("h2", "Remembered approvals"),
-      h("ul.card.grants", list.map(grantRow)),
-    ]);
+    showInPlace(queue, requests, card, explainEnd);
+    showInPlace(grants, standing, grantRow, (row) => markEnded(row, "Ended"));
   }
 
+  setInterval(() => sweep(node), LINGER_MS / 3);
   feed.load("approvals");
   return {
     node,

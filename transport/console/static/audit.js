@@ -1,6 +1,6 @@
 // The operator's part of the Ledger view: verification, bundles, and the check of a receipt.
 
-import { download, post, query } from "./api.js";
+import { ZONE, download, post, query } from "./api.js";
 import { fill, h, show } from "./dom.js";
 import { Feed } from "./live.js";
 import { badge, button, count, dialog, loading, problem, textInput, time } from "./widgets.js";
@@ -24,7 +24,8 @@ function exportDialog(filters) {
   const scope = used.length
     ? `the plans that match ${used.map(([name, value]) => `${name} “${value}”`).join(", ")}`
     : "the whole ledger";
-  const save = (extra, name) => () => download(`bundle?${query({ ...filters, ...extra })}`, name);
+  const save = (extra, name) => () =>
+    download(`bundle?${query({ ...filters, zone: ZONE, ...extra })}`, name);
   dialog(
     "Export a bundle",
     h(

@@ -30,29 +30,24 @@ export function show(node, data, build) {
   fill(node, data && build(data));
 }
 
-/** Keeps one child for each item, by `id`. Returns whether any that stayed was displaced. */
+/** Keeps one child for each item, by `id`. */
 export function showList(parent, items, build) {
-  const old = new Map(
-    [...parent.children].map((node, place) => [node.dataset.id, { node, place }]),
-  );
+  const old = new Map([...parent.children].map((node) => [node.dataset.id, node]));
   const focused = parent.contains(document.activeElement) && document.activeElement.dataset.id;
-  let displaced = false;
-  const nodes = items.map((item, place) => {
+  const nodes = items.map((item) => {
     const mark = JSON.stringify(item);
     const before = old.get(item.id);
-    displaced ||= Boolean(before) && before.place !== place;
-    if (before && shown.get(before.node) === mark) return before.node;
+    if (before && shown.get(before) === mark) return before;
     const node = build(item);
     node.dataset.id = item.id;
     shown.set(node, mark);
     return node;
   });
-  for (const { node } of old.values()) if (!nodes.includes(node)) node.remove();
+  for (const node of old.values()) if (!nodes.includes(node)) node.remove();
   nodes.forEach((node, place) => {
     if (parent.children[place] !== node) parent.insertBefore(node, parent.children[place] ?? null);
   });
   nodes.find((node) => node.dataset.id === focused)?.focus({ preventScroll: true });
-  return displaced;
 }
 
 /** Moves the focus to the next or the previous child, and returns it. */
@@ -60,6 +55,9 @@ export function stepFocus(parent, by) {
   const nodes = [...parent.children];
   const at = nodes.findIndex((node) => node.contains(document.activeElement));
   const next = nodes[at < 0 ? 0 : at + by];
-  next?.focus();
+  next?.focus({ preventScroll: true });
+  // One that is taller than the window is shown from its top.
+  const isTall = next?.offsetHeight > parent.closest("main").clientHeight;
+  next?.scrollIntoView({ block: isTall ? "start" : "nearest" });
   return next;
 }

@@ -1,4 +1,4 @@
-import { query } from "./api.js";
+import { ZONE, query } from "./api.js";
 import { auditBar } from "./audit.js";
 import { activityChart } from "./chart.js";
 import { fill, h, show, showList, stepFocus } from "./dom.js";
@@ -94,7 +94,7 @@ function timeline(filters) {
     node.ariaBusy = "true";
     if (!rows.children.length)
       fill(state, ui.loading("Reading the ledger. A large one is indexed first."));
-    feed.load(`plans?${query({ ...filters.values(), before: trail.at(-1) })}`);
+    feed.load(`plans?${query({ ...filters.values(), zone: ZONE, before: trail.at(-1) })}`);
   }
 
   function onError(error) {

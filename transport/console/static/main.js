@@ -1,6 +1,7 @@
 import { advisorPanel } from "./advisor.js";
 import { get, token } from "./api.js";
 import { approvalsView } from "./approvals.js";
+import { pressKeyOf } from "./consent.js";
 import { fill, h, show } from "./dom.js";
 import { ledgerView } from "./ledger.js";
 import { follow, wakeFeeds } from "./live.js";
@@ -14,8 +15,9 @@ const KEYS = [
   ["/", "The command box, or the ledger's search"],
   ["Enter", "In the command box: build the plan. With Ctrl or ⌘: build and run it"],
   ["j k", "The next or the previous approval or plan"],
-  ["a r d", "Approve, remember or deny the request that has the focus"],
-  ["e p x", "Execute, pause or resume, cancel the plan on screen"],
+  ["a r d", "Propose to approve, remember or deny the request that has the focus"],
+  ["e p x", "Propose to execute, pause or resume, cancel the plan on screen"],
+  ["Alt+Enter", "Confirm what is proposed"],
   ["[ ]", "A newer or an older page of the ledger"],
   ["i", "The advisor"],
   ["t", "Light or dark"],
@@ -56,7 +58,7 @@ function onKey(event, top, views) {
     if (key === "Escape") target.blur();
     return;
   }
-  // A held key may move through a list, but never answers twice.
+  // A held key may move through a list, but presses no button twice.
   if (event.repeat && !"jk".includes(key)) return;
   const view = Object.values(views).find(({ node }) => !node.hidden);
   const shortcut = [...view.keyScopes(), top]
@@ -65,7 +67,7 @@ function onKey(event, top, views) {
   const named = Object.keys(views)[key - 1];
   if (named) location.hash = named;
   else if (view.keys[key]) view.keys[key]();
-  else if (shortcut) shortcut.click();
+  else if (shortcut) pressKeyOf(shortcut);
   else if (key === "/") views.run.keys[key]();
   else return;
   event.preventDefault();

@@ -1,20 +1,21 @@
 // One plan, from intent to receipt. The Run and Ledger views each have one of these.
 
 import { download, post } from "./api.js";
-import { answerBar, reviewFacts } from "./approvals.js";
+import { requestParts } from "./approvals.js";
+import { deliberate } from "./consent.js";
 import { fill, h, show } from "./dom.js";
 import { Feed } from "./live.js";
-import { badge, button, count, facts, loading, problem, time, toast } from "./widgets.js";
+import { badge, button, count, facts, loading, named, problem, time, toast } from "./widgets.js";
 
 const OPEN_REST_MS = 250;
 // Only erasing or pruning changes a plan that has ended.
 const CLOSED_REST_MS = 5000;
 const ATTACHED_CHARACTERS = 4000;
 const ACTIONS = {
-  execute: ["Execute", { kind: "primary", key: "e" }],
-  pause: ["Pause", { key: "p" }],
-  resume: ["Resume", { key: "p" }],
-  cancel: ["Cancel", { kind: "danger", key: "x" }],
+  execute: ["Execute", { kind: "primary", key: "e", done: "Started" }],
+  pause: ["Pause", { key: "p", done: "Paused" }],
+  resume: ["Resume", { key: "p", done: "Resumed" }],
+  cancel: ["Cancel", { kind: "danger", key: "x", done: "Cancelled" }],
 };
 const CHANGES = {
   Created: "good",
@@ -41,13 +42,33 @@ export function planPanel(server, advisor) {
   node.append(trouble, head, steps, reasons, review, output.node, changes, receipt, events);
   const feed = new Feed(node, render, (error) => fill(trouble, problem(error.message)));
   let id;
-  let wishes = {};
+  let runsWhenApproved = false;
   let latest;
+  // The request that the person opened. A revision never takes its place unasked.
+  let chosenRequestId;
 
-  async function act(action) {
-    await post(`plans/${id}/${action}`);
-    node.focus({ preventScroll: true });
+  async function act(planId, action) {
+    await post(`plans/${planId}/${action}`);
+    if (node.contains(document.activeElement)) node.focus({ preventScroll: true });
     feed.load();
+  }
+
+  function showRequest(request) {
+    chosenRequestId ??= request?.id;
+    const isRevised = request && request.id !== chosenRequestId;
+    function choose() {
+      chosenRequestId = request.id;
+      showRequest(request);
+    }
+    show(review, request && [request, isRevised], () =>
+      isRevised
+        ? h(
+            "div.row",
+            h("p", `Request ${chosenRequestId.slice(0, 8)} was revised, and cannot be answered.`),
+            button("Show the new version", choose),
+          )
+        : requestParts(server, request, () => feed.load()),
+    );
   }
 
   function render(plan) {
@@ -56,30 +77,24 @@ export function planPanel(server, advisor) {
     show(head, [plan.id, plan.status, plan.command, plan.actions], () => header(plan, act));
     show(steps, plan.steps, stepList);
     show(reasons, plan.reasons, (lines) => lines.map((line) => h("p", line)));
-    show(review, plan.review, (request) => [
-      reviewFacts(request),
-      answerBar(server, request, () => feed.load()),
-    ]);
+    showRequest(plan.review);
     output.render(plan);
     show(changes, plan.files_changed && plan.events.length, () => changeList(plan));
     show(receipt, plan.signature, () =>
       receiptBar(plan, advisor && (() => advisor.attach(asText(latest)))),
     );
     show(events, plan.events, (list) => eventList(list, events.querySelector("details")?.open));
-    // Never to a request for approval, where the next word typed would answer it.
-    if (wishes.takeFocus) head.querySelector("button.primary")?.focus();
-    wishes.takeFocus = false;
-    if (wishes.runWhenApproved && plan.actions.includes("execute")) {
-      wishes.runWhenApproved = false;
-      act("execute").catch((error) => toast(error.message, "bad"));
+    if (runsWhenApproved && plan.actions.includes("execute")) {
+      runsWhenApproved = false;
+      act(plan.id, "execute").catch((error) => toast(error.message, "bad"));
     }
     feed.restMs = plan.signature ? CLOSED_REST_MS : OPEN_REST_MS;
     return plan.status === "running" ? OPEN_REST_MS : undefined;
   }
 
-  function open(planId, options = {}) {
+  function open(planId, start = false) {
     if (planId === id) return;
-    [id, wishes] = [planId, options];
+    [id, runsWhenApproved, chosenRequestId] = [planId, start, undefined];
     // Nothing of the plan before may be answered in this one's name.
     for (const part of [reasons, review, changes, receipt, events]) show(part, null);
     show(head, "loading", () => loading("Loading the plan…"));
@@ -96,8 +111,9 @@ export function planPanel(server, advisor) {
 }
 
 function header(plan, act) {
+  const subject = named(plan.id, plan.command);
   const buttons = plan.actions.map((name) =>
-    button(ACTIONS[name][0], () => act(name), ACTIONS[name][1]),
+    deliberate(ACTIONS[name][0], () => act(plan.id, name), { ...ACTIONS[name][1], subject }),
   );
   return [
     h(

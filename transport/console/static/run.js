@@ -1,8 +1,9 @@
 import { post } from "./api.js";
+import { SETTLE_MS } from "./consent.js";
 import { fill, h, showList } from "./dom.js";
 import { Feed } from "./live.js";
 import { planPanel } from "./plan.js";
-import { button, field, onEnter, problem, textInput, toneOf, words } from "./widgets.js";
+import { attempt, field, keyedButton, onEnter, problem, textInput, toneOf, words } from "./widgets.js";
 
 const DEMOS = [
   ["Inspect workspace", "pwd", "A read runs without asking."],
@@ -22,9 +23,15 @@ function commandBox(server, onPlanned) {
   const intent = textInput({ placeholder: "recorded with the plan" });
   const trouble = h("div");
   let demoIntent = "";
+  let previous = { atMs: -Infinity };
 
   async function submit(start) {
-    if (!command.value.trim()) return command.focus();
+    // What is typed next belongs in the box, and not among the page's keys.
+    command.focus();
+    command.select();
+    const isRecent = performance.now() - previous.atMs < SETTLE_MS;
+    if (!command.value.trim() || (isRecent && command.value === previous.text)) return;
+    previous = { text: command.value, atMs: performance.now() };
     fill(trouble);
     const request = {
       command: command.value,
@@ -46,9 +53,16 @@ function commandBox(server, onPlanned) {
     command.oninput();
   }
 
-  const plan = button("Build plan", () => submit(false), { kind: "primary", title: "Enter" });
-  const run = button("Run", () => submit(true), { title: "Ctrl+Enter" });
-  onEnter(command, (event) => (event.ctrlKey || event.metaKey ? run : plan).click());
+  const plan = keyedButton("Build plan", { kind: "primary", title: "Enter" });
+  // Tab skips it, or a typed Tab and Space would run the box. The keyboard has Ctrl+Enter.
+  const run = keyedButton("Run", { title: "Ctrl+Enter", tabIndex: -1 });
+  const press = (control) => attempt(control, () => submit(control === run));
+  for (const control of [plan, run]) {
+    control.onclick = (event) => event.detail <= 1 && press(control);
+    // The focus stays in the box, even on a click that does not count.
+    control.onmousedown = (event) => event.preventDefault();
+  }
+  onEnter(command, (event) => press(event.ctrlKey || event.metaKey ? run : plan));
   command.oninput = (typing) => {
     // A demo's intent would be untrue of another command.
     if (typing && intent.value === demoIntent) intent.value = "";
@@ -86,7 +100,7 @@ function recentRow(row) {
 export function runView(server, advisor) {
   const panel = planPanel(server, advisor);
   const box = commandBox(server, (id, start) => {
-    panel.open(id, { runWhenApproved: start, takeFocus: !start });
+    panel.open(id, start);
     location.hash = `run/${id}`;
   });
 

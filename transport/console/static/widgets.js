@@ -1,5 +1,6 @@
 import { h } from "./dom.js";
 
+const NAMED_CHARACTERS = 80;
 const TONES = {
   good: ["succeeded"],
   live: ["running", "approved", "planned"],
@@ -57,25 +58,40 @@ export function toast(text, tone = "calm") {
   setTimeout(() => node.remove(), tone === "bad" ? 15_000 : 4000);
 }
 
-/** Runs one action at a time, and shows its failure. */
-export function button(label, action, { kind, key, ...properties } = {}) {
+export function keyedButton(label, { kind, key, ...properties } = {}) {
   const node = h(kind ? `button.${kind}` : "button", { type: "button", ...properties }, label);
   if (key) {
     node.dataset.key = key;
     node.append(h("kbd", { "aria-hidden": "true" }, key));
   }
-  node.onclick = async () => {
-    if (node.ariaBusy) return;
-    node.ariaBusy = "true";
-    try {
-      await action();
-    } catch (error) {
-      toast(error.message, "bad");
-    } finally {
-      node.ariaBusy = null;
-    }
-  };
   return node;
+}
+
+/** Runs one action of a button at a time, and shows its failure. */
+export async function attempt(node, action) {
+  if (node.ariaBusy) return;
+  node.ariaBusy = "true";
+  try {
+    await action();
+  } catch (error) {
+    toast(error.message, "bad");
+  } finally {
+    node.ariaBusy = null;
+  }
+}
+
+/** For an action that is harmless by accident. Any other takes `deliberate`, in consent.js. */
+export function button(label, action, options) {
+  const node = keyedButton(label, options);
+  node.onclick = () => attempt(node, action);
+  return node;
+}
+
+/** How a message names a request, a plan or a grant. */
+export function named(id, command) {
+  const [line] = command.split("\n");
+  const cut = [...line].slice(0, NAMED_CHARACTERS).join("");
+  return `${id.slice(0, 8)} (${cut}${cut === command ? "" : "…"})`;
 }
 
 /** Enter does `action`; Shift+Enter is left to start a new line. */
