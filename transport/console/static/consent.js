@@ -82,12 +82,16 @@ class Control {
   }
 
   /** Notes where the control is. The person's own scrolling does not unsettle it. */
-  locate(isScrolling = false) {
+  locate() {
     const { x, y, width } = this.node.getBoundingClientRect();
-    const place = width && !document.hidden ? `${Math.round(x)} ${Math.round(y)}` : null;
-    if (!place) this.#stillSinceMs = Infinity;
-    else if (!this.#place || (place !== this.#place && !isScrolling)) this.unsettle();
-    this.#place = place;
+    const { scrollTop, scrollHeight } = this.node.closest("dialog, main") ?? {};
+    const [before, now] = [this.#place, { x, y, depth: y + scrollTop, scrollHeight }];
+    const differs = (name) => Math.abs(now[name] - before[name]) > SLACK_PX;
+    // A page that gets shorter may scroll by itself.
+    const wasPushed = () => differs("depth") || now.scrollHeight < before.scrollHeight;
+    this.#place = width && !document.hidden ? now : null;
+    if (!this.#place) this.#stillSinceMs = Infinity;
+    else if (!before || differs("x") || (differs("y") && wasPushed())) this.unsettle();
   }
 
   unsettle() {
@@ -201,9 +205,9 @@ function look() {
   nextLook = isAtRest ? null : setTimeout(look, LOOK_EVERY_MS);
 }
 
-function onChange(event) {
+function onChange() {
   for (const control of controls.values()) {
-    control.locate(event?.type === "scroll");
+    control.locate();
     control.draw();
   }
   lastChangeMs = performance.now();
@@ -211,7 +215,7 @@ function onChange(event) {
 }
 
 const CHANGES = { subtree: true, childList: true, attributeFilter: ["hidden", "open", "rows"] };
-new MutationObserver(() => onChange()).observe(document.body, CHANGES);
+new MutationObserver(onChange).observe(document.body, CHANGES);
 for (const type of ["scroll", "resize", "input", "visibilitychange"]) {
   addEventListener(type, onChange, { capture: true });
 }
