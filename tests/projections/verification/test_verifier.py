@@ -380,7 +380,7 @@ def test_an_illegal_event_outside_a_plan(home, copies):
     for stream, public, options, words in (
         ("session", read, {"seq": 9}, "seq is 9 where 3"),
         ("session", e.SessionOpened(channel="cli"), {"seq": 0}, "a second time"),
-        ("session", e.RunLost(), {}, "not a plan's"),
+        ("session", e.RunLost(), {}, "run.lost.v1 cannot follow receipt.read.v1"),
         ("new", read, {}, "cannot open a stream"),
         ("new", e.RunLost(), {}, "cannot follow the status new"),
         ("new", e.LedgerCreated(format=1, key=""), {}, "must create the ledger"),
