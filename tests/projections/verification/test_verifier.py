@@ -382,7 +382,7 @@ def test_an_illegal_event_outside_a_plan(home, copies):
         ("session", e.SessionOpened(channel="cli"), {"seq": 0}, "a second time"),
         ("session", e.RunLost(), {}, "run.lost.v1 cannot follow receipt.read.v1"),
         ("new", read, {}, "cannot open a stream"),
-        ("new", e.RunLost(), {}, "cannot follow the status new"),
+        ("new", e.RunLost(), {}, "run.lost.v1 cannot open a stream"),
         ("new", e.LedgerCreated(format=1, key=""), {}, "must create the ledger"),
         ("ledger", e.OutputsPruned(before_index=1 << 40), {}, "did not exist yet"),
         ("ledger", read, {}, "cannot follow outputs.pruned.v1"),
