@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -15,18 +15,21 @@ from ledger.errors import BadInput, NotFound
 from ledger.files import read_user_text
 from projections import strict_json
 
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
+
 MAX_RECIPE_BYTES = 64 * 1024
 SHIPPED = Path(__file__).parents[2] / "recipes"
 
-Always = Annotated[bool, Meta(extra_json_schema={"const": True})]
-Never = Annotated[bool, Meta(extra_json_schema={"const": False})]
 Withheld = Literal["[REDACTED FOR SHARING]"]
-_TYPES: dict[str, tuple[Any, str]] = {
-    "object": (dict, "an object in { }"),
-    "array": (list, "a list in [ ]"),
-    "string": (str, "text in quotes"),
-    "integer": (int, "a whole number without quotes"),
+_ID = "^[a-z0-9]+(?:-[a-z0-9]+)*"
+_TYPES = {
+    "object": "an object in { }",
+    "array": "a list in [ ]",
+    "string": "text in quotes",
+    "integer": "a whole number without quotes",
 }
+_UNITS = {"imum": "", "Length": " characters long", "Items": " items long"}
 
 
 class _Closed(Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,8 +38,8 @@ class _Closed(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Permissions(_Closed, frozen=True):
     mode: Literal["inspect"]
-    network: Never
-    writes: Never
+    network: Literal[False]
+    writes: Literal[False]
 
 
 class Limits(_Closed, frozen=True):
@@ -52,7 +55,7 @@ class RecipeStep(_Closed, frozen=True):
 
 
 class SampleReceipt(_Closed, frozen=True):
-    sharing_redacted: Always
+    sharing_redacted: Literal[True]
     status: Literal["succeeded"]
     risk: Literal["low"]
     command: Withheld
@@ -66,7 +69,9 @@ class Recipe(_Closed, frozen=True):
     id: Annotated[
         str,
         Meta(
-            pattern="^[a-z0-9]+(?:-[a-z0-9]+)*$",
+            # Python's `$`, unlike JSON Schema's, also matches before a final newline.
+            pattern=_ID + r"\Z",
+            extra_json_schema={"pattern": _ID + "$"},
             description="lower-case words or digits joined by hyphens",
         ),
     ]
@@ -120,11 +125,17 @@ def read_recipe(path: Path) -> ParsedRecipe:
         document = _decode(path)
     except BadInput as problem:
         return ParsedRecipe(None, [Fault("", str(problem))])
-    schema = msgspec.json.schema(Recipe)
-    faults = list(_faults(document, schema, schema["$defs"], ""))
-    # Not strict, because to JSON Schema 10.0 is an integer.
-    recipe = None if faults else msgspec.convert(document, Recipe, strict=False)
-    return ParsedRecipe(recipe, faults, list(_commands(document)))
+    commands = list(_commands(document))
+    try:
+        return ParsedRecipe(msgspec.convert(document, Recipe), [], commands)
+    except msgspec.ValidationError:
+        if faults := _faults(document):
+            return ParsedRecipe(None, faults, commands)
+    try:
+        # Not strict, because to JSON Schema 10.0 is an integer.
+        return ParsedRecipe(msgspec.convert(document, Recipe, strict=False), [], commands)
+    except msgspec.ValidationError as error:
+        return ParsedRecipe(None, [Fault("", f"{error}.")], commands)
 
 
 def _decode(path: Path) -> Any:
@@ -148,47 +159,36 @@ def _commands(document: Any) -> Iterator[tuple[str, str, str | None]]:
             yield f"steps[{number}]", command, cwd if isinstance(cwd, str) else None
 
 
-def _faults(
-    value: Any, schema: dict[str, Any], definitions: dict[str, Any], place: str
-) -> Iterator[Fault]:
-    """Walks the generated schema, because msgspec itself stops at the first fault."""
-    if "$ref" in schema:
-        schema = definitions[schema["$ref"].rpartition("/")[2]]
-    if wanted := _unmet(value, schema):
-        yield Fault(place, f"Must be {wanted}, not {_shown(value)}.")
-    if isinstance(value, list) and "items" in schema:
-        for number, item in enumerate(value):
-            yield from _faults(item, schema["items"], definitions, f"{place}[{number}]")
-    elif isinstance(value, dict) and "properties" in schema:
-        known, prefix = schema["properties"], f"{place}." if place else ""
-        for name, item in value.items():
-            if name in known:
-                yield from _faults(item, known[name], definitions, prefix + name)
-            else:
-                yield Fault(prefix + name[:80], f"Is not a field. Use {', '.join(known)}.")
-        for name in schema["required"]:
-            if name not in value:
-                yield Fault(prefix + name, "Is missing. Add it.")
+def _faults(document: Any) -> list[Fault]:
+    """msgspec stops at the first fault. jsonschema finds all, but is slow to load."""
+    from jsonschema import Draft202012Validator
+
+    errors = Draft202012Validator(msgspec.json.schema(Recipe)).iter_errors(document)
+    return list(dict.fromkeys(fault for error in errors for fault in _in_our_words(error)))
 
 
-def _unmet(value: Any, schema: dict[str, Any]) -> str | None:
-    """What `value` should have been, leaving aside what it contains."""
-    if "const" in schema or "enum" in schema:
-        (only,) = schema.get("enum") or (schema["const"],)
-        return None if type(value) is type(only) and value == only else json.dumps(only)
-    kind, in_words = _TYPES[schema["type"]]
-    is_whole = isinstance(value, float) and value.is_integer()
-    if (int if is_whole else type(value)) is not kind:
-        return in_words
-    if "pattern" in schema and not re.fullmatch(schema["pattern"], value):
-        return str(schema["description"])
-    for suffix, unit in (("imum", ""), ("Length", " characters long"), ("Items", " items long")):
-        least, most = schema.get(f"min{suffix}"), schema.get(f"max{suffix}")
-        if least is not None:
-            size = len(value) if unit else value
-            if size < least or size > (most or size):
-                return f"from {least} to {most}{unit}" if most else f"{least} or more{unit}"
-    return None
+def _in_our_words(error: "ValidationError") -> list[Fault]:
+    schema, value, keyword = error.schema, error.instance, error.validator
+    place = error.json_path.removeprefix("$").removeprefix(".")
+    prefix = f"{place}." if place else ""
+    if keyword == "required":
+        missing = (name for name in schema["required"] if name not in value)
+        return [Fault(prefix + name, "Is missing. Add it.") for name in missing]
+    if keyword == "additionalProperties":
+        known = schema["properties"]
+        message = f"Is not a field. Use {', '.join(known)}."
+        return [Fault(prefix + name[:80], message) for name in value if name not in known]
+    if "enum" in schema:
+        wanted = json.dumps(schema["enum"][0])
+    elif keyword == "type":
+        wanted = _TYPES[schema["type"]]
+    elif keyword == "pattern":
+        wanted = schema["description"]
+    else:
+        measure = keyword.removeprefix("min").removeprefix("max")
+        least, most = schema[f"min{measure}"], schema.get(f"max{measure}")
+        wanted = (f"from {least} to {most}" if most else f"{least} or more") + _UNITS[measure]
+    return [Fault(place, f"Must be {wanted}, not {_shown(value)}.")]
 
 
 def _shown(value: Any) -> str:
