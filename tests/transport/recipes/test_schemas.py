@@ -1,4 +1,4 @@
-"""To write the schemas again after a change of types: python -m tests.transport.recipes.test_schemas"""
+"""To write the schemas again: python -m tests.transport.recipes.test_schemas"""
 
 import json
 

@@ -1,0 +1,96 @@
+"""The files that reads see in place of hidden secret files.
+
+A stand-in has its file's size, number of lines, mode and times, so `stat`, `find` and `wc -l` give
+true answers. Its text says that it is hidden, with a number that only files of equal content share,
+so `diff` and `cmp` do too. Nothing in it is computed from the content, so it confirms no guess.
+
+That equality could still confirm one: write the guess to another `.env`, and compare. So a file
+that changed after we started, and has the size of another, gets a stand-in that cannot be opened.
+"""
+
+import os
+import stat
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+from blake3 import blake3
+
+from ledger.files import Stamp, file_stamp
+
+MAX_READ_BYTES = 1 << 20
+# The number comes first, so that it survives in the smallest file.
+_NOTICE = b"%x [hidden by term-mcp]"
+
+
+class StandIns:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._started_ns = time.time_ns()
+        self._stamps: dict[str, Stamp] = {}
+
+    def for_files(self, paths: Sequence[str]) -> dict[str, str]:
+        """Each file's stand-in, by the file's path."""
+        stand_ins = {path: self._place_of(path) for path in paths}
+        if not all(map(os.path.exists, stand_ins.values())):
+            self._stamps = {}
+        self.keep_true(paths)
+        return {path: place for path, place in stand_ins.items() if self._stamps[path]}
+
+    def keep_true(self, paths: Sequence[str]) -> None:
+        """Follow edits, at one stat for each file. Writing in place keeps the mounts valid."""
+        stamps = {path: file_stamp(path) for path in paths}
+        if stamps == self._stamps:
+            return
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        statuses = {}
+        for path in paths:
+            with suppress(OSError):
+                statuses[path] = os.stat(path)
+        sizes = Counter(status.st_size for status in statuses.values())
+        numbers: dict[int, dict[bytes, int]] = {}
+        for path, status in statuses.items():
+            content, size = _content(path), status.st_size
+            may_be_guess = status.st_ctime_ns > self._started_ns
+            if size and sizes[size] > 1 and (may_be_guess or size > MAX_READ_BYTES):
+                content = None
+            text = None
+            if content is not None:
+                known = numbers.setdefault(size, {})
+                text = _text(content, known.setdefault(blake3(content).digest(), len(known)))
+            _write(self._place_of(path), text, status)
+        self._stamps = {path: stamps[path] if path in statuses else None for path in paths}
+
+    def _place_of(self, path: str) -> str:
+        return f"{self._folder}/{blake3(os.fsencode(path)).hexdigest(16)}"
+
+
+def _content(path: str) -> bytes | None:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+            return file.read(MAX_READ_BYTES)
+    except OSError:
+        return None
+
+
+def _text(content: bytes, number: int) -> bytes | None:
+    """None if the file is too small to hold its number."""
+    lines = content.count(b"\n")
+    room = len(content) - lines
+    if number >= 16**room:
+        return None
+    first = (_NOTICE % number)[:room].ljust(room)
+    if content.endswith(b"\n"):
+        return first + b"\n" * lines
+    return b"\n" * lines + first
+
+
+def _write(place: str, text: bytes | None, like: os.stat_result) -> None:
+    with suppress(FileNotFoundError):
+        os.chmod(place, 0o600)
+    with open(os.open(place, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
+        file.write(text or b"")
+        file.truncate(like.st_size)
+    os.utime(place, ns=(like.st_atime_ns, like.st_mtime_ns))
+    os.chmod(place, 0 if text is None else stat.S_IMODE(like.st_mode) & 0o777)
