@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from msgspec import Struct
 
+from ledger.config.durations import parse_duration_ms
 from ledger.errors import BadInput
 from ledger.format.vocabulary import ApprovalChannel, Mode, SandboxChoice
 
@@ -41,6 +42,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_memory_bytes: int | None = None
     max_tasks: int = 4096
     max_scratch_bytes: int = 4 << 30
+    save_files: bool = True
+    max_saved_file_bytes: int = 100 << 20
+    max_saved_bytes: int = 5 << 30
+    # These two are durations as they were typed.
+    keep_saved: str = "14d"
+    keep_output: str | None = None
     max_concurrent_sessions: int = 100
     session_timeout: float = 3600
     host: str = "127.0.0.1"
@@ -139,6 +146,12 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _duration(text: str) -> str:
+    if not parse_duration_ms(text):
+        raise ValueError("Use a number and a unit, such as 12h, 14d or 8w")
+    return text
+
+
 def _list_of(parse: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
     def parse_all(text: str) -> tuple[str, ...]:
         items = tuple(parse(item) for item in text.replace(",", " ").split())
@@ -189,6 +202,12 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "MAX_MEMORY_BYTES": _whole(1 << 24, 1 << 50),
     "MAX_TASKS": _whole(16, 1 << 20),
     "MAX_SCRATCH_BYTES": _whole(1 << 20, 1 << 50),
+    "SAVE_FILES": _flag,
+    # SQLite holds no value of a gigabyte.
+    "MAX_SAVED_FILE_BYTES": _whole(0, 900 << 20),
+    "MAX_SAVED_BYTES": _whole(1, 1 << 50),
+    "KEEP_SAVED": _duration,
+    "KEEP_OUTPUT": _duration,
     "MAX_CONCURRENT_SESSIONS": _whole(1, 1_000_000),
     "SESSION_TIMEOUT": _seconds,
     "HOST": str,
