@@ -11,9 +11,7 @@ _BYTE_BASE = 0x10FF00
 _NEEDS_ESCAPE = re.compile("[\ud800-\udfff\U0010ff80-\U0010ffff]")
 _ESCAPED = re.compile("[\U0010ff80-\U0010ffff]+")
 _NAMES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
-_TERMINAL_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]|)"
-)
+TERMINAL_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]|)"
 
 
 def storable(text: str) -> str:
@@ -34,7 +32,7 @@ def visible(text: str, *, keep: str = "") -> str:
 
 
 def without_terminal_escapes(text: str) -> str:
-    return _TERMINAL_ESCAPE.sub("", text) if "\x1b" in text else text
+    return re.sub(TERMINAL_ESCAPE, "", text) if "\x1b" in text else text
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -18,7 +18,9 @@ KEY_HEADER = rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----"
 MAX_KEY_FILE_BYTES = 64 * 1024
 
 _TEMPLATE = "|".join(TEMPLATE_ENDINGS)
-_NOT_SECRET = re.compile(rf"[-._](?:{_TEMPLATE})$|(?:^|[-._])(?:{_TEMPLATE})\.env$|^id_.*\.pub$")
+_NOT_SECRET = re.compile(
+    rf"[-._](?:{_TEMPLATE})$|(?:^|[-._])(?:{_TEMPLATE})\.env$|^id_.*\.(?:pub|md|py|go|rs|[jt]s|sh)$"
+)
 # What editors, file managers and people add to the name of a copy.
 _COPY_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "swp", "swo", "tmp", "txt")
 _COPY_ENDS = (*_COPY_WORDS, *"~#)0123456789")

@@ -12,6 +12,8 @@ class StreamDigest(Struct, frozen=True, omit_defaults=True):
     omitted_bytes: int = 0
     # Where, in the stored bytes, the omitted ones stood.
     cut_at: int = 0
+    # How many secrets were replaced by the marker.
+    redacted: int = 0
 
 
 class Captured(Struct, frozen=True):
@@ -20,12 +22,14 @@ class Captured(Struct, frozen=True):
     head: bytes = b""
     omitted_bytes: int = 0
     tail: bytes = b""
+    redacted: int = 0
 
     @classmethod
     def from_stored(cls, data: bytes, digest: StreamDigest | None) -> "Captured":
-        if digest is None or not digest.omitted_bytes:
+        if digest is None:
             return cls(data)
-        return cls(data[: digest.cut_at], digest.omitted_bytes, data[digest.cut_at :])
+        cut_at = digest.cut_at if digest.omitted_bytes else len(data)
+        return cls(data[:cut_at], digest.omitted_bytes, data[cut_at:], digest.redacted)
 
     @property
     def total_bytes(self) -> int:
@@ -40,7 +44,8 @@ class Captured(Struct, frozen=True):
         if not data:
             return None
         cut_at = len(self.head) if self.omitted_bytes else 0
-        return StreamDigest(blake3(data).hexdigest(), len(data), self.omitted_bytes, cut_at)
+        hashed = blake3(data).hexdigest()
+        return StreamDigest(hashed, len(data), self.omitted_bytes, cut_at, self.redacted)
 
     def text(self) -> str:
         gap = omission_marker(self.omitted_bytes) if self.omitted_bytes else ""

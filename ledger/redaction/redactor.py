@@ -9,9 +9,11 @@ from urllib.parse import quote
 import re2
 
 from ledger.config.settings import Settings
-from ledger.redaction.rules import COMMAND_RULES, TEXT_RULES
-from ledger.redaction.stream import RedactingStream, Scanner, Span, masked
+from ledger.redaction.rules import COMMAND_RULES, TEXT_RULES, Span
+from ledger.redaction.scanner import Scanner, masked
+from ledger.redaction.stream import RedactingStream
 from ledger.redaction.values import MIN_SECRET_LENGTH, EnvFiles, lines_of, secret_values
+from ledger.redaction.views import ESCAPE_IN_COMMAND, command_views
 
 MAX_FILE_VALUE_CHARACTERS = 128 * 1024
 # A longer value is matched in parts, each well within the overlap of a long line's windows.
@@ -21,7 +23,8 @@ MAX_LITERAL_LENGTH = 256
 # a flag, a host, an assignment, a plain word or more than one word. A slash passes in base64 alone.
 _OPAQUE_WORD = re.compile(r"(?=.*\d)[A-Za-z0-9][A-Za-z0-9_+@%^!-]{7,}")
 _BASE64 = re.compile(r"[A-Za-z0-9][A-Za-z0-9+/]{31,}")
-_WITHOUT_SHELL_SYNTAX = re.compile(rb"[\w+@%^.,:/\x80-\xff-]+")
+# The group is a run without shell syntax. An escape is passed over whole, so that it stays visible.
+_PLAIN_RUN = ESCAPE_IN_COMMAND + rb"|((?:(?!\^\[)[\w+@%^.,:/\x08\x80-\xff-])+)"
 
 
 class Redactor:
@@ -53,10 +56,11 @@ class Redactor:
             return text
         spans: list[Span] = [
             (found_at, *run.span())
-            for found_at, start, end in self._command_scanner.spans(data)
-            for run in _WITHOUT_SHELL_SYNTAX.finditer(data, start, end)
+            for found_at, start, end in self._command_scanner.spans(data, command_views(data))
+            for run in re.compile(_PLAIN_RUN).finditer(data, start, end)
+            if run[1]
         ]
-        return masked(data, spans).decode(errors="surrogatepass") if spans else text
+        return masked(data, spans)[0].decode(errors="surrogatepass") if spans else text
 
     def text(self, text: str) -> str:
         """Full redaction, the same as `stream` gives."""
@@ -68,7 +72,7 @@ class Redactor:
         return text if redacted == data else redacted.decode(errors="surrogatepass")
 
     def stream(self) -> RedactingStream:
-        return RedactingStream(self._text_scanner)
+        return RedactingStream(self._text_scanner, self._first_words)
 
     def _learn_from_files(self) -> bool:
         """Past the limit new values are passed over, so a flood cannot push out the real ones."""
@@ -88,6 +92,8 @@ class Redactor:
             in_text += (quote(value, safe=""), json.dumps(value)[1:-1])
         self._command_scanner = Scanner(COMMAND_RULES, _any_of(in_commands))
         self._text_scanner = Scanner(TEXT_RULES, _any_of(in_text))
+        phrases = (words for value in in_text if len(words := value.split()) > 1)
+        self._first_words = tuple({words[0].encode() for words in phrases})
 
 
 def _is_opaque(value: str) -> bool:

@@ -15,6 +15,9 @@ from msgspec import Struct
 
 MARKER = b"[REDACTED]"
 
+# Start and end of a secret, after the start of the match that revealed it.
+Span = tuple[int, int, int]
+
 
 class SecretPattern(Struct, frozen=True):
     pattern: bytes
@@ -22,7 +25,7 @@ class SecretPattern(Struct, frozen=True):
     confirm: Callable[[bytes, Any], object] | None = None
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def compiled(pattern: bytes, *, groups: bool = True) -> Any:
     return re2.compile(pattern, _options(groups))
 
@@ -63,7 +66,8 @@ _CODE_NAME = (
 
 
 def is_placeholder(value: bytes) -> bool:
-    return compiled(_PLACEHOLDER).search(value) is not None
+    # The standard engine answers sooner, and this pattern gives it no cause to backtrack far.
+    return re.search(_PLACEHOLDER, value) is not None
 
 
 def _is_literal(secret: bytes, _: Any) -> bool:
@@ -107,11 +111,11 @@ def _confirm_bare(secret: bytes, match: Any) -> bool:
     if len(secret) < 6:
         return False
     is_expression = match.string.startswith((b"(", b"[", b"<"), match.end())
-    if is_expression or _is_path_or_url(secret) or compiled(_CODE_NAME).search(secret):
+    if is_expression or _is_path_or_url(secret):
         return False
-    if b"pass" in match[1].lower():
-        return not is_placeholder(secret)
-    return _looks_generated(secret)
+    if compiled(_CODE_NAME, groups=False).search(secret):
+        return False
+    return _looks_generated(secret) or (b"pass" in match[1].lower() and not is_placeholder(secret))
 
 
 def _confirm_variable(secret: bytes, _: Any) -> bool:
@@ -199,5 +203,3 @@ TEXT_RULES = (
         _confirm_variable,
     ),
 )
-
-KEY_HEADER = rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----"

@@ -2,83 +2,57 @@
 
 One RE2 pass finds the few lines that may hold a secret; only those meet the single rules. A line
 longer than a window is taken in overlapping windows, at offsets that the line alone decides.
+
+An unfinished line is held back, because its end may be the start of a secret. The part before any
+such start is settled: `unfinished` shows it, and `feed` passes on the redrawn frames in it.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from copy import copy
 
-from ledger.redaction.rules import KEY_HEADER, MARKER, SecretPattern, compiled, compiled_set
+from ledger.redaction.keys import PrivateKeys
+from ledger.redaction.rules import Span, compiled
+from ledger.redaction.scanner import Scanner, in_origin, masked
+from ledger.redaction.views import HAS_VIEWS, joined_views, other_views
 
 WINDOW_BYTES = 32 * 1024
 # A secret is found across windows if this much of it, with its name, suffices to recognise it.
 OVERLAP_BYTES = 4 * 1024
-# Encrypted and PGP keys put a few header lines and a blank one before the body.
-KEY_PREAMBLE_LINES = 5
+# How far back in an unfinished line a secret of several words may start.
+_PHRASE_BYTES = 512
 
-_LINE_END = re.compile(rb"[\r\n]")
-_REST_OF_SECRET = re.compile(rb"""[^\s"']*""")
+_REST_OF_SECRET = re.compile(rb"""[^ \t\n"']*""")
 _REST_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
-_LONG_BASE64 = re.compile(rb"[A-Za-z0-9+/=]{48,}")
-_INLINE_KEY_BODY = rb"[A-Za-z0-9+/]{32}[A-Za-z0-9+/=\\ ]*"
-# Applied to a reversed line: closing quotes and escapes, then the last run of base64.
-_REVERSED_KEY_LINE = re.compile(rb"(?:[nr]\\+|M\^|[^A-Za-z0-9/=+]|\+ )*([A-Za-z0-9+/=]*)")
-_MIN_KEY_LINE_BYTES = 32
-
-# Start and end of a secret, after the start of the match that revealed it.
-Span = tuple[int, int, int]
-
-
-class Scanner:
-    """A set of rules, and the one pattern that tells whether any of them could apply."""
-
-    def __init__(self, rules: tuple[SecretPattern, ...], known_values: bytes) -> None:
-        """`known_values` is a pattern, or empty."""
-        self._rules = rules
-        self._patterns = tuple(rule.pattern for rule in rules)
-        self._known_values = compiled(known_values) if known_values else None
-        union = b"|".join(filter(None, (KEY_HEADER, *self._patterns, known_values)))
-        self.suspect: Any = compiled(union, groups=False)
-
-    def spans(self, line: bytes) -> Iterator[Span]:
-        for index in compiled_set(self._patterns).Match(line) or ():
-            rule = self._rules[index]
-            for match in compiled(rule.pattern).finditer(line):
-                start, end = match.span(match.lastindex)
-                if rule.confirm is None or rule.confirm(line[start:end], match):
-                    yield match.start(), start, end
-        if self._known_values:
-            for match in self._known_values.finditer(line):
-                yield match.start(), *match.span()
-
-
-def masked(data: bytes, spans: Iterable[Span]) -> bytes:
-    """Overlapping secrets share one marker."""
-    pieces: list[bytes] = []
-    done = 0
-    for start, end in sorted(span[1:] for span in spans):
-        if start >= done:
-            pieces += (data[done:start], MARKER)
-        done = max(done, end)
-    return b"".join((*pieces, data[done:]))
+_OPEN_ESCAPE = rb"\x1b(?:[\]PX^_][^\x07\x1b]*\x1b?|\[[0-?]*[ -/]*|[ -/]*)\Z"
+_SECRET_NAME = rb"""(?i)(?:pass\w{0,6}|pwd|secret|token|key|cookie)["'\]]* *[:=]+>? *"""
+# The last word of a prompt, such as `Name:`, `[y/N]` or `>>>`, or a run of percentages.
+_CLOSING_WORD = (
+    rb"[A-Za-z/\[(\x80-\xff]{0,24}(?:[:?>\])$#]{1,3}|\.\.\.|\xef\xbc[\x9a\x9f])|[\d.%]*%"
+)
 
 
 class RedactingStream:
     """Holds back only the unfinished line, and at most one window of it."""
 
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self, scanner: Scanner, first_words: tuple[bytes, ...]) -> None:
+        """`first_words` are those of the known values that have several."""
+        self.secret_count = 0
+        # How much has needed more than the one quick pass.
+        self.examined_bytes = 0
         self._scanner = scanner
+        self._first_words = first_words
+        self._keys = PrivateKeys()
         self._held = bytearray()
+        # How much of the held line has been passed on already, as frames.
+        self._passed_bytes = 0
         self._in_long_secret = False
-        # Above zero inside a key block: how many more lines may pass without key material.
-        self._key_patience = 0
-        self._key_line_prefix: bytes | None = None
 
     def feed(self, data: bytes) -> bytes:
+        is_redrawn = b"\r" in data
         if self._held:
             self._held += data
-            if len(self._held) < WINDOW_BYTES and b"\n" not in data and b"\r" not in data:
-                return b""
+            if len(self._held) < WINDOW_BYTES and b"\n" not in data:
+                return self._settled_frames() if is_redrawn else b""
             data = bytes(self._held)
             self._held.clear()
         pieces = []
@@ -88,7 +62,7 @@ class RedactingStream:
                 start = _end_of_match(_REST_OF_SECRET, data, start)
                 self._in_long_secret = start == len(data)
             limit = start + WINDOW_BYTES
-            if end := _after_last_line_end(data, start, limit):
+            if end := data.rfind(b"\n", start, limit) + 1:
                 pieces.append(self._lines(data[start:end]))
                 start = end
             elif limit <= len(data):
@@ -97,94 +71,110 @@ class RedactingStream:
                 start += used
             else:
                 self._held += data[start:]
+                pieces.append(self._settled_frames() if b"\r" in self._held else b"")
                 break
         return b"".join(pieces)
 
-    def finish(self) -> bytes:
+    def unfinished(self) -> bytes:
+        """What can safely be shown of the line so far, such as a prompt. It stays held."""
         if not self._held:
             return b""
+        line = bytes(self._held)
+        end = self._settled_bytes(line)
+        spans = self._scanner.spans(line, (*joined_views(line), *other_views(line)))
+        return masked(line[:end], [s for s in spans if s[1] < end], self._passed_bytes)[0]
+
+    def finish(self) -> bytes:
         rest = bytes(self._held)
         self._held.clear()
-        return self._lines(rest)
+        return self._lines(rest) if rest else b""
 
     def _lines(self, data: bytes) -> bytes:
-        pieces: list[bytes] = []
-        done = 0
+        spans: list[Span] = []
+        done = stride = 0
         while done < len(data):
             start = done
-            if not self._key_patience:
+            if not self._keys.patience:
                 if (match := self._scanner.suspect.search(data, done)) is None:
                     break
-                start = _after_last_line_end(data, done, match.start()) or done
-            line_end = _LINE_END.search(data, start)
-            end = line_end.start() if line_end else len(data)
-            line = data[start:end]
-            pieces += (data[done:start], masked(line, self._spans(line)), data[end : end + 1])
-            done = end + 1
-        return b"".join((*pieces, data[done:])) if pieces else data
+                start = data.rfind(b"\n", done, match.start()) + 1 or done
+            # Where suspect lines crowd, ever more are taken at once, which costs less for each.
+            stride = 4 * stride + 64 if done and start - done <= stride + 256 else 0
+            done = data.find(b"\n", start + stride) + 1 or len(data)
+            spans += [
+                (start + a, start + b, start + c) for a, b, c in self._spans(data[start:done])
+            ]
+        return self._pass_on(data, spans)
 
     def _window(self, window: bytes) -> tuple[bytes, int]:
         """The redacted start of a long line, and how many bytes that used."""
         cut = _end_of_match(_REST_OF_CHARACTER, window, WINDOW_BYTES - OVERLAP_BYTES)
-        if not self._key_patience and self._scanner.suspect.search(window) is None:
-            return window[:cut], cut
         spans = []
-        for span in sorted(self._spans(window)):
-            if span[0] < cut:
-                spans.append(span)
-                cut = max(cut, span[2])
-        self._in_long_secret = cut == WINDOW_BYTES
-        return masked(window[:cut], spans), cut
+        if self._keys.patience or self._scanner.suspect.search(window):
+            for span in sorted(self._spans(window)):
+                if span[0] < cut:
+                    spans.append(span)
+                    cut = max(cut, span[2])
+        ends_in_secret = any(span[2] == cut for span in spans)
+        self._in_long_secret = ends_in_secret and (
+            cut == WINDOW_BYTES or bool(re.match(_OPEN_ESCAPE, window[cut:]))
+        )
+        return self._pass_on(window[:cut], spans), cut
 
-    def _spans(self, line: bytes) -> list[Span]:
-        if not line:
-            return []
-        spans = self._key_body(line) if self._key_patience else []
-        if self._key_patience and spans and self._scanner.suspect.search(line) is None:
-            return spans
-        if b"PRIVATE KEY" in line:
-            spans += self._key_starts(line)
-        return [*spans, *self._scanner.spans(line)]
+    def _spans(self, data: bytes) -> list[Span]:
+        self.examined_bytes += len(data)
+        if compiled(HAS_VIEWS, groups=False).search(data) is None:
+            return [*self._keys.spans(data), *self._scanner.spans(data)]
+        joined = joined_views(data)
+        spans = self._scanner.spans(data, (*joined, *other_views(data)))
+        # Each view goes on from the same state, and one that ends inside a key is believed.
+        readers = [copy(self._keys) for _ in joined]
+        for view, keys in zip(joined, readers, strict=True):
+            spans += in_origin(view, keys.spans(view.text))
+        self._keys = max(readers, key=lambda keys: keys.patience)
+        return spans
 
-    def _key_starts(self, line: bytes) -> Iterator[Span]:
-        """A key may sit on its header's line, as in JSON, or on the lines that follow."""
-        headers = list(compiled(KEY_HEADER).finditer(line))
-        limits = [header.start() for header in headers[1:]] + [len(line)]
-        for header, limit in zip(headers, limits, strict=False):
-            footer = line.find(b"-----END", header.end(), limit)
-            self._key_patience = KEY_PREAMBLE_LINES if footer < 0 else 0
-            self._key_line_prefix = None
-            stop = limit if footer < 0 else footer
-            for body in compiled(_INLINE_KEY_BODY).finditer(line, header.end(), stop):
-                yield header.start(), *body.span()
+    def _pass_on(self, data: bytes, spans: list[Span]) -> bytes:
+        if not (spans or self._passed_bytes):
+            return data
+        redacted, count = masked(data, spans, self._passed_bytes)
+        self._passed_bytes = max(0, self._passed_bytes - len(data))
+        self.secret_count += count
+        return redacted
 
-    def _key_body(self, line: bytes) -> list[Span]:
-        """The base64 that ends a line, whatever grep, nl, a diff or source code put around it."""
-        footer = line.find(b"-----END")
-        text = line if footer < 0 else line[:footer]
-        match = _REVERSED_KEY_LINE.match(text[::-1])
-        assert match
-        start, end = len(text) - match.end(1), len(text) - match.start(1)
-        prefix = text[:start].translate(None, b"0123456789 \t")
-        is_full = end - start >= _MIN_KEY_LINE_BYTES
-        # The last line is short, and known by standing where the full ones stood.
-        is_last = prefix == self._key_line_prefix and end > start
-        self._key_line_prefix = prefix if is_full else None
-        # A log or a table may put more text after it.
-        inner = [(run.start(), *run.span()) for run in _LONG_BASE64.finditer(text, 0, start)]
-        if footer >= 0:
-            self._key_patience = 0
-        elif is_full or inner:
-            self._key_patience = KEY_PREAMBLE_LINES
-        else:
-            self._key_patience -= 1
-        return [*inner, (start, start, end)] if is_full or is_last else inner
+    def _settled_frames(self) -> bytes:
+        """A progress bar is live up to the first secret in its line. The rest waits for the end."""
+        start = max(0, self._passed_bytes - _PHRASE_BYTES)
+        recent, passed = bytes(self._held[start:]), self._passed_bytes - start
+        spans = self._scanner.spans(recent, (*joined_views(recent), *other_views(recent)))
+        settled = min([self._settled_bytes(recent), *(span[1] for span in spans)])
+        frames = recent[passed : recent.rfind(b"\r", passed, settled) + 1]
+        self._passed_bytes += len(frames)
+        return frames
 
+    def _settled_bytes(self, line: bytes) -> int:
+        """How much of an unfinished line cannot become part of a secret.
 
-def _after_last_line_end(data: bytes, start: int, limit: int) -> int:
-    """Zero if there is none."""
-    newline = data.rfind(b"\n", start, limit)
-    return max(newline, data.rfind(b"\r", max(start, newline), limit)) + 1
+        The start of a known value is not compared with the line's end: what was withheld would
+        then tell a command, letter by letter, whether it had guessed right.
+        """
+        if open_escape := re.search(_OPEN_ESCAPE, line):
+            line = line[: open_escape.start()]
+        settled = len(line)
+        for view in joined_views(line):
+            text, recent = view.text, max(0, len(view.text) - _PHRASE_BYTES)
+            if self._keys.patience or b"-----BEGIN " in text:
+                return 0
+            last_word = max(text.rfind(b" "), text.rfind(b"\t")) + 1
+            starts = [text.find(word, recent) for word in self._first_words]
+            if not re.fullmatch(_CLOSING_WORD, text[last_word:]):
+                starts.append(last_word)
+            if name := re.compile(_SECRET_NAME).search(text, recent):
+                starts.append(name.end())
+            for start in starts:
+                if 0 <= start < len(text):
+                    settled = min(settled, view.origin(start, start + 1)[0])
+        return settled
 
 
 def _end_of_match(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:

@@ -1,6 +1,7 @@
 """Finds the secret values that the environment and a workspace's env files hold."""
 
 import io
+import json
 import os
 import re
 import stat
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from urllib.parse import unquote
 
+from ledger.config.secret_files import is_env_file
 from ledger.files import Stamp, entries, file_stamp
 from ledger.redaction.rules import is_placeholder
 
@@ -36,7 +38,11 @@ _TRIVIAL = re.compile(
     r"[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[\d.,: -]{1,11}|-----[A-Z0-9 ]+-----|(.)\1*"
     r"|(?:~|\.\.?)/.*|/[A-Z]?[a-z._-]+(?:/[\w .@-]*)*|[\w./-]+\.(?:json|pem|key|txt|p12|ya?ml)"
 )
-_TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist", ".defaults")
+# One assignment as a shell, Compose, YAML, JSON or a comment may hold it. A quote may be left open.
+_LOOSE_ASSIGNMENT = (
+    r"""(?<![\w.-])(?:(?:setenv|set -[gx]+) +(\w+) +|([\w.-]+)["']?[ \t]*(?:[:?]?=|:)[ \t]*)"""
+    r"""(?=["'`\u2018\u201c]([^"'`\u2019\u201d\r\n]{0,4096})|([^\s;#]{0,4096}))"""
+)
 _DEPENDENCY_FOLDERS = frozenset({"node_modules", "venv", "vendor", "target", "__pycache__"})
 
 
@@ -52,7 +58,7 @@ def secret_values(variables: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 def lines_of(value: str) -> list[str]:
     """Matching goes line by line. Stray bytes also part a value, so no match splits a character."""
-    return [line.strip() for line in re.split("[\r\n\ud800-\udfff]", value)]
+    return [line.strip() for line in re.split("[\r\n\ufffd\ud800-\udfff]", value)]
 
 
 def _is_distinctive(value: str) -> bool:
@@ -103,7 +109,7 @@ class EnvFiles:
             for entry in entries(folder, MAX_SUBFOLDER_ENTRIES if depth else MAX_ROOT_ENTRIES):
                 name = entry.name
                 if not entry.is_dir(follow_symlinks=False):
-                    if name != ".env" and _is_env_file(name.lower()):
+                    if name != ".env" and is_env_file(name):
                         yield entry.path
                 elif (
                     depth < MAX_FOLDER_DEPTH
@@ -111,11 +117,6 @@ class EnvFiles:
                     and not (name.startswith(".") or name in _DEPENDENCY_FOLDERS)
                 ):
                     folders.append((entry.path, depth + 1))
-
-
-def _is_env_file(name: str) -> bool:
-    named = name.startswith((".env.", ".env-", ".env_", ".envrc")) or name.endswith(".env")
-    return named and not name.removesuffix(".env").endswith(_TEMPLATE_ENDINGS)
 
 
 def _any_differs(stamps: dict[str, Stamp]) -> bool:
@@ -133,5 +134,11 @@ def _variables(path: str) -> list[tuple[str, str]]:
             data = file.read(MAX_ENV_FILE_BYTES) or b""
     except OSError:
         return []
-    bindings = parse_stream(io.StringIO(data.decode("utf-8-sig", "surrogateescape")))
-    return [(binding.key, binding.value) for binding in bindings if binding.key and binding.value]
+    text = data.decode(json.detect_encoding(data), "replace").replace("\0", "")
+    bindings = parse_stream(io.StringIO(text))
+    variables = [(each.key, each.value) for each in bindings if each.key and each.value]
+    # Loaders disagree about where a value ends, so each reading counts.
+    for match in re.finditer(_LOOSE_ASSIGNMENT, text):
+        value = match[3] or match[4] or ""
+        variables.append((match[1] or match[2], value.rstrip(",'\"")))
+    return variables

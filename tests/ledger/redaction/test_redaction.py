@@ -200,16 +200,29 @@ def test_other_forms_of_a_key(redactor):
         assert redacted.count(END) == text.count(END)
 
 
+@pytest.mark.parametrize("layout", ["{}\n", "{}\r\n", "deploy/key:2:{}\n", "     2\t{}\n", "-{}\n"])
+def test_part_of_a_key_goes_without_its_header(redactor, layout):
+    text = "".join(map(layout.format, BODY[1:]))
+    assert redactor.text(text) == layout.format(MARK) * len(BODY[1:])
+    assert redactor.text(f"{BODY[1]}{BODY[2][:6]}\ndone\n") == f"{MARK}\ndone\n"
+
+
+def test_lines_that_only_resemble_part_of_a_key_stay(redactor):
+    path = "src/main/java/com/Acme/billing2/core/".ljust(64, "x")
+    for line in ("9f" * 32, "9F" * 32, path, f"sha384-{BODY[0]}", BODY[0] + BODY[1][:12]):
+        assert redactor.text(f"{line}\n") == f"{line}\n"
+
+
 def test_an_unfinished_key_block_does_not_swallow_what_follows(redactor):
-    after = "3 tests failed\n" * 6 + BODY[0]
+    after = "3 tests failed\n" * 6 + BODY[0][:60]
     assert redactor.text(f"{BEGIN}\n{BODY[0]}\n{after}") == f"{BEGIN}\n{MARK}\n{after}"
 
 
 def test_output_appears_line_by_line(redactor):
     stream = redactor.stream()
     assert stream.feed(b"one\ntw") == b"one\n"
-    assert stream.feed(b"o\r50%") == b"two\r"
-    assert stream.feed(f"\n{BEGIN}\n{BODY[0]}\n".encode()) == f"50%\n{BEGIN}\n{MARK}\n".encode()
+    assert stream.feed(b"o\rat 50%") == b"two\r"
+    assert stream.feed(f"\n{BEGIN}\n{BODY[0]}\n".encode()) == f"at 50%\n{BEGIN}\n{MARK}\n".encode()
     assert stream.finish() == b""
 
 
@@ -282,11 +295,24 @@ def test_values_come_from_settings_environment_and_env_files(make_settings, work
         'not a binding\nAPI_KEY="{}"',
         "# caf\udce9\nAPI_KEY={}  \n",
         'API_KEY="first line 1\n{}\n"\n',
+        *("export API_KEY={};", "API_KEY={}#note", "API_KEY: {}", "A=1; API_KEY={}; B=2"),
+        *('NOTE="left open\nAPI_KEY={}\nB="x"', "API_KEY='{}\n", "A=1\rAPI_KEY={}\r"),
+        *("# OLD_KEY={}", "  - API_KEY={}", '"API_KEY": "{}",', "API_KEY=\u201c{}\u201d"),
+        *('set "API_KEY={}"', '$env:API_KEY = "{}"', "setenv API_KEY {}", "API_KEY ?= {}"),
     ],
 )
 def test_env_files_as_people_save_them(tmp_path, content):
     (tmp_path / ".env").write_bytes(content.format(OPAQUE).encode(errors="surrogateescape"))
     assert redactor_in(tmp_path).text(f"<{OPAQUE}>") == f"<{MARK}>"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", [".env", ".env~", ".env-local", "prod.env.bak"])
+def test_env_files_in_wide_encodings(tmp_path, encoding, name):
+    (tmp_path / name).write_text(f"A=é\r\nAPI_KEY={OPAQUE}\r\n", encoding)
+    redactor = redactor_in(tmp_path)
+    assert redactor.text(f"<{OPAQUE}>") == f"<{MARK}>"
+    assert OPAQUE not in redactor.text(OPAQUE.encode(encoding).decode("latin-1")).replace("\0", "")
 
 
 def test_a_known_value_goes_in_its_url_and_json_spellings(tmp_path):

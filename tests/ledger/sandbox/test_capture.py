@@ -53,7 +53,7 @@ def test_a_secret_across_a_cut_or_a_read_leaves_no_part_behind(redactor):
         line = " " * padding + "{}" + " " * (80 - padding)
         kept, live = captured(redactor, line.format(GITHUB).encode(), 64, 5)
         redacted = line.format("[REDACTED]").encode()
-        assert (kept, live) == (Captured(redacted[:32], 26, redacted[-32:]), redacted)
+        assert (kept, live) == (Captured(redacted[:32], 26, redacted[-32:], 1), redacted)
 
 
 def test_a_snapshot_can_be_taken_while_output_goes_on(redactor):
@@ -92,3 +92,21 @@ def test_memory_stays_flat(redactor, piece, count):
     assert kept.head == piece * 8
     assert kept.tail == (piece * 8 + b"FAILED")[6:]
     assert kept.omitted_bytes == len(piece) * count + 6 - max_bytes
+
+
+def test_the_middle_of_a_flood_is_dropped_unread_and_its_ends_are_redacted(redactor):
+    data = b"".join(b"%06d %s\n" % (number, GITHUB.encode()) for number in range(100_000))
+    capture = Capture(redactor, 4096)
+    for start in range(0, len(data), 65_536):
+        capture.feed(data[start : start + 65_536], may_skip=True)
+    capture.finish()
+    kept = capture.snapshot()
+    assert kept.head.startswith(b"000000 [REDACTED]\n") and b"a1B2" not in kept.stored()
+    assert kept.tail.endswith(b"099998 [REDACTED]\n099999 [REDACTED]\n")
+    assert kept.redacted < 10_000 and kept.omitted_bytes > len(data) * 0.9
+
+
+def test_a_prompt_shows_before_its_line_ends(redactor):
+    capture = Capture(redactor, 4096)
+    capture.feed(f"one\nUse {GITHUB}? [y/N] ".encode())
+    assert capture.snapshot().head == b"one\nUse [REDACTED]? [y/N] "
