@@ -23,6 +23,7 @@ from ledger.config.settings import PARSERS, SECRET_NAMES, Settings, check_worksp
 from ledger.errors import Problem
 from ledger.sandbox.sandbox import Sandbox
 from ledger.store.home import Home, read_key
+from ledger.store.machine import network_file_system
 from projections.display.amounts import Progress, counted
 from projections.verification.verifier import verify_ledger
 
@@ -150,6 +151,12 @@ def _ledger(settings: Settings, progress: Progress) -> Check:
     if (free := shutil.disk_usage(nearest).free) < LOW_DISK_BYTES:
         fault = f"Only {free >> 20} MiB is free in {nearest}, and nothing runs on a full disk."
         return Check("ledger", "warning", f"{fault} Free some, or see `term-mcp ledger prune`.")
+    if kind := network_file_system(nearest):
+        fault = (
+            f"{home} is on a shared file system ({kind}). It serves one machine at a time, and "
+            "is safe only if that file system's locks and syncs work."
+        )
+        return Check("ledger", "warning", f"{fault} Set TERM_MCP_HOME to a folder on a local disk.")
     state = f"{counted(report.events, 'event')} verified" if report.events else "none yet"
     return Check("ledger", "ok", f"{state}, in {home}")
 

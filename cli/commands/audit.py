@@ -1,8 +1,10 @@
 """Commands that check the ledger and read it back."""
 
 import os
+import re
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,11 +14,11 @@ from cli import context
 from cli.filters import with_filters
 from cli.terminal.output import JsonFlag, print_json, say
 from cli.terminal.progress import progress_bar
-from ledger.errors import BadInput, LedgerDamaged, NotFound
+from ledger.errors import BadInput, LedgerUnavailable
 from ledger.files import read_user_text
 from ledger.format.checkpoint import MAX_NOTE_BYTES, BadCheckpoint, VerifierKey, parse_note
 from ledger.store import signing
-from ledger.store.reader import ARCHIVE_ADVICE, Reader, reading
+from ledger.store.reader import Reader, no_ledger, reading
 from ledger.text import visible
 from projections.query.filters import Filters
 
@@ -65,12 +67,10 @@ def replay(
 
     home, other_policy = context.settings().term_mcp_home, policy_to_try(policy)
     with ExitStack() as stack:
-        with progress_bar("Verifying") as bar:
+        with _no_verdict_if_unavailable(), progress_bar("Verifying") as bar:
             verified = stack.enter_context(open_replay(home, bar))
-        if not _is_absent(verified.report, home) or as_json:
-            print_replay(
-                verified, filters, at=at, policy=other_policy, quiet=quiet, as_json=as_json
-            )
+        _require_events(verified.report, home)
+        print_replay(verified, filters, at=at, policy=other_policy, quiet=quiet, as_json=as_json)
 
 
 def verify(against: AgainstOption = None, as_json: JsonFlag = False) -> None:
@@ -82,10 +82,10 @@ def verify(against: AgainstOption = None, as_json: JsonFlag = False) -> None:
     from projections.verification.verifier import verify_ledger
 
     home, kept = context.settings().term_mcp_home, kept_checkpoint(against)
-    with progress_bar("Verifying") as bar:
+    with _no_verdict_if_unavailable(), progress_bar("Verifying") as bar:
         report = verify_ledger(home, against=kept, progress=bar)
-    if not _is_absent(report, home) or as_json:
-        print_verification(report, as_json=as_json)
+    _require_events(report, home)
+    print_verification(report, as_json=as_json)
 
 
 def checkpoint(as_json: JsonFlag = False) -> None:
@@ -99,7 +99,7 @@ def checkpoint(as_json: JsonFlag = False) -> None:
     with reading(home) as reader:
         verifier = _verifier_key(reader)
         if os.access(home, os.W_OK) and reader.home.signing_key.exists():
-            with Writer(home) as writer:
+            with Writer(home, only_to_sign=True) as writer:
                 note = writer.sign()
         else:
             signing.last_signed(reader, verifier)
@@ -139,7 +139,8 @@ def kept_checkpoint(given: str | None) -> str | None:
     path = Path(os.path.expanduser("/dev/stdin" if given == "-" else given))
     text = given if is_note else read_user_text(path, "checkpoint", MAX_NOTE_BYTES)
     # An editor or a mail program may change the ends of lines, which no note's meaning rests on.
-    note = "".join(f"{line.strip()}\n" for line in text.strip().splitlines())
+    lines = re.split(r"\r\n?|\n", text.strip(" \t\r\n"))
+    note = "".join(line.strip(" \t\xa0") + "\n" for line in lines)
     try:
         parse_note(note)
     except BadCheckpoint as fault:
@@ -151,21 +152,22 @@ def kept_checkpoint(given: str | None) -> str | None:
 
 
 def _verifier_key(reader: Reader) -> VerifierKey:
+    from projections.verification.signed_ledger import trusted_key
+
     if not (reader.size() or reader.home.checkpoint.exists()):
-        raise NotFound(_no_ledger(reader.home.path))
-    if os.access(reader.home.signing_key, os.R_OK):
-        return signing.load_signer(reader).key
+        raise no_ledger(reader.home.path)
+    return trusted_key(reader)
+
+
+def _require_events(report: "Report", home: Path) -> None:
+    if report.ok and not report.events:
+        raise no_ledger(home)
+
+
+@contextmanager
+def _no_verdict_if_unavailable() -> Iterator[None]:
+    """Exit 1 tells a script that the ledger is damaged, so a full disk or a lock gives 2."""
     try:
-        return VerifierKey.parse(reader.genesis().key)
-    except ValueError as error:
-        raise LedgerDamaged(f"The ledger's first event names no key. {ARCHIVE_ADVICE}") from error
-
-
-def _is_absent(report: "Report", home: Path) -> bool:
-    if absent := report.ok and not report.events:
-        say(visible(_no_ledger(home)))
-    return absent
-
-
-def _no_ledger(home: Path) -> str:
-    return f"There is no ledger in {home}. The first command makes one; else check TERM_MCP_HOME."
+        yield
+    except LedgerUnavailable as cause:
+        raise BadInput(f"Nothing was verified, which is no sign of damage. {cause}") from cause

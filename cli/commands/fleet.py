@@ -14,8 +14,9 @@ from cli.commands.audit import AgainstOption, AtOption, QuietFlag, kept_checkpoi
 from cli.filters import with_filters
 from cli.terminal.output import BOLD, JsonFlag, paint, print_json, say, uses_colour
 from cli.terminal.progress import progress_bar
-from ledger.errors import BadInput, LedgerDamaged, Problem
+from ledger.errors import BadInput, LedgerDamaged, NotFound, Problem
 from ledger.format.checkpoint import parse_note
+from ledger.store.reader import no_ledger
 from ledger.text import visible
 from projections.display.amounts import counted
 from projections.display.times import duration_ms
@@ -43,7 +44,7 @@ def push(
         bool, typer.Option("--with-private", help="Also send commands, paths and actors.")
     ] = False,
     schema_only: Annotated[
-        bool, typer.Option("--schema-only", help="Create the tables and roles; push nothing.")
+        bool, typer.Option("--schema-only", help="Create or upgrade the tables; push nothing.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -58,7 +59,7 @@ def push(
         created = pushing.set_up(url)
         if as_json:
             return print_json({"created": created})
-        return print("Created the mirror." if created else "The mirror exists already.")
+        return print("Created the mirror." if created else "The mirror exists, and is up to date.")
     home, interval_s = context.settings().term_mcp_home, duration_ms(interval) / 1000
     is_first = True
 
@@ -66,6 +67,8 @@ def push(
         nonlocal is_first
         with progress_bar("Pushing") as bar:
             pushed = pushing.push(home, url, with_private=with_private, progress=bar)
+        if pushed is None and not follow:
+            raise no_ledger(home)
         if is_first and pushed is None:
             say(visible(f"Nothing is recorded in {home} yet, so there is nothing to push."))
         if is_first and pushed and pushed.can_rewrite:
@@ -114,6 +117,8 @@ def verify(
                 f"The kept checkpoint is of {kept_origin}, which is not among these ledgers. "
                 "Either it was never pushed, or it was removed from the mirror."
             )
+        if not ledgers:
+            raise NotFound("Nothing was verified. Check the URL.")
         for ledger in ledgers:
             report = _audit(mirror, ledger, kept if ledger.origin == kept_origin else None).report
             results.append(_labels(ledger) | to_builtins(report) | {"warnings": ledger.warnings})
@@ -125,7 +130,7 @@ def verify(
     failed = sum(not result["ok"] for result in results)
     if as_json:
         print_json({"ok": not failed, "ledgers": results})
-    elif results:
+    else:
         warned = sum(bool(result["warnings"]) for result in results)
         print(f"Ledgers: {len(results) - failed} verified, {failed} failed, {warned} with warnings")
     if failed:

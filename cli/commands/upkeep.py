@@ -15,7 +15,7 @@ from cli.terminal.progress import progress_bar
 from ledger.config.settings import Settings
 from ledger.errors import BadInput, LedgerUnavailable, Problem
 from ledger.store.home import Home
-from ledger.store.reader import reading
+from ledger.store.reader import no_ledger, reading
 from ledger.store.writer import Writer
 from ledger.text import visible
 from ledger.upkeep import archive as archiving
@@ -36,7 +36,9 @@ def rebuild(as_json: JsonFlag = False) -> None:
     """
     path = context.settings().term_mcp_home
     with reading(path) as reader, progress_bar("Indexing") as bar:
-        plans, events = index.rebuild(reader, bar), reader.size()
+        if not (events := reader.size()):
+            raise no_ledger(path)
+        plans = index.rebuild(reader, bar)
     summary = f"Rebuilt the index. Plans: {plans:,}. Events: {events:,}."
     _report(as_json, {"plans": plans, "events": events}, summary)
 
@@ -139,7 +141,10 @@ def prune(
         f"The database takes {database_bytes:,} bytes.",
     )
     if unfinished:
-        raise LedgerUnavailable(f"The space was not given back: {unfinished}, then prune again.")
+        raise LedgerUnavailable(
+            f"New events reuse the space, but the disk did not get it back: {unfinished}, then "
+            "prune again. Or restore a backup made on another disk, which is compact."
+        )
 
 
 def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:

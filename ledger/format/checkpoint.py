@@ -20,8 +20,11 @@ from msgspec import Struct
 
 from ledger.errors import Problem
 
-MAX_NOTE_BYTES = 64 * 1024
+# C2SP asks for room for 16 signatures, and the largest post-quantum one takes 50 kB.
+MAX_NOTE_BYTES = 2 << 20
 _ED25519 = b"\1"
+# A note is UTF-8, with no control character but the newline.
+_FORBIDDEN = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]")
 _KEY = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
 _TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,17})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
 _SIGNATURE = re.compile(r"— ([^\s+]+) ([A-Za-z0-9+/]+={0,2})")
@@ -64,9 +67,8 @@ class VerifierKey(Struct, frozen=True):
     def open(self, note: str) -> Checkpoint:
         """The checkpoint in `note`, if this key signed it. Other keys' signatures are ignored."""
         checkpoint, text, signatures = parse_note(note)
-        ours = [
-            blob[4:] for name, blob in signatures if (name, blob[:4]) == (self.origin, self.id())
-        ]
+        named = self.origin, self.id()
+        ours = {blob[4:] for name, blob in signatures if (name, blob[:4]) == named}
         if not ours or checkpoint.origin != self.origin:
             raise BadCheckpoint("was signed by another key")
         try:
@@ -90,7 +92,9 @@ class Signer:
 
 def parse_note(note: str) -> tuple[Checkpoint, str, list[tuple[str, bytes]]]:
     """What a note claims, its signed text, and its signatures by name. Nothing is verified."""
-    text, _, lines = note[:MAX_NOTE_BYTES].rpartition("\n\n")
+    if len(note) > MAX_NOTE_BYTES or _FORBIDDEN.search(note):
+        raise BadCheckpoint("is not a signed checkpoint")
+    text, _, lines = note.rpartition("\n\n")
     fields = _TEXT.fullmatch(text + "\n")
     signatures = [_SIGNATURE.fullmatch(line) for line in lines.split("\n")[:-1]]
     if not (fields and signatures and all(signatures) and lines.endswith("\n")):

@@ -1,17 +1,26 @@
 """The files in TERM_MCP_HOME, and the locks through which processes share them."""
 
 import fcntl
+import logging
 import os
 import struct
+import time
 from contextlib import suppress
 from pathlib import Path
 
-from ledger.errors import LedgerDamaged
+from ledger.errors import LedgerDamaged, LedgerUnavailable
 from ledger.files import atomic_file, entries
+from ledger.store.holders import write_lock_holder
 
 KEY_BYTES = 32
+# How long to wait for a lock: before saying so, when its holder is suspended, and at most.
+QUIET_WAIT_S = 2.0
+SUSPENDED_WAIT_S = 5.0
+LOCK_WAIT_S = 30.0
 # The number of events, and the hash of the last.
 _HEAD = struct.Struct(">Q32s")
+
+log = logging.getLogger(__name__)
 
 
 class Home:
@@ -22,6 +31,8 @@ class Home:
         self.lock = path / "ledger.lock"
         self.signing_key = path / "signing.key"
         self.receipt_key = path / "receipt.key"
+        self.machine = path / "machine"
+        self.reserve = path / "reserve"
         self.owners = path / "owners"
         self.projections = path / "projections.db"
         self.archives = path / "archive"
@@ -68,14 +79,47 @@ class Home:
                 (self.owners / owner).unlink(missing_ok=True)
 
 
+class LedgerBusy(LedgerUnavailable):
+    def __init__(self, path: Path, waited_s: float) -> None:
+        holder = write_lock_holder(path)
+        advice = holder.advice() if holder else f"`lsof {path}` names it. Resume or end it."
+        super().__init__(
+            f"{holder or 'Another process'} holds {path}, and did not let go in {waited_s:g} s. "
+            f"{advice}"
+        )
+
+
 class FileLock:
     """An exclusive `flock`. Unlike `lockf`, it also excludes this process's other holders."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def __enter__(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        """Raises LedgerUnavailable, naming the holder, if the wait goes on too long."""
+        if self.take_if_free() or self._take_within(QUIET_WAIT_S):
+            return
+        holder = write_lock_holder(self._path)
+        log.warning("%s holds %s. Waiting for it.", holder or "Another process", self._path)
+        waited_s = QUIET_WAIT_S
+        for limit_s in (SUSPENDED_WAIT_S, LOCK_WAIT_S):
+            if self._take_within(limit_s - waited_s):
+                return
+            holder, waited_s = write_lock_holder(self._path), limit_s
+            if holder and holder.is_suspended:
+                break
+        raise LedgerBusy(self._path, waited_s)
+
+    def _take_within(self, seconds: float) -> bool:
+        """A blocking `flock` has no time limit, so this polls, quickly at first."""
+        deadline, pause_s = time.monotonic() + seconds, 0.0001
+        while time.monotonic() < deadline:
+            time.sleep(pause_s)
+            if self.take_if_free():
+                return True
+            pause_s = min(2 * pause_s, 0.002)
+        return False
 
     def take_if_free(self) -> bool:
         try:

@@ -3,8 +3,9 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from ledger.errors import LedgerDamaged, LedgerUnavailable, NotFound, Problem
@@ -31,11 +32,15 @@ from ledger.format.output import Captured, Output, matches_digest
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import damaged_event
-from ledger.store.home import FileLock, Home
+from ledger.store.holders import write_lock_holder
+from ledger.store.home import FileLock, Home, LedgerBusy
+from ledger.store.machine import hold_for_this_machine
 from ledger.store.schema import create_tables
+from ledger.store.space import is_nearly_full
 from ledger.store.written import was_written_here
 
-BUSY_TIMEOUT_S = 30
+# Our own processes take turns by the write lock, so only another program makes SQLite wait.
+BUSY_TIMEOUT_S = 10
 ARCHIVE_ADVICE = (
     "Nothing will run on it. `term-mcp ledger verify` finds the damage; restore a backup, or run "
     "`term-mcp ledger archive` to set this ledger aside and start a new one."
@@ -60,6 +65,17 @@ def connect(path: Path, query: str) -> sqlite3.Connection:
 def storage_problem(home: Home, error: Exception) -> Problem:
     if isinstance(error, sqlite3.OperationalError | OSError):
         cause = error.strerror if isinstance(error, OSError) else error
+        # SQLite's writers lock this file.
+        shared_memory = Path(f"{home.database}-shm")
+        holder = None if isinstance(error, OSError) else write_lock_holder(shared_memory)
+        if is_nearly_full(home.path):
+            return LedgerUnavailable(
+                f"Cannot use the ledger in {home.path}: its disk is full ({cause}). Nothing runs "
+                "without a record. Free some space there, or delete old output with "
+                "`term-mcp ledger prune --before 30d`."
+            )
+        if holder and holder.pid != os.getpid() and not _holds_write_lock(home, holder.pid):
+            return LedgerBusy(shared_memory, BUSY_TIMEOUT_S)
         return LedgerUnavailable(
             f"Cannot use the ledger in {home.path}: {cause}. Nothing runs without a record. "
             "Free some space or fix the folder's permissions, then try again."
@@ -67,10 +83,19 @@ def storage_problem(home: Home, error: Exception) -> Problem:
     return LedgerDamaged(f"The ledger in {home.path} is damaged: {error}. {ARCHIVE_ADVICE}")
 
 
+def no_ledger(path: Path) -> NotFound:
+    """For work that would otherwise succeed on nothing, and so hide a mistyped folder."""
+    return NotFound(
+        f"There is no ledger in {path}, so nothing was done. Check TERM_MCP_HOME; the first "
+        "command that runs makes a ledger there."
+    )
+
+
 class Reader:
-    def __init__(self, home: Home, db: sqlite3.Connection) -> None:
+    def __init__(self, home: Home, db: sqlite3.Connection, machine: BinaryIO | None = None) -> None:
         self.home = home
         self.db = db
+        self._machine = machine
 
     @staticmethod
     def open(path: Path) -> "Reader":
@@ -86,13 +111,18 @@ class Reader:
                 has_wal = os.path.exists(f"{home.database}-wal")
                 return Reader(home, _read_only(home, "mode=ro" if has_wal else "immutable=1"))
             # The first connection recovers the WAL, which is a write.
-            with closing(FileLock(home.lock)) as lock, lock:
-                return Reader(home, _read_only(home, "mode=ro"))
+            with closing(FileLock(home.lock)) as lock, lock, ExitStack() as undo:
+                machine = undo.enter_context(hold_for_this_machine(home))
+                reader = Reader(home, _read_only(home, "mode=ro"), machine)
+                undo.pop_all()
+                return reader
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(home, error) from error
 
     def close(self) -> None:
         self.db.close()
+        if self._machine:
+            self._machine.close()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -263,6 +293,12 @@ def checked_event(
     except (LedgerDamaged, TypeError) as error:
         raise damaged_event(index, error) from error
     return event
+
+
+def _holds_write_lock(home: Home, pid: int) -> bool:
+    """Then it is one of ours in the middle of a commit, and not what SQLite waited for."""
+    holder = write_lock_holder(home.lock)
+    return holder is not None and holder.pid == pid
 
 
 def _empty() -> sqlite3.Connection:

@@ -13,16 +13,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ledger.clock import wall_clock_ms
-from ledger.errors import LedgerDamaged, LedgerUnavailable, NotFound, Problem, Refusal
+from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
 from ledger.format.bodies import Private
 from ledger.format.codec import ZERO_HASH
 from ledger.format.events import FORMAT, LEDGER_STREAM, LedgerCreated, RunStarted
 from ledger.ids import new_id
 from ledger.plan.actions import Lose
 from ledger.plan.plan_events import Story
-from ledger.store import signing, written
-from ledger.store.home import FileLock, Home, OwnerFile, make_key
-from ledger.store.reader import ARCHIVE_ADVICE, Reader, connect, storage_problem
+from ledger.store import signing, space, written
+from ledger.store.home import FileLock, Home, LedgerBusy, OwnerFile, make_key
+from ledger.store.machine import hold_for_this_machine
+from ledger.store.reader import ARCHIVE_ADVICE, Reader, connect, no_ledger, storage_problem
 from ledger.store.schema import create_tables
 from ledger.store.transaction import Transaction, WriterMemory
 
@@ -76,10 +77,11 @@ class Writer:
 
     @staticmethod
     def existing(path: Path) -> "Writer":
-        """For work that makes no sense on a ledger that it has just created."""
+        """For upkeep, which makes no sense on a new ledger and must work on a full disk."""
         home = Home(path)
         if not any(map(os.path.exists, (home.database, home.checkpoint, home.archiving))):
-            raise NotFound(f"Nothing is recorded in {path} yet. Check TERM_MCP_HOME.")
+            raise no_ledger(path)
+        space.release_reserve_if_full(home)
         return Writer(path)
 
     def __enter__(self) -> "Writer":
@@ -114,6 +116,8 @@ class Writer:
                     # A failed COMMIT may have persisted. The next one reads the head afresh.
                     self._memory.active.clear()
                     self.db.rollback()
+                    # On a full disk, the next commit can then reuse the room of the WAL.
+                    self._empty_wal()
                     raise
                 written.remember(transaction.hashes)
                 # The commit stands, whether or not this works.
@@ -121,8 +125,7 @@ class Writer:
                     self._owner.record_head(transaction.size, transaction.head)
                 self._commits += 1
                 if not self._commits % _COMMITS_A_WAL:
-                    with suppress(sqlite3.Error):
-                        self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                    self._empty_wal()
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(self.home, error) from error
         self.last_commit_s = time.monotonic() - began_s
@@ -142,10 +145,16 @@ class Writer:
                         signing.sign_extension(self.db, self.reader, self.signer, signed.size)
                 note = self.reader.note()
                 signing.write_note_file(self.home, note)
+                space.keep_reserve(self.home, self.size_bytes())
         except (sqlite3.Error, OSError) as error:
             raise storage_problem(self.home, error) from error
         self.has_unsigned, self._signed_size = False, size
         return note
+
+    def size_bytes(self) -> int:
+        """Of the database, counting the pages that are still in the WAL."""
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(self.db.execute(query).fetchone()[0])
 
     def close_lost_runs(
         self, transaction: Transaction, is_ours: Callable[[str], bool] = lambda _: False
@@ -184,6 +193,7 @@ class Writer:
                 if home.checkpoint.exists():
                     raise LedgerDamaged(f"{home.database} is missing. {ARCHIVE_ADVICE}")
                 home.database.touch(mode=0o600)
+            self._resources.enter_context(hold_for_this_machine(home))
             self.db = connect(home.database, "mode=rw")
             self.reader = Reader(home, self.db)
             self._resources.callback(self._disconnect)
@@ -239,6 +249,10 @@ class Writer:
             self._size, self._head = last
         return Transaction(db, self.reader, last, self._clock(), self._memory)
 
+    def _empty_wal(self) -> None:
+        with suppress(sqlite3.Error):
+            self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
     def _leave(self) -> None:
         # While its head is unsigned the file stays, so that the next writer checks that head.
         if self._size <= self._signed_size:
@@ -246,6 +260,8 @@ class Writer:
         self._owner.close()
 
     def _disconnect(self) -> None:
-        # The last connection to close checkpoints the WAL.
-        with self.lock:
+        # The last connection to close checkpoints the WAL. If another process sits on the lock,
+        # either it has a connection and this one is not the last, or it writes nothing.
+        with suppress(LedgerBusy), self.lock:
             self.reader.close()
+        self.reader.close()

@@ -17,7 +17,7 @@ from datetime import datetime, timezone
 from hashlib import sha256
 from pathlib import Path
 
-from ledger.errors import NotFound, Problem, Refusal
+from ledger.errors import Problem, Refusal
 from ledger.files import atomic_file, sync_folder
 from ledger.format.checkpoint import (
     BadCheckpoint,
@@ -27,8 +27,9 @@ from ledger.format.checkpoint import (
     to_base64,
 )
 from ledger.store.home import FileLock, Home
-from ledger.store.reader import Reader, connect, storage_problem
+from ledger.store.reader import Reader, connect, no_ledger, storage_problem
 from ledger.store.signing import read_note_file
+from ledger.store.space import release_reserve_if_full
 from ledger.store.writer import Writer
 
 _ORIGIN = re.compile("term-mcp/[0-9a-f]{32}")
@@ -36,7 +37,7 @@ _ORIGIN = re.compile("term-mcp/[0-9a-f]{32}")
 
 def check_archivable(home: Home) -> None:
     if not any(map(os.path.lexists, (*_files(home), home.archiving))):
-        raise NotFound(f"There is no ledger in {home.path} to archive. Check TERM_MCP_HOME.")
+        raise no_ledger(home.path)
     if home.owners.is_dir() and any(map(home.is_alive, os.listdir(home.owners))):
         raise Refusal(
             "ledger_in_use",
@@ -50,6 +51,7 @@ def archive(path: Path) -> Path:
     home = Home(path)
     try:
         check_archivable(home)
+        release_reserve_if_full(home)
         if _has_database(home):
             # Where the ledger is sound, close its lost runs and sign its last events.
             with suppress(Problem), Writer(path) as writer:

@@ -32,6 +32,7 @@ def back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) 
     # A later release may keep part of the record in files that this one would leave out.
     writer.transact(Transaction.require_known_features)
     writer.sign()
+    size_bytes = writer.size_bytes()
     try:
         with ExitStack() as undo:
             _claim(folder, undo)
@@ -41,8 +42,9 @@ def back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) 
     except (sqlite3.Error, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise Problem(
-            f"Cannot write the backup to {folder}: {cause}. No backup was made. Check the path, "
-            "its permissions and the free space; `term-mcp ledger verify` checks the ledger."
+            f"Cannot write the backup to {folder}: {cause}. No backup was made. It takes up to "
+            f"{size_bytes:,} bytes. Check the free space there, the path and its "
+            "permissions; `term-mcp ledger verify` checks the ledger."
         ) from error
 
 
@@ -62,7 +64,9 @@ def _copy(writer: Writer, copy: Home, undo: ExitStack, progress: Callable[[int, 
     # The database takes its name last, so a copy that was killed never passes for a whole one.
     home, partial = writer.home, copy.path / "ledger.db.partial"
     partial.touch(mode=0o600, exist_ok=False)
-    undo.callback(partial.unlink, missing_ok=True)
+    # SQLite leaves its journal behind when the disk fills up.
+    for draft in (partial, Path(f"{partial}-journal")):
+        undo.callback(draft.unlink, missing_ok=True)
     undo.callback(copy.checkpoint.unlink, missing_ok=True)
     write_note_file(copy, writer.reader.note())
     total = home.database.stat().st_size

@@ -6,6 +6,8 @@ that no export meets an unexplained gap, and only then rewrite the database's fi
 
 import sqlite3
 import time
+from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,9 +27,10 @@ from ledger.format.events import (
 from ledger.plan.actions import Caller, Erase, Expire
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import begins_plan
-from ledger.store.home import read_key
+from ledger.store.home import LedgerBusy, read_key
 from ledger.store.reader import BUSY_TIMEOUT_S, Reader
 from ledger.store.schema import unknown_tables
+from ledger.store.space import is_nearly_full
 from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
 
@@ -61,8 +64,18 @@ def erase_from_files(writer: Writer, name: str, by: Caller) -> Erasure:
 def prune_from_files(writer: Writer, before_index: int, by: Caller) -> str | None:
     """Returns why the space was not given back, if it was not. Index 0 only compacts."""
     writer.transact(Transaction.require_known_features)
-    if before_index:
-        writer.transact(lambda transaction: prune(transaction, before_index, by))
+    done, step = 0, before_index
+    while done < before_index:
+        end = min(done + step, before_index)
+        try:
+            writer.transact(partial(prune, before_index=end, by=by))
+            done = end
+            _try_to_empty_wal(writer)
+        except LedgerUnavailable as error:
+            # On a full disk the WAL has little room, so delete less at a time.
+            step //= 2
+            if isinstance(error, LedgerBusy) or not (step and is_nearly_full(writer.home.path)):
+                raise
     return _sign_and_compact(writer)
 
 
@@ -127,6 +140,8 @@ def compact(writer: Writer, patience_s: float = READER_PATIENCE_S) -> None:
             writer.db.execute("VACUUM")
         _empty_wal(writer, patience_s)
     except sqlite3.Error as error:
+        # The failed rewrite has filled the WAL, and perhaps the disk.
+        _try_to_empty_wal(writer)
         raise LedgerUnavailable(
             f"the database could not be rewritten ({error}), which takes free space of its size "
             "both beside it and in TMPDIR. Make room"
@@ -140,6 +155,11 @@ def _sign_and_compact(writer: Writer) -> str | None:
     except LedgerUnavailable as cause:
         return str(cause)
     return None
+
+
+def _try_to_empty_wal(writer: Writer) -> None:
+    with suppress(sqlite3.Error, LedgerUnavailable):
+        _empty_wal(writer, patience_s=0)
 
 
 def _empty_wal(writer: Writer, patience_s: float) -> None:

@@ -10,13 +10,14 @@ from typing import BinaryIO
 import msgspec
 from msgspec import UNSET
 
-from ledger.errors import NotFound, Problem
+from ledger.errors import Problem
 from ledger.format.checkpoint import to_base64
 from ledger.format.codec import Event
 from ledger.format.merkle import TILE_SIZE
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import begins_plan, missing_body
+from ledger.store.reader import no_ledger
 from projections.display.amounts import Progress
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
@@ -57,7 +58,7 @@ def write_bundle(
     """
     with signed_ledger(home, sign_first=True) as ledger, closing(OpenPlans()) as unfinished:
         if ledger is None:
-            raise NotFound(f"Nothing is recorded in {home} yet. Run a command, then export.")
+            raise no_ledger(home)
         size = ledger.checkpoint.size
         if filters == EVERYTHING:
             may_be_unknown = bool(verified(ledger, progress).report.unknown)

@@ -7,6 +7,7 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from ledger.plan.plan_events import Story
+from ledger.store.reader import no_ledger
 from projections.display.amounts import Progress
 from projections.exports.bundle import write_bundle
 from projections.exports.selection import EVERYTHING, Exported, selected
@@ -31,7 +32,9 @@ def write_export(
     if form == "bundle":
         return write_bundle(home, out, filters, share_safe=share_safe, progress=progress)
     with signed_ledger(home, sign_first=True) as ledger:
-        stories: Iterable[Story] = selected(ledger, filters, progress) if ledger else ()
+        if ledger is None:
+            raise no_ledger(home)
+        stories = selected(ledger, filters, progress)
         if share_safe:
             stories = map(Story.public_only, stories)
         if form == "csv":
@@ -43,8 +46,8 @@ def write_export(
 
             plans = write_report(out, ledger, stories, filters, share_safe=share_safe)
         else:
-            plans = _write_receipts(out, ledger, stories, share_safe) if ledger else 0
-        return Exported(plans, ledger.unsigned_events() if ledger else 0)
+            plans = _write_receipts(out, ledger, stories, share_safe)
+        return Exported(plans, ledger.unsigned_events())
 
 
 def _write_receipts(

@@ -39,6 +39,16 @@ _SESSION = """
 SET search_path = pg_catalog, pg_temp; SET jit = off; SET DateStyle = ISO;
 SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3
 """
+# Asked here and not in the schema, so that it holds for mirrors that an earlier release made.
+_CAN_REWRITE = """
+SELECT EXISTS (
+    SELECT FROM pg_roles machine, pg_roles other
+    WHERE machine.rolname = %s AND pg_has_role(machine.oid, other.oid, 'MEMBER') AND (
+        other.rolsuper
+        OR other.rolname IN ('pg_execute_server_program', 'pg_write_server_files')
+        OR other.oid = (SELECT nspowner FROM pg_namespace WHERE nspname = 'term_mcp')
+        OR term_mcp.can_rewrite(other.rolname)))
+"""
 _TRANSIENT = (
     psycopg.OperationalError,
     psycopg.errors.ReadOnlySqlTransaction,
@@ -107,13 +117,30 @@ def create_schema(mirror: Mirror) -> bool:
             mirror.execute("SELECT pg_advisory_xact_lock(%s)", (_SCHEMA_LOCK,))
             if _has_schema(mirror):
                 return False
-            mirror.execute(Path(__file__).with_name("schema.sql").read_bytes())
+            for name in ("schema.sql", "upgrade.sql"):
+                mirror.execute(Path(__file__).with_name(name).read_bytes())
     except psycopg.errors.InsufficientPrivilege:
         raise BadInput(
             "This database holds no mirror, and this role may not create one. Check the URL, or "
             "have the administrator run `term-mcp ledger push URL --schema-only`."
         ) from None
     return True
+
+
+def upgrade_schema(mirror: Mirror) -> None:
+    if not is_upgraded(mirror):
+        with mirror.transaction():
+            mirror.execute(Path(__file__).with_name("upgrade.sql").read_bytes())
+
+
+def is_upgraded(mirror: Mirror) -> bool:
+    query = "SELECT obj_description('term_mcp'::regnamespace, 'pg_namespace') LIKE 'Erases any%%'"
+    return bool(one_row(mirror, query)[0])
+
+
+def can_rewrite(mirror: Mirror, role: str) -> bool:
+    """Whether a role could change the mirror's history, itself or as any role it can become."""
+    return bool(one_row(mirror, _CAN_REWRITE, role)[0])
 
 
 @contextmanager

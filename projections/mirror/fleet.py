@@ -11,11 +11,11 @@ from ledger.errors import LedgerDamaged, NotFound
 from ledger.format.checkpoint import BadCheckpoint, parse_note, to_base64
 from ledger.format.codec import decode_public
 from ledger.format.events import LedgerCreated
-from projections.mirror.connection import Mirror
+from projections.mirror.connection import Mirror, can_rewrite
 
 _LEDGERS = """
 SELECT l.id, l.machine, l.origin, l.key, l.size, l.signed_size, l.private_size, l.first_push,
-    l.last_push, term_mcp.can_rewrite(l.machine),
+    l.last_push,
     (SELECT note FROM term_mcp.checkpoints WHERE ledger = l.id ORDER BY size DESC LIMIT 1),
     (SELECT public::text FROM term_mcp.events WHERE ledger = l.id AND idx = 0)
 FROM term_mcp.ledgers l ORDER BY l.machine, l.first_push, l.origin
@@ -47,9 +47,9 @@ class Mirrored(Struct):
     private_size: int
     first_push: datetime
     last_push: datetime
-    can_rewrite: bool
     # The newest that was sent. After an interrupted push, it covers more than `size`.
     checkpoint: str | None
+    can_rewrite: bool = False
     # Origins of the same role's ledgers, from before and after a `ledger archive`.
     succeeds: str | None = None
     succeeded_by: str | None = None
@@ -65,7 +65,9 @@ def mirrored_ledgers(mirror: Mirror, only: str | None = None) -> list[Mirrored]:
         refused[ledger_id].append(evidence)
     found = [(Mirrored(*row), first) for *row, first in mirror.execute(_LEDGERS)]
     by_name = {(ledger.machine, ledger.origin): ledger for ledger, _ in found}
+    may_rewrite = {role: can_rewrite(mirror, role) for role in {role for role, _ in by_name}}
     for ledger, first in found:
+        ledger.can_rewrite = may_rewrite[ledger.machine]
         ledger.forks = [Fork(_kind(ledger, *e[1:]), *e) for e in refused[ledger.id]]
         ledger.warnings += _warnings(ledger)
         if previous := _cited(first):

@@ -10,11 +10,21 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
+from ledger.errors import BadInput, LedgerDamaged, LedgerUnavailable, Problem, Refusal
 from ledger.format import merkle
 from ledger.format.checkpoint import BadCheckpoint, VerifierKey
 from ledger.format.codec import ZERO_HASH, event_hash
-from projections.mirror.connection import Mirror, connect, create_schema, one_row
+from ledger.plan.streams import begins_plan
+from ledger.store.reader import reading
+from projections.mirror.connection import (
+    Mirror,
+    can_rewrite,
+    connect,
+    create_schema,
+    is_upgraded,
+    one_row,
+    upgrade_schema,
+)
 from projections.verification.signed_ledger import SignedLedger, require_bodies, signed_ledger
 
 # The server's trigger holds a batch, and this many fit in its default work_mem.
@@ -63,9 +73,11 @@ class _Batch(Struct):
 
 
 def set_up(url: str) -> bool:
-    """False if the schema was there already."""
+    """False if the schema was there already, in which case it is brought up to date."""
     with connect(url, needs_role="the database's owner") as mirror:
-        return create_schema(mirror)
+        was_created = create_schema(mirror)
+        upgrade_schema(mirror)
+        return was_created
 
 
 def push(
@@ -84,12 +96,16 @@ def push(
             key = ledger.key
         # A pusher that hangs must not keep its ledger's row from the next one.
         mirror.execute("SET idle_in_transaction_session_timeout = '5min'")
-        (can_rewrite,) = one_row(mirror, "SELECT term_mcp.can_rewrite(session_user)")
-        pushed = Pushed(key.origin, can_rewrite=can_rewrite)
+        mirror.execute("SET lock_timeout = '1min'")
+        (role,) = one_row(mirror, "SELECT session_user")
+        pushed = Pushed(key.origin, can_rewrite=can_rewrite(mirror, role))
+        erases_only_plans = not is_upgraded(mirror)
         while True:
             with mirror.transaction():
                 held = _Held(*one_row(mirror, "SELECT * FROM term_mcp.open_ledger(%s)", str(key)))
                 batch = _read_batch(home, key, held, with_private)
+                if erases_only_plans and (with_private or held.private_size):
+                    _require_only_plans_erased(home, held.size, held.size + len(batch.events))
                 _send(mirror, key, held, batch)
             if batch.refusal:
                 raise _refusal(key, batch.refusal)
@@ -114,6 +130,18 @@ def _read_batch(home: Path, key: VerifierKey, held: _Held, with_private: bool) -
         batch.events = _proven_events(ledger, held, end)
         batch.is_last = end == size and (not with_private or _add_bodies(ledger, held, batch))
         return batch
+
+
+def _require_only_plans_erased(home: Path, start: int, end: int) -> None:
+    """A mirror that 0.1.0 made would keep the private bodies of any other erased stream."""
+    with reading(home) as reader:
+        for _, stream, _, public, _ in reader.rows(start, end):
+            is_erasure = b'"plan.erased.v1"' in public
+            if is_erasure and not begins_plan(reader.stream(stream.decode(), limit=1)[0].public):
+                raise BadInput(
+                    "This mirror would keep text that was erased here, so the push stopped. Have "
+                    "its owner run `term-mcp ledger push URL --schema-only` with this release."
+                )
 
 
 def _conflict(ledger: SignedLedger, held: _Held) -> str | None:

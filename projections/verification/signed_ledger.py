@@ -150,7 +150,7 @@ def trusted_key(reader: Reader) -> VerifierKey:
     An auditor's copy has no key files. It is held to the key that it names, and signs nothing.
     """
     home = reader.home
-    if home.signing_key.exists() or home.receipt_key.exists():
+    if any(os.access(key, os.R_OK) for key in (home.signing_key, home.receipt_key)):
         return signing.load_signer(reader).key
     try:
         return VerifierKey.parse(reader.genesis().key)

@@ -2,16 +2,17 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ledger.errors import LedgerDamaged
-from ledger.format.checkpoint import VerifierKey
+from ledger.format.checkpoint import BadCheckpoint, VerifierKey, parse_note
 from ledger.store.home import Home
 from ledger.store.reader import Reader, Row, storage_problem
 from ledger.store.signing import read_note_file, signer_for
+from ledger.store.space import is_nearly_full
 from projections.verification.source import NO_END
 
 _ROWS = "SELECT idx, stream, hash, public, private FROM events"
@@ -87,15 +88,27 @@ class LedgerSource:
         query = "SELECT idx FROM outputs WHERE idx < 0 UNION SELECT idx FROM outputs WHERE idx >= ?"
         if (index := self._value(query, size)) is not None:
             yield size, f"An output is stored for event {index}, which does not exist."
+        for count, head in self.reader.home.recorded_heads().values():
+            signed = self._signed_size()
+            if signed < count <= size and self.reader.hash_at(count - 1) != head:
+                yield signed, f"Events {signed} to {count - 1} are not as their writer left them."
         # A ledger that was being made may have got its file since we looked.
         if size > 1 and self._note_in_file is None and not self.reader.home.checkpoint.exists():
             yield size, "The checkpoint file is missing, so later events may have been removed."
+
+    def _signed_size(self) -> int:
+        with suppress(BadCheckpoint):
+            return parse_note(self.reader.note())[0].size
+        return 0
 
     def _query(self, statement: str, *values: object) -> Iterator[Any]:
         try:
             # Unlike a bare cursor, a chain has no `close` to fail once the database is closed.
             yield from chain(self.reader.db.execute(statement, values))
         except _UNREADABLE as error:
+            home = self.reader.home
+            if isinstance(error, sqlite3.OperationalError) and is_nearly_full(home.path):
+                raise storage_problem(home, error) from error
             raise _unreadable(error) from error
 
     def _value(self, statement: str, *values: object) -> Any:

@@ -155,11 +155,16 @@ def test_a_copy_without_keys_gives_the_same_answers(home, plans, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "code"), [("verify", 0), ("replay", 0), ("checkpoint", 2), ("key", 2)]
+    "command",
+    [
+        *("ledger verify", "ledger verify --json", "ledger replay", "ledger checkpoint"),
+        *("ledger key", "ledger rebuild", "export", "export --format csv"),
+        "export --format bundle",
+    ],
 )
-def test_no_ledger_is_said_plainly(home, command, code):
-    result = term_mcp("ledger", command)
-    assert (result.returncode, result.stdout) == (code, "")
+def test_nothing_succeeds_on_a_folder_without_a_ledger(home, command):
+    result = term_mcp(*command.split())
+    assert (result.returncode, result.stdout) == (2, "")
     assert f"There is no ledger in {home}" in result.stderr
     assert not home.exists()
 

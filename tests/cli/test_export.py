@@ -105,14 +105,6 @@ def test_a_terminal_is_shown_no_control_character(home):
     assert json.loads(printed) == json.loads(term_mcp("ledger", "replay", "--json").stdout)
 
 
-def test_with_nothing_recorded_no_ledger_is_made(home):
-    done = term_mcp("export", "--share-safe")
-    assert (done.returncode, done.stdout) == (0, "") and "No closed plan" in done.stderr
-    assert "Run a command" in term_mcp("export", "--format", "bundle").stderr
-    assert exported(home, "csv").count(b"\n") == 1 and b"No plans" in exported(home, "html")
-    assert not home.exists()
-
-
 def test_a_failed_export_leaves_the_old_file(home, plans, tmp_path):
     target = tmp_path / "out" / "receipts"
     target.parent.mkdir()

@@ -1,6 +1,14 @@
 import pytest
 
-from ledger.format.checkpoint import MAX_NOTE_BYTES, BadCheckpoint, Checkpoint, Signer, VerifierKey
+from ledger.format.checkpoint import (
+    MAX_NOTE_BYTES,
+    BadCheckpoint,
+    Checkpoint,
+    Signer,
+    VerifierKey,
+    parse_note,
+    to_base64,
+)
 
 ORIGIN = "term-mcp/" + "ab" * 16
 SIGNER = Signer(ORIGIN, bytes(range(32)))
@@ -29,6 +37,31 @@ def test_the_signatures_of_witnesses_are_ignored():
     assert SIGNER.key.open(NOTE + witnesses).size == 1234
     with pytest.raises(BadCheckpoint, match="another key"):
         SIGNER.key.open(NOTE.replace(signature_line(SIGNER), witnesses))
+
+
+def cosignature(name, size):
+    return f"— {name} {to_base64(bytes(size))}\n"
+
+
+@pytest.mark.parametrize("size", [5_000, 49_856])
+def test_sixteen_post_quantum_signatures_fit(size):
+    witnesses = "".join(cosignature(f"witness{n}", 4 + size) for n in range(16))
+    assert SIGNER.key.open(NOTE + witnesses).size == 1234
+
+
+def test_a_note_over_the_limit_is_refused_not_cut():
+    name = "w" * (MAX_NOTE_BYTES - len(NOTE) - len(cosignature("", 68)))
+    assert SIGNER.key.open(NOTE + cosignature(name, 68)).size == 1234
+    with pytest.raises(BadCheckpoint):
+        SIGNER.key.open(NOTE + cosignature(name, 68) + "anything")
+
+
+@pytest.mark.parametrize("character", ["\0", "\a", "\t", "\r", "\x1b", "\udcff"], ids=ascii)
+def test_a_control_character_is_refused_in_any_line(character):
+    with_extension = NOTE.replace("\n\n", f"\nextra{character}\n\n")
+    for note in (NOTE + cosignature(f"wit{character}ness", 68), with_extension):
+        with pytest.raises(BadCheckpoint, match="not a signed checkpoint"):
+            parse_note(note)
 
 
 def test_another_key_of_the_same_name_is_refused():

@@ -168,3 +168,21 @@ def test_default_privileges_do_not_reach_the_mirror(empty, story):
     assert not empty.push().can_rewrite
     empty.sql("GRANT UPDATE (private) ON term_mcp.bodies TO alice")
     assert empty.push().can_rewrite
+
+
+@pytest.mark.parametrize(
+    ("options", "is_warned"),
+    [
+        ("SUPERUSER", True),
+        ("IN ROLE pg_write_all_data", True),
+        ("IN ROLE pg_execute_server_program", True),
+        ("IN ROLE pg_write_server_files", True),
+        ("IN ROLE pg_read_all_data", False),
+    ],
+)
+def test_a_role_is_judged_by_every_role_that_it_can_become(mirror, story, options, is_warned):
+    strong, between, machine = (f"{name}_{mirror.name}" for name in ("strong", "between", "laptop"))
+    mirror.sql(f"CREATE ROLE {strong} {options}; CREATE ROLE {between} NOINHERIT IN ROLE {strong}")
+    mirror.server.add_role(machine, f"IN ROLE term_mcp_machine, {between}")
+    assert mirror.push(role=machine).can_rewrite == is_warned
+    assert any("no witness" in warning for warning in mirror.ledgers()[0].warnings) == is_warned
