@@ -35,7 +35,7 @@ _HEAD = """<!doctype html>
 
 def write_report(
     out: BinaryIO,
-    ledger: SignedLedger | None,
+    ledger: SignedLedger,
     stories: Iterable[Story],
     filters: Filters,
     *,
@@ -47,10 +47,10 @@ def write_report(
     style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
     out.write(f"{_HEAD}<style>\n{style}</style>\n<main>\n".encode())
     out.write(_heading(summary, filters, share_safe).encode())
-    if ledger and summary.tally.plans:
+    if summary.tally.plans:
         for part in _Page(ledger, summary, share_safe).sections():
             out.write(part.encode())
-    out.write(f"{_footer(ledger) if ledger else ''}</main>\n</html>\n".encode())
+    out.write(f"{_footer(ledger)}</main>\n</html>\n".encode())
     return summary.tally.plans
 
 
