@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 from ledger.config.settings import PARSERS, Settings
 from ledger.errors import BadInput
 from ledger.files import read_user_text
+from ledger.network.hosts import PROXY_PORT, HostPattern, local_ports, parse_pattern
 
 MAX_POLICY_BYTES = 1 << 20
 RuleAction = Literal["allow", "ask", "deny"]
@@ -30,6 +31,11 @@ _Strings = Annotated[
     tuple[_Item, ...] | _Item,
     Meta(description='a list of strings that are not empty, as in ["a", "b"]'),
 ]
+_Port = Annotated[int, Meta(ge=1, le=65_535)]
+_Ports = Annotated[
+    tuple[_Port, ...] | _Port,
+    Meta(description="a list of ports from 1 to 65535, without quotes, as in [3000, 5173]"),
+]
 _Tables = Annotated[
     tuple[dict[str, Any], ...], Meta(description="tables that each start with the line [[rule]]")
 ]
@@ -39,6 +45,8 @@ class _FileKeys(Struct, frozen=True):
     readable: _Strings = ()
     secret_files: _Strings = ()
     pass_variables: _Strings = ()
+    allowed_hosts: _Strings = ()
+    forward_ports: _Ports = ()
     rule: _Tables = ()
 
 
@@ -111,6 +119,8 @@ class OperatorPolicy(Struct, frozen=True, kw_only=True):
     readable: tuple[Path, ...] = ()
     secret_files: tuple[str, ...] = ()
     pass_variables: tuple[str, ...] = ()
+    allowed_hosts: tuple[HostPattern, ...] = ()
+    forward_ports: tuple[int, ...] = ()
     rules: tuple[OperatorRule, ...] = ()
 
     def rule_for(self, argv: tuple[str, ...]) -> OperatorRule | None:
@@ -158,11 +168,14 @@ def _policy(text: str, table: dict[str, Any]) -> OperatorPolicy:
             rules.append(_rule(number, item))
         except ValueError as error:
             raise ValueError(f"in rule {number}{_line_of_rule(text, number)}, {error}") from None
+    allowed_hosts = tuple(_host_pattern(text, item) for item in _items(keys.allowed_hosts))
     return OperatorPolicy(
         text=text,
         readable=tuple(map(_readable, _items(keys.readable))),
         secret_files=tuple(map(_secret_file, _items(keys.secret_files))),
         pass_variables=tuple(map(_variable, _items(keys.pass_variables))),
+        allowed_hosts=allowed_hosts,
+        forward_ports=_forward_ports(keys.forward_ports, allowed_hosts),
         rules=tuple(rules),
     )
 
@@ -242,6 +255,29 @@ def _why_nothing_would_match(rule: OperatorRule, keys: _RuleKeys) -> str | None:
 def _line_of_rule(text: str, number: int) -> str:
     lines = [n for n, line in enumerate(text.split("\n"), 1) if re.match(r"\s*\[\[\s*rule", line)]
     return f" (line {lines[number - 1]})" if number <= len(lines) else ""
+
+
+def _host_pattern(text: str, item: str) -> HostPattern:
+    try:
+        return parse_pattern(item)
+    except ValueError as error:
+        # The search starts at the key, and passes over comments.
+        before = r"""(?m)^\s*["']?allowed_hosts(?:[^#]|#.*\n)*?["']\s*"""
+        found = re.search(before + re.escape(item) + r"""(?=\s*["'])""", text)
+        line = f" (line {text.count(chr(10), 0, found.end()) + 1})" if found else ""
+        raise ValueError(f"{item[:80]!r} in `allowed_hosts`{line} is faulty: {error}.") from None
+
+
+def _forward_ports(value: tuple[int, ...] | int, hosts: tuple[HostPattern, ...]) -> tuple[int, ...]:
+    ports = sorted({value} if isinstance(value, int) else set(value))
+    if PROXY_PORT in ports:
+        raise ValueError(f"port {PROXY_PORT} in `forward_ports` is the proxy's. Remove it.")
+    if both := set(ports).intersection(local_ports(hosts)):
+        raise ValueError(
+            f"port {min(both)} is in `forward_ports`, for a command's server, and in "
+            "`allowed_hosts`, for one of this machine's. Remove it from either."
+        )
+    return tuple(ports)
 
 
 def _secret_file(text: str) -> str:

@@ -1,0 +1,122 @@
+"""Hosts and ports, and the patterns of `allowed_hosts`. Pure: nothing here looks a name up."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from msgspec import Struct
+
+LOCALHOST = "localhost"
+WEB_PORTS = (80, 443)
+# On the private loopback, and above the range from which Linux picks a port for a client.
+PROXY_PORT = 61080
+_MAX_NAME_CHARACTERS = 253
+_AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]+))(?::([0-9]{1,5}))?")
+# A resolver reads a name that ends in a number, such as 0x7f.1, as an address.
+_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*(?!(?:[0-9]+|0x[0-9a-f]*)$)[a-z0-9_-]{1,63}")
+# The two clouds whose metadata service is not at a link-local address.
+_METADATA = frozenset(map(ip_address, ("fd00:ec2::254", "100.100.100.200")))
+
+
+class Target(Struct, frozen=True):
+    """`host` has one spelling: a lower-case name, an address, or `localhost` for any loopback."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{_bracketed(self.host)}:{self.port}"
+
+
+class HostPattern(Struct, frozen=True):
+    # As in a Target, or `*.` and a name.
+    host: str
+    # None stands for the web's two ports.
+    port: int | None = None
+
+    def __str__(self) -> str:
+        return _bracketed(self.host) if self.port is None else str(Target(self.host, self.port))
+
+    def matches(self, target: Target) -> bool:
+        if target.port not in ((self.port,) if self.port else WEB_PORTS):
+            return False
+        is_wildcard = self.host.startswith("*")
+        return target.host.endswith(self.host[1:]) if is_wildcard else target.host == self.host
+
+
+def local_ports(patterns: Iterable[HostPattern]) -> list[int]:
+    """The ports of this machine's own services that the patterns open."""
+    return sorted({p.port for p in patterns if p.port and p.host == LOCALHOST})
+
+
+def parse_target(authority: str, default_port: int | None = None) -> Target:
+    """Raises ValueError unless `authority` is a host with a port."""
+    host, port = _split(authority)
+    if not (port := port or default_port):
+        raise ValueError("it names no port")
+    return Target(_canonical(host), port)
+
+
+def parse_pattern(text: str) -> HostPattern:
+    """Raises ValueError with words that complete "... is not valid: "."""
+    if "/" in text or "@" in text:
+        raise ValueError("give one host, with no scheme, user, path or range, as in example.org")
+    if not text.isascii():
+        raise ValueError("write a name in ASCII, and an international one in its xn-- form")
+    if re.search(r"[\s,;]", text):
+        raise ValueError("give each host a string of its own")
+    host, port = _split(text)
+    if "*" in host or host.startswith("."):
+        domain = "" if "*" in host[2:] or not host.startswith("*.") else _canonical(host[2:])
+        if not domain or domain == LOCALHOST or as_address(domain):
+            raise ValueError("the only wildcard is a leading *. on a name, as in *.example.org")
+        return HostPattern(f"*.{domain}", port)
+    host = _canonical(host)
+    if host == LOCALHOST and port is None:
+        raise ValueError("a service of this machine needs its port, as in localhost:5432")
+    if host == LOCALHOST and port == PROXY_PORT:
+        raise ValueError("the proxy has that port. Move the service to another")
+    return HostPattern(host, port)
+
+
+def as_address(host: str) -> IPv4Address | IPv6Address | None:
+    with suppress(ValueError):
+        address = ip_address(host)
+        return (address.ipv4_mapped if isinstance(address, IPv6Address) else None) or address
+    return None
+
+
+def is_local(host: str) -> bool:
+    """Whether this is an address that means something only to this machine or on its own link."""
+    address = as_address(host)
+    return address is not None and (
+        address.is_loopback
+        or address.is_link_local
+        or address.is_unspecified
+        or address.is_multicast
+        or address in _METADATA
+    )
+
+
+def _split(authority: str) -> tuple[str, int | None]:
+    found = _AUTHORITY.fullmatch(authority)
+    if not found or (found[3] and not 0 < int(found[3]) < 1 << 16):
+        raise ValueError(
+            "write a host, or a host and one port from 1 to 65535, as in example.org:8443 or "
+            "[2001:db8::1]:443"
+        )
+    return found[1] or found[2], int(found[3]) if found[3] else None
+
+
+def _canonical(host: str) -> str:
+    name = host.lower().removesuffix(".")
+    if len(name) <= _MAX_NAME_CHARACTERS and host.isascii() and _NAME.fullmatch(name):
+        return LOCALHOST if name.endswith(f".{LOCALHOST}") else name
+    if "%" in host or (address := as_address(host)) is None:
+        raise ValueError("it is neither a host's name nor an address")
+    return LOCALHOST if address.is_loopback or address.is_unspecified else str(address)
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
