@@ -1,6 +1,5 @@
 """`policy check` and `policy show`."""
 
-import shlex
 import textwrap
 from collections.abc import Sequence
 from typing import Annotated
@@ -16,6 +15,7 @@ from ledger.format.codec import map_text
 from ledger.policy.decision import Decision
 from ledger.policy.verdict import KINDS, TABLE
 from ledger.text import storable, visible
+from projections.display.stages import stage_text
 
 
 def check(
@@ -41,8 +41,8 @@ def check(
         for reason in decision.reasons:
             _say("reason", reason)
         for stage in decision.stages:
-            if stage.argv:
-                _say("stage", f"{shlex.join(stage.argv)}  [{stage.kind}: {stage.rule}]")
+            if text := stage_text(stage):
+                _say("stage", f"{text}  [{stage.kind}: {stage.rule}]")
     if decision.verdict == "block":
         raise typer.Exit(1)
 

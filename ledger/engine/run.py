@@ -13,7 +13,7 @@ from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
 from ledger.errors import Problem
-from ledger.execution.interpreter import Execution, interpret
+from ledger.execution.execute import Execution, execute
 from ledger.format.bodies import Outcome
 from ledger.format.events import RunFinished, RunStatus
 from ledger.format.output import Changes, Output
@@ -78,7 +78,7 @@ class Run:
         if self._decision.writes:
             before = await to_thread.run_sync(file_changes.snapshot, boundary.workspace)
         began = time.monotonic()
-        execution = await self._interpret()
+        execution = await self._run_line()
         duration_ms = round((time.monotonic() - began) * 1000)
         changed = None
         if before is not None:
@@ -87,12 +87,12 @@ class Run:
             )
         return self._finish(execution, duration_ms, changed)
 
-    async def _interpret(self) -> Execution | None:
+    async def _run_line(self) -> Execution | None:
         timeout_s = self._decision.timeout_ms / 1000
         timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
         self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
         try:
-            execution = await interpret(self._script, self._job)
+            execution = await execute(self._script, self._job)
             if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
                 # We were suspended, and the launcher kept the limit for us.
                 self.stop("timeout")

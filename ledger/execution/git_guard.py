@@ -4,8 +4,10 @@ import os
 from pathlib import Path
 
 from ledger.config.boundary import git_folders, nearest_root
+from ledger.format.bodies import Stage
 from ledger.policy.paths import Paths, resolve
 from ledger.policy.programs.rule import Argv, GitCall, names
+from ledger.sandbox.spawn import Redirect, Runner, Spawn
 from ledger.shell.ast import Refused, quoted
 
 VARIABLES = (
@@ -16,12 +18,14 @@ VARIABLES = (
 )
 # Filters have names of the repository's choosing, so git must be asked for them.
 PROBE = ("config", "-z", "--get-regexp", r"^(filter\.|core\.worktree$|blame\.ignorerevsfile$)")
+FILTER_PARTS = ("clean", "smudge", "process", "required")
 _PROBED_WORDS = (b"filter", b"worktree", b"blame", b"include")
+_MAX_PROBED_BYTES = 1 << 20
 _MAX_PLAIN_CONFIG_BYTES = 1 << 16
 READS_WORK_TREE = names(
     "status diff diff-index diff-files blame ls-files grep check-ignore check-attr"
 )
-_SETTINGS = (
+SETTINGS = (
     "core.fsmonitor=",
     "core.hooksPath=/dev/null",
     "diff.submodule=short",
@@ -34,8 +38,8 @@ _SETTINGS = (
 _NO_DRIVERS = ("--no-ext-diff", "--no-textconv")
 # To see into a submodule, git would run there, under a configuration that we have not seen.
 _NO_SUBMODULES = "--ignore-submodules=dirty"
-_STASH_OPTIONS = ("-u", "--include-untracked", "--only-untracked")
-_OPTIONS = {
+STASH_OPTIONS = ("-u", "--include-untracked", "--only-untracked")
+OPTIONS = {
     "status": (_NO_SUBMODULES,),
     "blame": ("--no-textconv",),
     # An included file can be any file on the machine.
@@ -43,9 +47,32 @@ _OPTIONS = {
     **dict.fromkeys(("diff", "diff-index", "diff-files"), (*_NO_DRIVERS, _NO_SUBMODULES)),
     **dict.fromkeys(("log", "show", "whatchanged", "diff-tree", "reflog", "stash"), _NO_DRIVERS),
 }
+# By a server's private HOME and its git: what `PROBE` prints where the repository adds nothing.
+_usual_answers: dict[tuple[str, str], bytes] = {}
 
 
-def adds_nothing_to_probe(workspace: str) -> bool:
+async def probe(runner: Runner, stage: Stage, git: GitCall, cwd: str, home: str | None) -> bytes:
+    """This doubles the cost of a git read, so the usual answer is kept if `home` is given."""
+    if git.subcommand not in READS_WORK_TREE:
+        return b""
+    key = (home or "", stage.program)
+    is_usual = home and git.subcommand_index == 1 and _adds_nothing_to_probe(cwd)
+    if is_usual and key in _usual_answers:
+        return _usual_answers[key]
+    argv = (*stage.argv[: git.subcommand_index], *PROBE)
+    quiet = (Redirect(0, "read", "/dev/null"), Redirect(2, "append", "/dev/null"))
+    spawn = Spawn(program=stage.program, argv=argv, cwd=cwd, redirects=quiet)
+    end = await runner.pipeline([spawn], capture_bytes=_MAX_PROBED_BYTES)
+    # 1 is no match. 128 is a fault, which the real call will meet and report.
+    is_whole = end.exit_codes[0] in (0, 1, 128) and len(end.captured) < _MAX_PROBED_BYTES
+    if not (is_whole or runner.stopped):
+        raise Refused("project_code", "git could not list its configuration. Try again.")
+    if is_usual and end.exit_codes[0] in (0, 1):
+        _usual_answers[key] = end.captured
+    return end.captured
+
+
+def _adds_nothing_to_probe(workspace: str) -> bool:
     """Whether `PROBE`, run at the workspace's top, would print only the system's and our settings.
 
     git's section and key names cannot be escaped or split, so a search for them is enough.
@@ -70,8 +97,8 @@ def harmless(
     argv: Argv, call: GitCall, folder: str, probed: bytes, paths: Paths
 ) -> tuple[Argv, tuple[tuple[str, str], ...]]:
     """The argv and variables to run, given what `PROBE` printed in `folder`."""
-    settings = [] if call.subcommand == "config" else list(_SETTINGS)
-    options = list(_OPTIONS.get(call.subcommand, ()))
+    settings = [] if call.subcommand == "config" else list(SETTINGS)
+    options = list(OPTIONS.get(call.subcommand, ()))
     variables = list(VARIABLES)
     for entry in os.fsdecode(probed).split("\0"):
         key, _, value = entry.partition("\n")
@@ -89,7 +116,7 @@ def harmless(
                     "operator to remove it from git's configuration.",
                 )
             name = key.rpartition(".")[0]
-            settings += (f"{name}.{part}=" for part in ("clean", "smudge", "process", "required"))
+            settings += (f"{name}.{part}=" for part in FILTER_PARTS)
     index = call.subcommand_index
     named, rest = argv[index : index + 1], argv[index + 1 :]
     if call.subcommand == "config" and rest[:1] in (("get",), ("list",)):
@@ -97,7 +124,7 @@ def harmless(
     elif call.subcommand in ("stash", "reflog"):
         has_action = rest[:1] in (("list",), ("show",), ("exists",))
         named, rest = (*named, rest[0] if has_action else "show"), rest[has_action:]
-        for_diff = [word for word in rest if word.startswith("-") and word not in _STASH_OPTIONS]
+        for_diff = [word for word in rest if word.startswith("-") and word not in STASH_OPTIONS]
         if named == ("stash", "show") and not for_diff:
             # Any option of diff's, ours included, changes its default to a patch.
             options.append("--stat")

@@ -68,6 +68,10 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unread: tuple[int, ...] = ()
     # Set where only a path made it blocked: the class it has once the operator allows that path.
     kind_but_for_paths: Kind | None = None
+    # Positions in `argv` of the words that stand as they were typed, to be expanded later.
+    patterns: tuple[int, ...] = ()
+    # Those among them that may become any text, unlike a glob.
+    computed: tuple[int, ...] = ()
 
 
 class StageEnd(Struct, frozen=True):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from ledger.config.boundary import Boundary
+from ledger.config.protected import GIT_FILES
+from ledger.config.secret_files import is_private_key
 from ledger.files import entries, within
 from ledger.shell.ast import Refused, quoted
 from ledger.shell.budget import LOOKUP_STEPS, Budget
@@ -25,13 +27,13 @@ _NOWHERE = "/dev/unresolvable"
 OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _INPUT_STREAMS = ("/dev/null", "/dev/stdin")
 _SYSTEM_TEMP = re.compile(r"(/private)?(/var)?/tmp(?=/|\Z)")
-_GIT_FILE = r"/(hooks(/|\Z)|(config|config\.worktree|commondir)\Z)"
+_GIT_FILE = rf"/(hooks/|({'|'.join(map(re.escape, GIT_FILES))})\Z)"
 _OWN_GIT_FILE = re.compile(r"/\.git" + _GIT_FILE)
 _ANY_GIT_FILE = re.compile(_GIT_FILE)
 _INNER_GIT_FOLDER = re.compile(r"/\.git/(modules|worktrees)/.", re.S)
 
 
-def resolve(cwd: str, path: str, work: Budget | None = None) -> str:
+def resolve(cwd: str, path: str, budget: Budget | None = None) -> str:
     """Like `realpath` from a resolved `cwd`, but it stops in /proc and /dev, where a link means
     something else to the command than to us."""
     if len(path) > MAX_PATH_CHARACTERS:
@@ -47,8 +49,8 @@ def resolve(cwd: str, path: str, work: Budget | None = None) -> str:
             parent, current = current, f"{current}/{name}"
             if not parent and name in ("proc", "dev") and names[-1:] != ["shm"]:
                 return _NOWHERE if ".." in names else "/".join([current, *reversed(names)])
-            if work:
-                work.spend(LOOKUP_STEPS + (len(current) + len(names)) // 16)
+            if budget:
+                budget.spend(LOOKUP_STEPS + (len(current) + len(names)) // 16)
             try:
                 target = os.readlink(current)
             except OSError as error:
@@ -85,7 +87,7 @@ class Paths:
     def is_scratch(self, real: str) -> bool:
         return within(real, self._scratch)
 
-    def locate(self, cwd: str, text: str, access: Access, work: Budget) -> str | None:
+    def locate(self, cwd: str, text: str, access: Access, budget: Budget) -> str | None:
         """The resolved path that `text` touches; None for a stream, or a guess that is no path."""
         if text.startswith("/dev/"):
             if text in _INPUT_STREAMS and access in ("read", "list", *_GUESSES):
@@ -94,14 +96,14 @@ class Paths:
                 return None
         folder, slash, name = text.rpartition("/")
         if access == "remove" and name not in ("", ".", ".."):
-            return os.path.join(resolve(cwd, folder + slash, work), name)
-        real = resolve(cwd, text, work)
+            return os.path.join(resolve(cwd, folder + slash, budget), name)
+        real = resolve(cwd, text, budget)
         if (
             access == "list"
             and "python" in real
             and _is_interpreter_link(os.path.join(cwd, text), real)
         ):
-            return os.path.join(resolve(cwd, folder + slash, work), name)
+            return os.path.join(resolve(cwd, folder + slash, budget), name)
         if access not in _GUESSES:
             return real
         if not within(real, self.workspace) and folder in self._program_folders:
@@ -111,7 +113,7 @@ class Paths:
         is_new_path = slash and os.path.isdir(parent) and (parent != "/" or text[0] != "/")
         return real if is_new_path or _exists(real) else None
 
-    def check(self, text: str, real: str, access: Access, *, named: bool = True) -> None:
+    def check(self, text: str, real: str, access: Access, *, named: bool) -> None:
         """A secret file that a glob found, rather than one that was `named`, may be listed."""
         writes = access in ("output", "change", "replace", "remove")
         if not within(real, self.workspace) and not (
@@ -121,7 +123,8 @@ class Paths:
         reads = access in ("read", "send") or (access == "list" and named)
         # A link can have a secret file's name, or lead to one.
         spellings = (real,) if real.endswith("/" + text) else (real, text)
-        if reads and any(map(self.is_secret, spellings)):
+        is_key = access in ("read", "send") and is_private_key(real)
+        if is_key or (reads and any(map(self.is_secret, spellings))):
             raise Refused(
                 "secret_file",
                 f"{quoted(text)} is a secret file, which a command may not read. Leave it out, "
@@ -134,7 +137,9 @@ class Paths:
 
     def could_open(self, text: str, real: str, access: Access) -> bool:
         """Whether a refused path's fate rests on `real` and the operator's policy alone."""
-        secret_by_other_means = self.is_secret(text) and not self.is_secret(real)
+        secret_by_other_means = (
+            self.is_secret(text) or is_private_key(real)
+        ) and not self.is_secret(real)
         is_read = access in ("read", "list", *_GUESSES) and not self._is_protected(real, access)
         return is_read and not secret_by_other_means
 

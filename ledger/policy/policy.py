@@ -1,34 +1,29 @@
-"""A command line becomes a decision."""
+"""A command line becomes a decision: `line` finds its stages, and the strictest verdict wins."""
 
 import os
-import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.policy_file import OperatorPolicy, OperatorRule
 from ledger.config.settings import Settings
-from ledger.format.bodies import Stage
-from ledger.format.codec import map_text
 from ledger.format.vocabulary import Kind, SandboxLevel, Verdict
+from ledger.policy import globs
 from ledger.policy.classify import ClassifiedStage, Classifier, refused
 from ledger.policy.decision import Decision
+from ledger.policy.line import WRITING_KINDS, BashLine, LineWalk, PlainCommand, PlainLine
 from ledger.policy.paths import resolve
-from ledger.policy.planner import Planner
+from ledger.policy.programs.rule import Effects
 from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, VerdictRules
-from ledger.shell.ast import Refused, Script, quoted, too_large
-from ledger.shell.budget import for_decision
-from ledger.shell.parser import parse
-from ledger.shell.state import Shell
+from ledger.shell.ast import Refused, quoted, too_large
+from ledger.shell.budget import DECISION_STEPS, START_STEPS, Budget
+from ledger.shell.parser import check_syntax
 
 MAX_REASONS = 8
 _READ_REASON = "Every stage only reads."
-_WRITING_KINDS = ("project", "write", "network")
-# An expansion that may have another value in the environment of writes and project code.
-_DIFFERS_FOR_WRITES = re.compile(r"~|\$(?!\?|TMPDIR/)")
 _DOES: dict[Kind, str] = {
     "read": "only reads",
     "long": "waits",
@@ -52,21 +47,27 @@ _BY_VERDICT: dict[Verdict, str] = {
 }
 
 
-class StageVerdict(Struct, frozen=True):
+class _Reason(Struct, frozen=True):
     verdict: Verdict
     kind: Kind
+    # Among equals, a program explains a decision better than the syntax around it.
+    is_program: bool
     code: str
     rule: str
-    reason: str
+    text: str
+
+
+class BeyondPlan(Exception):
+    def __init__(self, found: ClassifiedStage) -> None:
+        self.found = found
 
 
 class CheckedScript(Struct, frozen=True):
+    """A decision, with what is needed to run the line."""
+
     decision: Decision
     policy: "Policy"
-    script: Script = []
-    # What was found in each command of `script`, by identity. Its run may not go beyond that.
-    cleared: Mapping[int, list[ClassifiedStage]] = {}
-    environment: Mapping[str, str] = {}
+    line: PlainLine | BashLine | None = None
     literal_globs: bool = False
 
 
@@ -80,8 +81,10 @@ class Policy:
         sandbox_level: SandboxLevel,
     ) -> None:
         self._settings = settings
-        self.examiner = Classifier(boundary, environment)
-        self.terms = VerdictRules(
+        self._classifier = Classifier(boundary, environment)
+        self.paths, self.environment = self._classifier.paths, environment
+        self.sandbox_level = sandbox_level
+        self._rules = VerdictRules(
             mode=settings.approval_mode,
             allow_network=settings.allow_network,
             sandbox_level=sandbox_level,
@@ -99,93 +102,126 @@ class Policy:
         literal_globs: bool = False,
     ) -> CheckedScript:
         """Never raises: whatever is wrong with the request becomes a blocked decision."""
-        folder = self.examiner.paths.workspace
+        folder = self.paths.workspace
         timeout_ms = _milliseconds(self._settings.command_timeout)
         words: tuple[str, ...] = ()
-        expands = "$" in command or "~" in command
         try:
             self._check_text(command, cwd or "", stdin)
             if timeout_seconds is not None:
                 timeout_ms = self._timeout_ms(timeout_seconds)
             if cwd:
                 folder = self._folder(cwd)
-            work = for_decision(command)
-            script, words = parse(command, work)
-            self.examiner.paths.look_again()
-            environment = self.examiner.environment.read
-            planner = self._plan(script, Shell(folder, environment, work=work), literal_globs)
-            if _writes(planner.findings):
-                environment = self.examiner.environment.project
-                if expands and _DIFFERS_FOR_WRITES.search(command):
-                    second = self._plan(
-                        script, Shell(folder, environment, work=work), literal_globs
-                    )
-                    planner = second if _writes(second.findings) else planner
+            # Where the operator allows longer commands, the work allowed grows with them.
+            walk = LineWalk(self._classifier, Budget(max(DECISION_STEPS, len(command))), command)
+            parsed = walk.parse(command)
+            if not parsed.is_whole:
+                check_syntax(self._classifier.system_program("bash"), command)
+            elif not parsed.script:
+                raise Refused(
+                    "empty_command", "There is no command to run. Give one, such as `ls`."
+                )
+            words = parsed.words
+            self.paths.look_again()
+            line = walk.finish(parsed.script, folder, self.sandbox_level)
         except Refused as refusal:
-            decision = self.decide([refused((), refusal)], folder, timeout_ms, words)
-            return CheckedScript(self._alike_in_any_process(decision), self)
-        decision = self.decide(planner.findings, folder, timeout_ms, words)
-        if expands and str(self.examiner.environment.temp) in repr(decision.stages):
-            decision = self._alike_in_any_process(decision)
-        return CheckedScript(decision, self, script, planner.by_command, environment, literal_globs)
+            return CheckedScript(
+                self._decide([refused((), refusal)], folder, timeout_ms, words), self
+            )
+        decision = self._decide(walk.stages, folder, timeout_ms, words)
+        return CheckedScript(decision, self, line, literal_globs)
 
-    def decide(
-        self, findings: Sequence[ClassifiedStage], cwd: str, timeout_ms: int, words: tuple[str, ...]
+    def judge_again(self, planned: PlainCommand, cwd: str, literal_globs: bool) -> ClassifiedStage:
+        """A plain command as it is about to start. Raises BeyondPlan if it may not.
+
+        What runs unasked may vary within its class. What needed approval must run where it was
+        shown, and only its globs may stand for other text.
+        """
+        self.paths.look_again()
+        classifier, budget, words = self._classifier, Budget(START_STEPS), planned.command.words
+        argv: list[str] = []
+        for word in words:
+            expands = word.globs and not literal_globs
+            argv += (
+                expands and globs.expand(self.paths, self.environment.read, cwd, word.text)
+            ) or [word.text]
+        if argv[0] == "cd":
+            effects = Effects("read", "shell.builtin", [(argv[1], "read")])
+            own = classifier.stage(tuple(argv), effects, cwd, budget)
+        else:
+            expanded = any(word.globs for word in words)
+            own = classifier.command(tuple(argv), cwd, budget, expanded=expanded)
+        others = (classifier.redirection(one, cwd, budget) for one in planned.command.redirections)
+        for now, shown in zip((own, *filter(None, others)), planned.stages, strict=True):
+            kind = now.stage.kind
+            verdict = self._rules.decide(kind, now.stage)[0]
+            is_cleared = verdict == "run" and kind in ("read", shown.stage.kind)
+            if verdict == "ask" and (kind, cwd) == (shown.stage.kind, planned.cwd):
+                is_cleared = self._rules.decide(kind, shown.stage)[0] == "ask"
+            if not is_cleared or now.effects.needs_bash:
+                raise BeyondPlan(now)
+        return own
+
+    def stopped(self, plan: Decision, cause: BeyondPlan | Refused) -> Decision:
+        """Why a run ended before one of its commands."""
+        found = refused((), cause) if isinstance(cause, Refused) else cause.found
+        late = self._decide([found], plan.cwd, 0, plan.words)
+        reason = (
+            "The run stopped here: once its arguments were known, a stage went beyond the plan."
+        )
+        if late.verdict != "block":
+            reason += " Plan it again with its folder and arguments written out."
+        return structs.replace(
+            late,
+            verdict="block",
+            risk="blocked",
+            codes=("changed_at_start", *late.codes),
+            reasons=(reason, *late.reasons),
+            timeout_ms=plan.timeout_ms,
+        )
+
+    def _decide(
+        self, stages: Sequence[ClassifiedStage], cwd: str, timeout_ms: int, words: tuple[str, ...]
     ) -> Decision:
-        rulings = [self._rule_on(finding) for finding in findings]
+        reasons = [self._reason_for(found) for found in stages]
         default_seconds = self._settings.command_timeout
         if timeout_ms > _milliseconds(default_seconds):
-            verdict = TABLE["long"][self.terms.mode]
-            reason = f"It asks for more than the default {default_seconds:g} s."
-            reason += f" {_BY_VERDICT[verdict]}"
-            rulings.append(StageVerdict(verdict, "long", "long_running", "long.timeout", reason))
-        kinds = {ruling.kind for ruling in rulings}
+            verdict = TABLE["long"][self._rules.mode]
+            text = (
+                f"It asks for more than the default {default_seconds:g} s. {_BY_VERDICT[verdict]}"
+            )
+            reasons.append(_Reason(verdict, "long", True, "long_running", "long.timeout", text))
+        kinds = {reason.kind for reason in reasons}
         kind = max(kinds, key=KINDS.index)
-        if len(rulings) > 1:
-            rulings.sort(key=_severity, reverse=True)
-        verdict = rulings[0].verdict
-        deciding = [r for r in rulings if r.verdict == verdict and r.code != "read_only"]
-        deciding = deciding or rulings[:1]
+        if len(reasons) > 1:
+            reasons.sort(key=_severity, reverse=True)
+        verdict = reasons[0].verdict
+        deciding = [r for r in reasons if r.verdict == verdict and r.code != "read_only"]
+        deciding = deciding or reasons[:1]
         # Build tools download as they go, so project code gets the network where it could ask.
-        may_download = "project" in kinds and self.terms.mode != "inspect"
+        may_download = "project" in kinds and self._rules.mode != "inspect"
         return Decision(
             verdict=verdict,
             kind=kind,
             risk="blocked" if verdict == "block" else RISKS[kind],
-            codes=tuple({ruling.code: None for ruling in deciding}),
-            reasons=tuple({ruling.reason: None for ruling in deciding})[:MAX_REASONS],
+            codes=tuple({reason.code: None for reason in deciding}),
+            reasons=tuple({reason.text: None for reason in deciding})[:MAX_REASONS],
             rule=deciding[0].rule,
             cwd=cwd,
             timeout_ms=timeout_ms,
             words=words,
-            stages=tuple([finding.stage for finding in findings]),
-            writes=not kinds.isdisjoint(_WRITING_KINDS),
-            network=self.terms.allow_network and ("network" in kinds or may_download),
+            stages=tuple([found.stage for found in stages]),
+            writes=not kinds.isdisjoint(WRITING_KINDS),
+            network=self._rules.allow_network and ("network" in kinds or may_download),
         )
 
-    def _rule_on(self, finding: ClassifiedStage) -> StageVerdict:
-        stage = finding.stage
-        if refusal := finding.refusal:
-            return StageVerdict("block", "never", refusal.code, stage.rule, refusal.reason)
-        verdict, code, rule = self.terms.decide(stage.kind, stage.argv)
-        reason = _READ_REASON if code == "read_only" else _reason(finding, verdict, code, rule)
-        return StageVerdict(verdict, stage.kind, code, rule.id if rule else stage.rule, reason)
-
-    def _plan(self, script: Script, shell: Shell, literal_globs: bool) -> Planner:
-        planner = Planner(self.examiner, shell.work, literal_globs)
-        planner.script(script, shell)
-        if not script:
-            raise Refused("empty_command", "There is no command to run. Give one, such as `ls`.")
-        if not planner.findings:
-            planner.findings.append(
-                ClassifiedStage(Stage(argv=(":",), kind="read", rule="shell.builtin"))
-            )
-        return planner
-
-    def _alike_in_any_process(self, decision: Decision) -> Decision:
-        """Each process has its own private folder, and a plan may start in another process."""
-        temp = str(self.examiner.environment.temp)
-        return map_text(decision, lambda text: text.replace(temp, "<private>"))
+    def _reason_for(self, found: ClassifiedStage) -> _Reason:
+        stage = found.stage
+        if refusal := found.refusal:
+            return _Reason("block", "never", True, refusal.code, stage.rule, refusal.reason)
+        verdict, code, rule = self._rules.decide(stage.kind, stage)
+        text = _READ_REASON if code == "read_only" else _explain(found, verdict, code, rule)
+        is_program = bool(rule or (stage.program and stage.argv))
+        return _Reason(verdict, stage.kind, is_program, code, rule.id if rule else stage.rule, text)
 
     def _check_text(self, command: str, cwd: str, stdin: str) -> None:
         limit = self._settings.max_command_length
@@ -212,7 +248,7 @@ class Policy:
         return _milliseconds(seconds)
 
     def _folder(self, cwd: str) -> str:
-        paths = self.examiner.paths
+        paths = self.paths
         real = resolve(paths.workspace, cwd)
         if not paths.may_read(real) or paths.is_scratch(real):
             raise paths.outside(cwd)
@@ -230,22 +266,19 @@ def _milliseconds(seconds: float) -> int:
     return max(1, round(seconds * 1000))
 
 
-def _writes(findings: Sequence[ClassifiedStage]) -> bool:
-    return any(finding.stage.kind in _WRITING_KINDS for finding in findings)
+def _severity(reason: _Reason) -> tuple[int, int, bool]:
+    return VERDICTS.index(reason.verdict), KINDS.index(reason.kind), reason.is_program
 
 
-def _severity(ruling: StageVerdict) -> tuple[int, int, bool]:
-    is_glue = ruling.rule.startswith(("wrapper", "shell."))
-    return VERDICTS.index(ruling.verdict), KINDS.index(ruling.kind), not is_glue
-
-
-def _reason(
-    finding: ClassifiedStage, verdict: Verdict, code: str, rule: OperatorRule | None
-) -> str:
-    stage = finding.stage
-    shown = " ".join(stage.argv) if stage.rule == "write.redirect" else shlex.join(stage.argv[:40])
+def _explain(found: ClassifiedStage, verdict: Verdict, code: str, rule: OperatorRule | None) -> str:
+    stage, why = found.stage, found.effects.why
+    is_as_typed = stage.computed or not stage.program
+    shown = " ".join(stage.argv[:40]) if is_as_typed else shlex.join(stage.argv[:40])
+    subject = quoted(shown) if stage.argv else "This line, which bash runs,"
     if stage.kind == "never":
-        return f"{quoted(shown)} {_DOES['never']}: it {finding.why}."
-    cause = f"{quoted(shown)} {_DOES[stage.kind]}{': ' * bool(finding.why)}{finding.why}."
+        return f"{subject} {_DOES['never']}: it {why}."
     way_forward = _WAY_FORWARD.get(code) or _BY_VERDICT[verdict]
+    if rule and not rule.matches(stage.argv):
+        way_forward += " A computed argument could match its rule; write the arguments out."
+    cause = f"{subject} {_DOES[stage.kind]}{': ' * bool(why)}{why}."
     return f"{cause} {way_forward} {rule.reason if rule else ''}".rstrip()

@@ -45,9 +45,7 @@ CODES = {
     "secret_file": "It would read a secret file.",
     "protected_path": "It would change configuration that only the operator may change.",
     "wipes_workspace": "It would wipe the workspace.",
-    "unsupported_syntax": "It uses shell syntax that term-mcp does not wire.",
-    "syntax_error": "It does not parse.",
-    "unset_variable": "It uses a variable that is not set, under `set -u`.",
+    "syntax_error": "It is not valid bash.",
     "empty_command": "There is nothing to run.",
     "invalid_text": "The command, its folder or its input holds a NUL or a broken character.",
     "too_large": "It is past a limit of length, nesting or expansion.",
@@ -74,12 +72,12 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
     sandbox_choice: str
     operator_policy: OperatorPolicy
 
-    def decide(self, kind: Kind, argv: tuple[str, ...]) -> tuple[Verdict, str, OperatorRule | None]:
+    def decide(self, kind: Kind, stage: Stage) -> tuple[Verdict, str, OperatorRule | None]:
         """The verdict, its code, and the operator's rule if that decided."""
         verdict, code = TABLE[kind][self.mode], CODE_OF_KIND[kind]
         if kind == "never":
             return verdict, code, None
-        rule = self.operator_policy.rule_for(argv)
+        rule = self._rule_for(stage)
         if rule and rule.action == "deny":
             return "block", "operator_deny", rule
         if kind == "network" and not self.allow_network:
@@ -93,29 +91,26 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
             return ("run", code, None) if accepted else ("ask", "weak_sandbox", None)
         return verdict, code, None
 
+    def _rule_for(self, stage: Stage) -> OperatorRule | None:
+        """An ask or a deny also applies if a computed argument could make the stage match it."""
+        found = self.operator_policy.rule_for(stage.argv)
+        for rule in self.operator_policy.rules if stage.computed else ():
+            if rule.action == "deny" or (
+                rule.action == "ask" and not (found and found.action == "deny")
+            ):
+                before, after = stage.argv[: stage.computed[0]], stage.argv[stage.computed[0] + 1 :]
+                rests = (rule.subcommand[n:] for n in range(len(rule.subcommand) + 1))
+                if any(rule.matches((*before, *rest, *rule.flags, *after)) for rest in rests):
+                    found = rule
+        return found
+
 
 def rejudge(
-    stages: Sequence[Stage],
-    *,
-    mode: Mode,
-    allow_network: bool,
-    sandbox_level: SandboxLevel,
-    operator_policy: OperatorPolicy,
-    workspace: str,
-    sandbox_choice: str,
-    timeout_ms: int,
-    default_timeout_ms: int,
+    stages: Sequence[Stage], rules: VerdictRules, workspace: str, *, is_long: bool
 ) -> Verdict:
     """The verdict that a recorded plan would get under another operator's policy."""
-    terms = VerdictRules(
-        mode=mode,
-        allow_network=allow_network,
-        sandbox_level=sandbox_level,
-        sandbox_choice=sandbox_choice,
-        operator_policy=operator_policy,
-    )
-    secret_files = SecretFiles(operator_policy.secret_files)
-    roots = (PurePath(workspace), *operator_policy.readable)
+    secret_files = SecretFiles(rules.operator_policy.secret_files)
+    roots = (PurePath(workspace), *rules.operator_policy.readable)
     verdicts = []
     for stage in stages:
         kind = stage.kind_but_for_paths or stage.kind
@@ -124,7 +119,7 @@ def rejudge(
         read = (path for index, path in enumerate(stage.paths) if index not in unread)
         if outside or any(map(secret_files.has, read)):
             kind = "never"
-        verdicts.append(terms.decide(kind, stage.argv)[0])
-    if stages and timeout_ms > default_timeout_ms:
-        verdicts.append(TABLE["long"][mode])
+        verdicts.append(rules.decide(kind, stage)[0])
+    if stages and is_long:
+        verdicts.append(TABLE["long"][rules.mode])
     return max(verdicts, key=VERDICTS.index, default="block")

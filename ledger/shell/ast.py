@@ -1,12 +1,13 @@
-"""The shape of a parsed command, and the error that refuses one."""
+"""The shape of a parsed line, and the error that refuses one."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-# In a plan, this stands for what only the run can know, such as a name from xargs or find.
-UNKNOWN = "{}"
-USE_A_LOOP = "Use `for name in words; do ...; done`, or `xargs -I{} sh -c '...'`."
+# Stands in a word's text for a part that only bash can know. No real argument can hold a NUL.
+UNKNOWN = "\0"
+# Stands in a word's formula for a part that may be any text.
+ANY_TEXT = "`"
 
 
 class Refused(Exception):
@@ -18,84 +19,78 @@ class Refused(Exception):
         self.reason = reason
 
 
-def unsupported(what: str, instead: str) -> Refused:
-    return Refused("unsupported_syntax", f"{what} is not supported. {instead}")
-
-
-def malformed(what: str) -> Refused:
-    return Refused("syntax_error", f"The command does not parse: {what}. Check its quoting.")
-
-
 def too_large(what: str) -> Refused:
     return Refused("too_large", f"{what}. Split the command or narrow it.")
 
 
 def quoted(text: str) -> str:
     """The user's text inside a reason."""
+    text = text.replace(UNKNOWN, "...")
     return f"`{text}`" if len(text) <= 120 else f"`{text[:120]}...`"
 
 
-class Text(Struct, frozen=True):
+class Word(Struct):
+    # What people are shown: the text if it is literal, or else the word as it was typed.
+    shown: str
+    # Without its quotes, and with UNKNOWN for each computed part. Globs stay as written.
     text: str
-    quoted: bool
+    # What arithmetic would see: `(n)` for $n, `(0)` for any other number, or ANY_TEXT.
+    formula: str
+    # A computed part may become any number of arguments.
+    splits: bool = False
+    globs: bool = False
+    # It starts with an unquoted `NAME=`.
+    is_assignment: bool = False
+    # The commands in its substitutions.
+    scripts: "tuple[Script, ...]" = ()
+
+    @property
+    def is_literal(self) -> bool:
+        return not self.globs and UNKNOWN not in self.text
 
 
-class Variable(Struct, frozen=True):
-    name: str
-    quoted: bool
-    default: str | None = None
-    # As written in `${NAME%.py}`: the operator, then the pattern.
-    trim: tuple[str, str] | None = None
+def literal(text: str) -> Word:
+    return Word(text, text, text)
 
 
-Part = Text | Variable
-# A plain string needs no expansion.
-Word = str | tuple[Part, ...]
+ANY_WORD = Word("{}", UNKNOWN, ANY_TEXT)
 
 
-class Redirection(Struct, frozen=True):
+class Redirection(Struct):
     fd: int
     action: Literal["read", "write", "append", "duplicate", "data"]
     target: Word
 
 
-class Simple(Struct):
-    assignments: list[tuple[str, Word]]
-    words: list[Word]
-    redirections: list[Redirection]
-
-
-class Group(Struct):
-    body: "Script"
-    subshell: bool
-    redirections: list[Redirection]
-
-
-class Loop(Struct):
-    name: str
-    words: list[Word]
-    body: "Script"
-    redirections: list[Redirection]
-
-
-class Choice(Struct):
-    """`elif` is a Choice inside `otherwise`."""
-
-    condition: "Script"
-    body: "Script"
-    otherwise: "Script"
-    redirections: list[Redirection]
-
-
-Command = Simple | Group | Loop | Choice
+class Command(Struct):
+    # `branching` is a loop, an `if`, a `case` or a test: any of its bodies may run, or none.
+    form: Literal["simple", "group", "subshell", "branching", "function"]
+    # A simple command's argv, a function's name, or the words that another form expands.
+    words: list[Word] = []
+    assignments: list[tuple[str, Word]] = []
+    redirections: list[Redirection] = []
+    bodies: "list[Script]" = []
 
 
 class Pipeline(Struct):
     commands: list[Command]
     # What joins it to the pipeline before: ";", "&&" or "||".
     after: str = ";"
-    negated: bool = False
-    timed: bool = False
 
 
 Script = list[Pipeline]
+
+
+class Notes(Struct):
+    """What the parser saw anywhere in a line, besides its commands."""
+
+    # False once there is syntax that only bash can run.
+    is_plain: bool = True
+    # Every value that a variable may be given.
+    bindings: list[tuple[str, Word]] = []
+    exported: set[str] = set()
+    arrays: set[str] = set()
+    # What bash evaluates as arithmetic.
+    evaluated: list[Word] = []
+    # Why the line may run commands that cannot be seen, if it may.
+    doubts: list[str] = []

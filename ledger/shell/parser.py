@@ -1,309 +1,398 @@
-"""The part of bash's grammar that we wire ourselves. Everything else is refused by name."""
+"""Reads bash's grammar, to see every command in a line. Running them is not its job.
 
+Where bash might read a text in another way than we do, the parser stops. The commands seen until
+then are kept, and policy counts the rest as project code.
+"""
+
+import os
 import re
+from collections.abc import Mapping
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from ledger.shell.ast import (
-    USE_A_LOOP,
-    Choice,
+    ANY_TEXT,
+    ANY_WORD,
+    UNKNOWN,
     Command,
-    Group,
-    Loop,
+    Notes,
     Pipeline,
     Redirection,
+    Refused,
     Script,
-    Simple,
-    Text,
     Word,
-    malformed,
-    quoted,
-    too_large,
-    unsupported,
+    literal,
 )
 from ledger.shell.budget import WORD_STEPS, Budget
-from ledger.shell.words import expand_braces, heredoc_word, read_heredoc, read_word, simplest
+from ledger.shell.words import Unreadable, WordReader
 
-MAX_NESTING = 16
-_END = r"(?=[ \t\n;&|<>()]|\Z)"
-# Groups: an operator; a plain word; a word that is one quoted string. None: any other word.
+_CHECK_SECONDS = 2
+_END = r"(?=[ \t\n;&|()]|[<>](?!\()|\Z)"
+# The groups are an operator, a bare word, and a word that is one quoted string.
 _TOKEN = re.compile(
     r"(?:[ \t]|\\\n)*(?:#[^\n]*)?(?:"
-    r"(\d*(?:<<<|<<-|<<|<&|<>|<\(|<|>>|>&|>\||>\(|>)|&>>|&>|&&|\|\||\|&|;;|\(\(|[\n;&|()]|\Z)"
-    rf"""|((?!~)[^ \t\n;&|<>()'"\\$`{{*?\[=]+){_END}"""
+    r"(\d{0,9}(?:<<[<-]?|<[&>]|>[>&|]|[<>](?!\())|&>>?|&&|\|[|&]|;;&?|;&|\(\(|[\n;&|()]|\Z)"
+    rf"""|([^ \t\n;&|<>()'"\\$`{{*?\[~]+){_END}"""
     rf"""|('[^']*'|"[^"\\$`]*"){_END}|)""",
     re.A,
 )
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.A)
-_UNARY_TEST = re.compile("-[defLnrswxz]")
-_CLOSERS = frozenset(("then", "elif", "else", "fi", "do", "done", "}"))
-_SCRIPT = "Write the commands out, or put them in a script file and run that."
-_BACKGROUND = "Run it in the foreground with a longer timeout: the call returns a handle."
-_UNSUPPORTED = {
-    "while": ("A `while` loop", USE_A_LOOP),
-    "until": ("An `until` loop", USE_A_LOOP),
-    "select": ("A `select` loop", USE_A_LOOP),
-    "case": ("A `case` statement", "Use `if test ...; then ...; fi`."),
-    "function": ("A function definition", _SCRIPT),
-    "coproc": ("A coprocess", _BACKGROUND),
-    "((": ("The arithmetic command `(( ))`", "Use `expr` or `test`."),
-    "&": ("A background job (`&`)", _BACKGROUND),
-    "<(": ("Process substitution `<(...)`", "Use a pipe, with `-` as the file's name."),
-    ">(": ("Process substitution `>(...)`", "Use a pipe."),
-}
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[\w$+-]+\])?(\+?)=", re.A)
+# Bash joins continued lines before it reads them, which can put an expansion together.
+_SPLIT_EXPANSION = re.compile(r"[$(]\\\n|\$\w+(?:\\\n)+\w")
+_HEREDOC_LINE = re.compile(r"([^\n]*)(?:\n|\Z)")
+_CONTINUED_HEREDOC_LINE = re.compile(r"((?:[^\\\n]|\\.?)*)(?:\n|\Z)", re.S)
+_ENDS_CASE = (";;", ";&", ";;&")
+_CLOSERS = frozenset(
+    ("", ")", "}", "then", "elif", "else", "fi", "do", "done", "esac", *_ENDS_CASE)
+)
+_OPENERS = ("(", "{", "((", "[[", "if", "while", "until", "for", "case", "function")
+_COMPARES_NUMBERS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge", "-v")
 
 
-def parse(source: str, work: Budget) -> tuple[Script, tuple[str, ...]]:
-    """The script, and its words and operators in order."""
-    parser = _Parser(source, work)
-    script = parser.script(0)
-    if parser.token != "":
-        raise parser.unexpected()
-    while parser.seen and parser.seen[-1] == ";":
+class ParsedLine(Struct):
+    script: Script
+    # Its words and operators, in order.
+    words: tuple[str, ...]
+    # If false, `script` has only the simple commands that came before the parser stopped.
+    is_whole: bool
+
+
+def parse(source: str, notes: Notes, known: Mapping[str, str], budget: Budget) -> ParsedLine:
+    budget.spend(len(source) // 8)
+    parser = _Parser(source, notes, known, budget, 0)
+    try:
+        script = parser.whole(0, "")
+        is_whole = not ("\\\n" in source and _SPLIT_EXPANSION.search(source))
+    except Unreadable:
+        script, is_whole = [Pipeline([command]) for command in parser.simple_commands], False
+    while parser.seen[-1:] == [";"]:
         parser.seen.pop()
-    return script, tuple(parser.seen)
+    return ParsedLine(script, tuple(parser.seen), is_whole)
 
 
-class _Parser:
+def check_syntax(bash: str, source: str) -> None:
+    """Refuse what is not bash, in bash's own words. With -n, bash runs none of the text."""
+    import subprocess
+
+    options = ("-O", "extglob") if "extglob" in source else ()
+    try:
+        done = subprocess.run(
+            ("bash", "--noprofile", "--norc", *options, "-n"),
+            executable=bash or "/bin/bash",
+            input=os.fsencode(source),
+            env={},
+            capture_output=True,
+            timeout=_CHECK_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        # The line is project code anyway, and bash will report any fault when it runs.
+        return
+    if done.returncode:
+        faults = done.stderr.decode(errors="replace").replace("bash: ", "").splitlines()
+        fault = "; ".join(line[:200] for line in faults[:3])
+        raise Refused("syntax_error", f"This is not valid bash, so nothing ran. Bash says: {fault}")
+
+
+class _Parser(WordReader):
     """Holds one token: `token` is its source, and `word` is None if it is an operator."""
 
-    def __init__(self, source: str, work: Budget) -> None:
-        work.spend(len(source) // 8)
-        self.source = source
-        self.work = work
-        self.at = 0
-        self.token = ""
+    def whole(self, start: int, closer: str) -> Script:
+        self.at, self.token, self.closer = start, "", closer
         self.word: Word | None = None
-        self.pieces: list[str] = []
         self.seen: list[str] = []
-        # Bodies start after the next newline; each replaces its entry in a list of redirections.
-        self.heredocs: list[tuple[list[Redirection], int, bool, bool]] = []
+        self.simple_commands: list[Command] = []
+        # Bodies start after the next newline. The flags say: strip tabs, expand nothing.
+        self.heredocs: list[tuple[Redirection, bool, bool]] = []
+        self.descend()
         self.advance()
+        script = self.script(may_be_empty=True)
+        if self.token != closer or self.heredocs:
+            raise Unreadable
+        return script
+
+    def nested_script(self, backticks: str | None = None) -> Script:
+        if backticks is not None:
+            return self.reader_of(backticks).whole(0, "")
+        inner = self.reader_of(self.source)
+        script = inner.whole(self.at, ")")
+        if self.heredocs and "\n" in self.source[self.at : inner.at]:
+            raise Unreadable
+        self.at = inner.at
+        return script
+
+    def reader_of(self, source: str) -> "_Parser":
+        reader = _Parser(source, self.notes, self.known, self.budget, self.depth)
+        reader.heredocs = []
+        return reader
 
     def advance(self) -> None:
-        self.work.spend(WORD_STEPS)
-        match = _TOKEN.match(self.source, self.at)
+        self.budget.spend(WORD_STEPS)
+        match = self.take(_TOKEN)
         assert match
-        self.at = match.end()
-        self.pieces = []
-        group = match.lastindex
-        if group is None:
-            parts, self.pieces, self.at = read_word(self.source, self.at, self.work)
-            self.token = "".join(self.pieces)
-            self.word = simplest(parts)
-            self.seen.append(self.word if isinstance(self.word, str) else self.token)
-        elif group > 1:
-            self.token = match[group]
-            self.word = self.token if group == 2 else self.token[1:-1]
-            self.seen.append(self.word)
-        else:
+        if match.lastindex == 1:
             self.token, self.word = match[1], None
             if self.token not in ("\n", ""):
                 self.seen.append(self.token)
-            elif self.heredocs:
-                self.read_heredocs()
+            while self.token in ("\n", "") and self.heredocs:
+                self.read_heredoc(*self.heredocs.pop(0))
+            return
+        if match.lastindex:
+            self.token = match[match.lastindex]
+            self.word = literal(match[2] or self.token[1:-1])
+        else:
+            self.word = self.read_word()
+            self.token = self.source[match.end() : self.at]
+            self.word.is_assignment = bool(_ASSIGNMENT.match(self.token))
+        self.seen.append(self.token if self.word.globs else self.word.shown)
 
-    def read_heredocs(self) -> None:
-        for redirections, index, strip_tabs, literal in self.heredocs:
-            delimiter = redirections[index].target
-            assert isinstance(delimiter, str)
-            body, self.at = read_heredoc(self.source, self.at, delimiter, strip_tabs)
-            text = body if literal else heredoc_word(body, self.work)
-            redirections[index] = Redirection(0, "data", text)
-        self.heredocs = []
+    def read_heredoc(self, redirection: Redirection, strips_tabs: bool, is_literal: bool) -> None:
+        delimiter, lines = redirection.target.text, []
+        while self.at < len(self.source):
+            match = self.take(_HEREDOC_LINE if is_literal else _CONTINUED_HEREDOC_LINE)
+            assert match
+            line = match[1].replace("\\\n", "")
+            line = line.lstrip("\t") if strips_tabs else line
+            if line == delimiter:
+                break
+            if self.closer and line.startswith(delimiter) and ")" in line:
+                # Inside a substitution, bash lets `EOF)` end the heredoc.
+                raise Unreadable
+            lines.append(line + "\n")
+        else:
+            # Bash takes the end of the text for the delimiter, and prints a warning.
+            self.notes.is_plain = False
+        body = "".join(lines)
+        redirection.target = (
+            literal(body) if is_literal else self.reader_of(body).read_heredoc_text()
+        )
 
-    def unexpected(self) -> Exception:
-        if known := _UNSUPPORTED.get(self.token):
-            return unsupported(*known)
-        if self.token == "(":
-            return unsupported(
-                "A function, array, extended glob or bare `(`", "Quote a literal parenthesis."
-            )
-        if self.token in ("", "\n"):
-            return malformed("a line ends too early")
-        return malformed(f"{quoted(self.token)} is out of place")
+    def accept(self, *tokens: str) -> bool:
+        if found := self.token in tokens:
+            self.advance()
+        return found
 
     def expect(self, token: str) -> None:
-        if self.token != token:
-            raise self.unexpected() if self.token else malformed(f"`{token}` is missing")
+        if not self.accept(token):
+            raise Unreadable
+
+    def take_word(self) -> Word:
+        if (word := self.word) is None:
+            raise Unreadable
         self.advance()
+        return word
 
     def skip_newlines(self) -> None:
-        while self.token == "\n":
-            self.advance()
+        while self.accept("\n"):
+            pass
 
-    def script(self, depth: int) -> Script:
-        if depth > MAX_NESTING:
-            raise too_large(f"The command nests over {MAX_NESTING} levels deep")
+    def script(self, closer: str = "", *, may_be_empty: bool = False) -> Script:
+        self.descend()
         script: Script = []
         self.skip_newlines()
-        while self.token not in ("", ")") and self.token not in _CLOSERS:
-            script.append(self.pipeline(";", depth))
+        while self.token not in _CLOSERS:
+            chain = [self.pipeline(";")]
             while (operator := self.token) in ("&&", "||"):
                 self.advance()
                 self.skip_newlines()
-                script.append(self.pipeline(operator, depth))
-            if self.token == "\n":
-                self.seen.append(";")
-            elif self.token != ";":
+                chain.append(self.pipeline(operator))
+            if self.token == "&":
+                self.notes.is_plain = False
+                chain = [Pipeline([Command("subshell", bodies=[chain])])]
+            script += chain
+            self.seen += [";"] * (self.token == "\n")
+            if not self.accept(";", "&", "\n"):
                 break
-            self.advance()
             self.skip_newlines()
-        if depth and not script:
-            raise self.unexpected()
+        if not (script or may_be_empty):
+            raise Unreadable
+        self.depth -= 1
+        if closer:
+            self.expect(closer)
         return script
 
-    def pipeline(self, after: str, depth: int) -> Pipeline:
-        pipeline = Pipeline([], after)
-        while self.token in ("!", "time"):
-            pipeline.negated ^= self.token == "!"
-            pipeline.timed |= self.token == "time"
+    def pipeline(self, after: str) -> Pipeline:
+        while (keyword := self.token) in ("!", "time"):
+            self.notes.is_plain = False
             self.advance()
-        pipeline.commands.append(self.command(depth))
+            if keyword == "time":
+                self.accept("-p")
+        commands = [self.command()]
         while self.token in ("|", "|&"):
             if self.token == "|&":
-                pipeline.commands[-1].redirections.append(Redirection(2, "duplicate", "1"))
+                commands[-1].redirections.append(Redirection(2, "duplicate", literal("1")))
             self.advance()
             self.skip_newlines()
-            pipeline.commands.append(self.command(depth))
-        return pipeline
+            commands.append(self.command())
+        return Pipeline(commands, after)
 
-    def command(self, depth: int) -> Command:
-        command: Command
-        if (opener := self.token) in ("(", "{"):
-            self.advance()
-            command = Group(self.script(depth + 1), opener == "(", [])
-            self.expect(")" if opener == "(" else "}")
-        elif opener == "for":
-            command = self.loop(depth + 1)
-        elif opener == "if":
-            command = self.choice(depth + 1)
-            self.expect("fi")
-        elif opener == "[[":
-            command = self.conditional()
-        elif opener in _UNSUPPORTED or opener in _CLOSERS or opener == "!":
-            raise self.unexpected()
-        else:
+    def command(self) -> Command:
+        if self.token in _CLOSERS or self.token in ("!", "coproc", "select"):
+            raise Unreadable
+        if self.token not in _OPENERS:
             return self.simple()
-        while self.at_redirection():
-            self.redirection(command.redirections)
+        self.notes.is_plain = False
+        command = self.compound()
+        while self.redirection(command.redirections):
+            pass
         return command
 
-    def loop(self, depth: int) -> Loop:
+    def compound(self) -> Command:
+        if self.token == "((":
+            return Command("branching", [self.arithmetic()])
+        if self.accept("("):
+            return Command("subshell", bodies=[self.script(")")])
+        if self.accept("{"):
+            return Command("group", bodies=[self.script("}")])
+        if self.accept("while", "until"):
+            return Command("branching", bodies=[self.script("do"), self.script("done")])
+        if self.accept("function"):
+            return self.function(self.take_word())
+        if self.accept("[["):
+            return self.test()
+        if self.accept("for"):
+            return self.loop()
+        if self.accept("case"):
+            return self.case()
+        bodies: list[Script] = []
+        while self.accept("elif" if bodies else "if"):
+            bodies += self.script("then"), self.script()
+        if self.accept("else"):
+            bodies.append(self.script())
+        self.expect("fi")
+        return Command("branching", bodies=bodies)
+
+    def arithmetic(self) -> Word:
+        word = self.read_arithmetic("))")
+        self.seen += word.shown, "))"
         self.advance()
-        name = self.token
-        if not (name.isascii() and name.isidentifier()):
-            raise unsupported("This form of `for` loop", USE_A_LOOP)
-        self.advance()
-        self.expect("in")
+        return word
+
+    def function(self, name: Word) -> Command:
+        self.notes.is_plain = False
+        if self.accept("("):
+            self.expect(")")
+        self.skip_newlines()
+        if self.token not in _OPENERS[:-1]:
+            raise Unreadable
+        return Command("function", [name], bodies=[[Pipeline([self.command()])]])
+
+    def test(self) -> Command:
+        """Inside `[[ ]]`, operators only join words. A regular expression may hold any of them."""
         words: list[Word] = []
-        while self.word is not None:
-            self.take_word(words)
-        self.expect("\n" if self.token == "\n" else ";")
+        opened = 0
+        while opened or not self.accept("]]"):
+            if self.token in ("", "\n"):
+                raise Unreadable
+            if self.word:
+                words.append(self.word)
+            else:
+                opened += self.token.count("(") - self.token.count(")")
+            self.advance()
+        for index, word in enumerate(words):
+            if word.text in _COMPARES_NUMBERS:
+                self.notes.evaluated += words[index - 1 : index] * (word.text != "-v")
+                self.notes.evaluated += words[index + 1 : index + 2]
+        return Command("branching", words)
+
+    def loop(self) -> Command:
+        if self.token == "((":
+            words = [self.arithmetic()]
+        else:
+            name = self.take_word().text
+            self.skip_newlines()
+            words = [] if self.accept("in") else [ANY_WORD]
+            while self.word and words != [ANY_WORD]:
+                words.append(self.take_word())
+            self.notes.bindings += [(name, word) for word in words]
+        self.accept(";")
         self.skip_newlines()
         self.expect("do")
-        body = self.script(depth)
-        self.expect("done")
-        return Loop(name, words, body, [])
+        return Command("branching", words, bodies=[self.script("done")])
 
-    def choice(self, depth: int) -> Choice:
+    def case(self) -> Command:
+        command = Command("branching", [self.take_word()])
+        self.skip_newlines()
+        self.expect("in")
+        self.skip_newlines()
+        while not self.accept("esac"):
+            self.accept("(")
+            command.words.append(self.take_word())
+            while self.accept("|"):
+                command.words.append(self.take_word())
+            self.expect(")")
+            command.bodies.append(self.script(may_be_empty=True))
+            if not self.accept(*_ENDS_CASE) and self.token != "esac":
+                raise Unreadable
+            self.skip_newlines()
+        return command
+
+    def simple(self) -> Command:
+        command = Command("simple")
+        self.simple_commands.append(command)
+        while self.word or self.redirection(command.redirections):
+            if self.word and not command.words and (start := _ASSIGNMENT.match(self.token)):
+                command.assignments += self.assignment(start)
+            elif self.word:
+                command.words.append(self.take_word())
+        if self.token == "(" and len(command.words) == 1 and not command.assignments:
+            return self.function(self.simple_commands.pop().words[0])
+        if not (command.words or command.assignments or command.redirections):
+            raise Unreadable
+        return command
+
+    def assignment(self, start: re.Match[str]) -> list[tuple[str, Word]]:
+        """The name with its value, or with each element of an array."""
+        self.notes.is_plain = False
+        name, subscript, appends = start.groups("")
+        is_list = self.token == start[0] and self.source.startswith("(", self.at)
+        values = [assigned_value(self.take_word(), UNKNOWN * len(appends))]
+        if subscript or is_list:
+            self.notes.arrays.add(name)
+            self.notes.evaluated.append(literal(re.sub(r"\$([A-Za-z]\w*)", r"(\1)", subscript)))
+        if is_list:
+            self.expect("(")
+            while not self.accept(")"):
+                if self.token.startswith("["):
+                    raise Unreadable
+                values += [] if self.accept("\n") else [self.take_word()]
+        return [(name, value) for value in values]
+
+    def redirection(self, redirections: list[Redirection]) -> bool:
+        """Read one redirection, if one is next."""
+        operator = self.token.lstrip("0123456789")
+        if self.word or not ("<" in operator or ">" in operator):
+            return False
+        fd = int(self.token.removesuffix(operator) or operator[0] != "<")
         self.advance()
-        condition = self.script(depth)
-        self.expect("then")
-        choice = Choice(condition, self.script(depth), [], [])
-        if self.token == "elif":
-            choice.otherwise = [Pipeline([self.choice(depth + 1)])]
-        elif self.token == "else":
-            self.advance()
-            choice.otherwise = self.script(depth)
-        return choice
-
-    def conditional(self) -> Simple:
-        """With one operand, `[[ ]]` is `test` with that operand quoted."""
-        self.advance()
-        words: list[Word] = ["test"]
-        if self.token == "!":
-            self.take_word(words)
-        if _UNARY_TEST.fullmatch(self.token):
-            self.take_word(words)
-            operand = self.word
-            self.advance()
-            if operand is not None and self.token == "]]":
-                self.advance()
-                if not isinstance(operand, str):
-                    operand = tuple(structs.replace(part, quoted=True) for part in operand)
-                return Simple([], [*words, operand], [])
-        raise unsupported("This form of `[[ ]]`", "Use `test` or `[ ]`.")
-
-    def simple(self) -> Simple:
-        simple = Simple([], [], [])
-        while True:
-            if self.word is None:
-                if not self.at_redirection():
-                    break
-                self.redirection(simple.redirections)
-            elif not simple.words and self.pieces and (name := _ASSIGNMENT.match(self.token)):
-                if name[0].endswith("+="):
-                    raise unsupported("Appending with `+=`", 'Use NAME="$NAME more".')
-                value = simplest(read_word(self.token, name.end(), self.work)[0])
-                simple.assignments.append((name[0][:-1], value))
-                self.advance()
-            else:
-                self.take_word(simple.words)
-        if not (simple.words or simple.assignments or simple.redirections):
-            raise self.unexpected()
-        return simple
-
-    def take_word(self, words: list[Word]) -> None:
-        assert self.word is not None
-        if "{" in self.pieces and self.token != "{}":
-            sources = expand_braces(self.pieces, self.work)
-            words += (simplest(read_word(source, 0, self.work)[0]) for source in sources if source)
-        else:
-            words.append(self.word)
-        self.advance()
-
-    def at_redirection(self) -> bool:
-        return self.word is None and ("<" in self.token or ">" in self.token)
-
-    def redirection(self, redirections: list[Redirection]) -> None:
-        written = self.token
-        operator = written.lstrip("0123456789")
-        if operator in _UNSUPPORTED:
-            raise unsupported(*_UNSUPPORTED[operator])
-        number = written.removesuffix(operator)
-        self.advance()
-        target = self.word
-        if target is None:
-            raise self.unexpected()
-        if operator[0] == "<":
-            known = number in ("", "0") and operator not in ("<&", "<>")
-        else:
-            known = number in ("", "1", "2") and (operator != ">&" or target in ("1", "2"))
-        names_a_file = not operator.startswith("<<")
-        if not known or (names_a_file and len(expand_braces(self.pieces, self.work)) > 1):
-            raise unsupported(
-                f"The redirection {quoted(written + self.token)}",
-                "Use <, >, >>, 2>, &>, 2>&1, >&2 or a heredoc, with one file.",
-            )
+        if (target := self.word) is None:
+            raise Unreadable
         if operator in ("<<", "<<-"):
-            if not isinstance(target, str):
-                raise unsupported("This heredoc delimiter", "Use a plain word, such as 'EOF'.")
-            literal = self.token != target
-            self.heredocs.append((redirections, len(redirections), operator == "<<-", literal))
-            redirections.append(Redirection(0, "data", target))
+            if target.shown != target.text or "\n" in self.token:
+                raise Unreadable
+            is_literal = self.token != target.text
+            redirections.append(Redirection(fd, "data", target))
+            self.heredocs.append((redirections[-1], operator == "<<-", is_literal))
         elif operator == "<<<":
-            line = target + "\n" if isinstance(target, str) else (*target, Text("\n", True))
-            redirections.append(Redirection(0, "data", line))
+            line = structs.replace(target, shown=target.shown + "\n", text=target.text + "\n")
+            redirections.append(Redirection(fd, "data", line))
+        elif operator == "<&" or (operator == ">&" and re.fullmatch(r"\d+|-", target.text, re.A)):
+            redirections.append(Redirection(fd, "duplicate", target))
         elif operator == "<":
-            redirections.append(Redirection(0, "read", target))
-        elif operator == ">&":
-            redirections.append(Redirection(int(number or 1), "duplicate", target))
+            redirections.append(Redirection(fd, "read", target))
         else:
-            appends = operator.endswith(">>")
-            redirections.append(
-                Redirection(int(number or 1), "append" if appends else "write", target)
-            )
+            redirections.append(Redirection(fd, "append" if ">>" in operator else "write", target))
             if operator[0] == "&":
-                redirections.append(Redirection(2, "duplicate", "1"))
+                redirections.append(Redirection(2, "duplicate", literal("1")))
+        is_usual = fd == 0 if operator[0] == "<" else fd in (1, 2)
+        is_usual &= operator != ">&" or target.text in ("1", "2")
+        self.notes.is_plain &= is_usual and operator not in ("<&", "<>") and not target.globs
         self.advance()
+        return True
+
+
+def assigned_value(word: Word, before: str = "") -> Word:
+    """What follows the `=` in `NAME=value`."""
+    shown, text, formula = (s.partition("=")[2] for s in (word.shown, word.text, word.formula))
+    return Word(
+        shown, before + text, formula if "=" in word.formula else ANY_TEXT, scripts=word.scripts
+    )

@@ -16,6 +16,7 @@ from ledger.format.output import Changes
 from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.amounts import counted, duration
+from projections.display.stages import stage_text
 
 StageName = Literal[
     "intent", "plan", "policy", "approval", "process", "receipt", "erasure", "unknown"
@@ -93,7 +94,7 @@ def _decision(event: e.PolicyDecided, ruling: Ruling | None) -> Telling:
 
 
 def _stage(stage: Stage) -> str:
-    return f"{shlex.join(stage.argv)}  [{', '.join(filter(None, (stage.kind, stage.program)))}]"
+    return f"{stage_text(stage)}  [{', '.join(filter(None, (stage.kind, stage.program)))}]"
 
 
 def _request(event: e.ApprovalRequested, _: object) -> Telling:

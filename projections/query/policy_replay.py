@@ -13,7 +13,7 @@ from ledger.format.events import PlanDrafted, PolicyDecided, SettingsRecorded
 from ledger.format.vocabulary import Verdict
 from ledger.format.words import has_new_word
 from ledger.plan.plan_events import Story
-from ledger.policy.verdict import rejudge
+from ledger.policy.verdict import VerdictRules, rejudge
 from projections.query.replay import Replay
 
 _ENGINES_REMEMBERED = 256
@@ -66,17 +66,15 @@ class PolicyReplay:
             self.counts.unjudged += 1
             return None
         self.counts.judged += 1
-        verdict = rejudge(
-            ruling.stages,
+        rules = VerdictRules(
             mode=terms.mode,
             allow_network=terms.allow_network,
             sandbox_level=terms.sandbox,
-            operator_policy=self._policy,
-            workspace=draft.workspace,
             sandbox_choice=settings[0],
-            timeout_ms=draft.timeout_ms,
-            default_timeout_ms=settings[1],
+            operator_policy=self._policy,
         )
+        is_long = draft.timeout_ms > settings[1]
+        verdict = rejudge(ruling.stages, rules, draft.workspace, is_long=is_long)
         if verdict == decision.verdict:
             return None
         return Difference(terms.version, decision.index, draft.command, decision.verdict, verdict)

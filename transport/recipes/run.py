@@ -46,8 +46,8 @@ def all_faults(reading: ParsedRecipe, settings: Settings) -> list[Fault]:
     check_workspace(settings)
     operator = load_operator_policy(settings)
     environment = Environment(settings, operator.pass_variables)
-    # The sandbox's level matters only to project code, which is refused anyway.
-    policy = Policy(settings, operator, Boundary(settings, operator), environment, "none")
+    # A recipe is valid on any machine. A weaker sandbox refuses a step in bash when it runs.
+    policy = Policy(settings, operator, Boundary(settings, operator), environment, "full")
     faults = list(reading.faults)
     for place, command, cwd in reading.commands:
         decision = policy.judge(command, cwd=cwd, literal_globs=True).decision

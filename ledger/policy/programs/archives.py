@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ledger.policy.programs.options import Parsed
 from ledger.policy.programs.rule import Effects, Rule, guesses
-from ledger.shell.state import is_pattern
+from ledger.shell.words import is_pattern
 
 _TAR_WHY = "only listing a local archive is a read, as in `tar -tf FILE`"
 _UNZIP_WHY = "only `unzip -l FILE`, -p, -t and -v are reads, with the file's name written out"
@@ -17,9 +17,9 @@ _GZIP_ENDINGS = (".gz", ".z", "-z", ".Z")
 _OLD_STYLE_LISTING = re.compile(r"(?=.*t)[tvzjJ]*f[tvzjJ]*")
 
 
-def _not_a_read(reading: Effects, parsed: Parsed, why: str) -> None:
-    reading.kind, reading.rule, reading.why = "project", "project", why
-    reading.paths = guesses(("", *parsed.arguments), "guess")
+def _not_a_read(effects: Effects, parsed: Parsed, why: str) -> None:
+    effects.kind, effects.rule, effects.why = "project", "project", why
+    effects.paths = guesses(("", *parsed.arguments), "guess")
 
 
 def _has_late_options(parsed: Parsed) -> bool:
@@ -28,50 +28,51 @@ def _has_late_options(parsed: Parsed) -> bool:
 
 
 def _add_completed(
-    reading: Effects, files: Sequence[str], endings: Sequence[str], cwd: str
+    effects: Effects, files: Sequence[str], endings: Sequence[str], cwd: str
 ) -> None:
     completed = (file + ending for file in files for ending in endings)
-    reading.paths += [(f, "read") for f in completed if os.path.lexists(os.path.join(cwd, f))]
+    effects.paths += [(f, "read") for f in completed if os.path.lexists(os.path.join(cwd, f))]
 
 
-def _tar(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _tar(effects: Effects, parsed: Parsed, cwd: str) -> None:
     first = "".join(parsed.arguments[:1])
     lists = parsed.has("-t", "--list")
     if not first.startswith("-"):
         lists = bool(_OLD_STYLE_LISTING.fullmatch(first)) and not parsed.options
-        reading.paths += [(archive, "read") for archive in parsed.arguments[1:2]]
+        effects.paths += [(archive, "read") for archive in parsed.arguments[1:2]]
     # tar reaches `host:file` through a remote shell.
-    if not lists or any(":" in archive for archive, _ in reading.paths):
-        _not_a_read(reading, parsed, _TAR_WHY)
+    if not lists or any(":" in archive for archive, _ in effects.paths):
+        _not_a_read(effects, parsed, _TAR_WHY)
 
 
-def _unzip(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _unzip(effects: Effects, parsed: Parsed, cwd: str) -> None:
     archives = parsed.operands[:1]
     # unzip expands a pattern in the archive's name itself.
     is_unclear = _has_late_options(parsed) or any(is_pattern(a) or "\\" in a for a in archives)
     if is_unclear or not parsed.has("-l", "-p", "-t", "-v"):
-        _not_a_read(reading, parsed, _UNZIP_WHY)
+        _not_a_read(effects, parsed, _UNZIP_WHY)
     else:
-        reading.paths += [(archive, "read") for archive in archives]
-        _add_completed(reading, archives, _ZIP_ENDINGS, cwd)
+        effects.paths += [(archive, "read") for archive in archives]
+        _add_completed(effects, archives, _ZIP_ENDINGS, cwd)
 
 
-def _printer(reading: Effects, parsed: Parsed, cwd: str) -> None:
-    _add_completed(reading, parsed.operands, _GZIP_ENDINGS, cwd)
+def _printer(effects: Effects, parsed: Parsed, cwd: str) -> None:
+    _add_completed(effects, parsed.operands, _GZIP_ENDINGS, cwd)
 
 
-def _compressor(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _compressor(effects: Effects, parsed: Parsed, cwd: str) -> None:
     # In `xz -l -d`, the last one wins.
     inspects = parsed.has("-l", "-t", "--list", "--test") and not parsed.has("-d", "--decompress")
     if _has_late_options(parsed) or not (inspects or parsed.has("-c", "--stdout")):
-        _not_a_read(reading, parsed, _COMPRESSOR_WHY)
+        _not_a_read(effects, parsed, _COMPRESSOR_WHY)
     else:
-        _printer(reading, parsed, cwd)
+        _printer(effects, parsed, cwd)
 
 
 ARCHIVES = (
     Rule(
         id="read.tar",
+        can_launch=True,
         programs="tar",
         options="-t -v -z -j -J -f< --list --verbose --gzip --bzip2 --xz --file< --wildcards",
         operands=None,

@@ -4,7 +4,7 @@ import re
 
 from ledger.policy.programs.options import Parsed
 from ledger.policy.programs.rule import Effects
-from ledger.shell.ast import quoted
+from ledger.shell.ast import UNKNOWN, quoted
 
 _TOKEN = re.compile(
     r"""(?P<blank>[ \t]+|\\\n|#[^\n]*)|(?P<value>"(?:[^"\\\n]|\\.)*"|\d+\.?\d*(?:[eE][-+]?\d+)?)"""
@@ -22,11 +22,14 @@ _BEFORE_EXPRESSION = frozenset(("print", "printf", "return", "do", "else", "exit
 _UNCLEAR = frozenset(("++", "--", "length", "getline", "case", "end of a condition"))
 
 
-def refine_awk(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def refine_awk(effects: Effects, parsed: Parsed, cwd: str) -> None:
     culprit = "-f" if parsed.has("-f") else side_effect("".join(parsed.operands[:1]))
-    if culprit:
-        reading.kind = "project"
-        reading.why = f"{quoted(culprit)} in an awk program can run commands or open files"
+    effects.script_end = 2 + len(parsed.arguments) - len(parsed.operands)
+    if UNKNOWN in "".join(parsed.operands[:1]):
+        effects.kind, effects.why = "project", "its program is computed. Pass values with -v"
+    elif culprit:
+        effects.kind = "project"
+        effects.why = f"{quoted(culprit)} in an awk program can run commands or open files"
 
 
 def side_effect(program: str) -> str:

@@ -60,22 +60,22 @@ _PATHSPEC_MAGIC = re.compile(r"^(/+|\((?![^)]*exclude)[^)]*\))")
 _CONFIG_READS = ("-l", "--list", "--get", "--get-all", "--get-regexp")
 
 
-def _lists_refs(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _lists_refs(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.operands and not parsed.has(*_LISTS):
-        reading.kind, reading.why = "write", "a name makes a new ref. To look only, add --list"
+        effects.kind, effects.why = "write", "a name makes a new ref. To look only, add --list"
 
 
-def _line_ranges(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _line_ranges(effects: Effects, parsed: Parsed, cwd: str) -> None:
     """`-L 1,5:file` shows that file."""
-    reading.paths += [(value.rpartition(":")[2], "read") for value in parsed.values("-L")]
+    effects.paths += [(value.rpartition(":")[2], "read") for value in parsed.values("-L")]
 
 
-def _one_operand(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _one_operand(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if len(parsed.operands) > 1:
-        reading.kind, reading.why = "write", "a second operand moves the ref"
+        effects.kind, effects.why = "write", "a second operand moves the ref"
 
 
-def _reads_config(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _reads_config(effects: Effects, parsed: Parsed, cwd: str) -> None:
     words = parsed.operands
     gets = words[:1] in (["get"], ["list"]) or (len(words) == 1 and "." in words[0])
     if not (gets or parsed.has(*_CONFIG_READS)):
@@ -232,17 +232,17 @@ def read_git(argv: Argv, cwd: str) -> Effects:
         return unknown_option(argv, start.unknown)
     folder = os.path.join("", *start.values("-C"))
     subcommand, *arguments = start.operands or ["version"]
-    reading = _read_subcommand(subcommand, arguments, cwd)
-    if reading.kind in ("write", "network"):
-        reading.paths.append((".", "output"))
+    effects = _read_subcommand(subcommand, arguments, cwd)
+    if effects.kind in ("write", "network"):
+        effects.paths.append((".", "output"))
     if folder:
-        inside = [(os.path.join(folder, text), access) for text, access in reading.paths]
-        reading.paths = [(folder, "read"), *inside]
-    if not all(map(_HARMLESS_SETTING.fullmatch, start.values("-c"))) and reading.kind != "network":
-        reading.kind, reading.why = "project", "`git -c` can make git run any program"
+        inside = [(os.path.join(folder, text), access) for text, access in effects.paths]
+        effects.paths = [(folder, "read"), *inside]
+    if not all(map(_HARMLESS_SETTING.fullmatch, start.values("-c"))) and effects.kind != "network":
+        effects.kind, effects.why = "project", "`git -c` can make git run any program"
     if start.operands and not start.has("--version"):
-        reading.git = GitCall(folder, len(argv) - len(start.operands), subcommand)
-    return reading
+        effects.git = GitCall(folder, len(argv) - len(start.operands), subcommand)
+    return effects
 
 
 def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Effects:
@@ -254,16 +254,16 @@ def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Effects
         if subcommand == "reflog" and not rule and not set(arguments) & set(_REFLOG_WRITES):
             rule, rest = _BY_SUBCOMMAND["reflog"], arguments
     if rule and "." not in subcommand:
-        reading = rule.read((subcommand, *rest), cwd)
+        effects = rule.read((subcommand, *rest), cwd)
         # Were we wrong about which options take a value, one of these could hide as a value.
         hidden = next((a for a in rest if re.match("--(ou|ext-|textc)", a)), "")
-        if reading.kind != "project" and not hidden:
+        if effects.kind != "project" and not hidden:
             # In `HEAD:.env`, `:/.env` and `:(top).env`, a path follows the colon.
-            named = [text.rpartition(":")[2] for text, _ in reading.paths if ":" in text]
-            reading.paths += [(_PATHSPEC_MAGIC.sub("", text), "read") for text in named]
-            return reading
+            named = [text.rpartition(":")[2] for text, _ in effects.paths if ":" in text]
+            effects.paths += [(_PATHSPEC_MAGIC.sub("", text), "read") for text in named]
+            return effects
         if subcommand not in ("branch", "tag", "symbolic-ref", "config"):
-            return unknown_option(argv, hidden) if hidden else reading
+            return unknown_option(argv, hidden) if hidden else effects
     if subcommand in _NETWORK or action in _NETWORK_ACTIONS.get(subcommand, ()):
         return Effects("network", "git.network", guesses(argv, "guess"))
     if subcommand in ("config", "remote"):

@@ -17,76 +17,76 @@ ABOUT_ITSELF = (("--version",), ("--help",))
 SELF_DESCRIBING = names("bash make gcc g++ cc clang cmake perl ruby node python python3")
 
 
-def _test(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _test(effects: Effects, parsed: Parsed, cwd: str) -> None:
     words = parsed.arguments
     for left, right in itertools.pairwise(words):
         if left in _FILE_TESTS or left in _FILE_COMPARISONS:
-            reading.paths.append((right, "list"))
+            effects.paths.append((right, "list"))
         if right in _FILE_COMPARISONS:
-            reading.paths.append((left, "list"))
+            effects.paths.append((left, "list"))
 
 
-def _without_delimiter(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _without_delimiter(effects: Effects, parsed: Parsed, cwd: str) -> None:
     """In `cut -d /`, the slash is no path; as a file, these programs could not read it."""
-    reading.paths = [path for path in reading.paths if path[0] != "/"]
+    effects.paths = [path for path in effects.paths if path[0] != "/"]
 
 
-def _second_is_output(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _second_is_output(effects: Effects, parsed: Parsed, cwd: str) -> None:
     # A BSD program takes even an option after its input as the output's name.
     outputs = parsed.operands[1:]
     if parsed.operands and IS_BSD:
         outputs = list(parsed.arguments[parsed.arguments.index(parsed.operands[0]) + 1 :])
     if outputs := [name for name in outputs if name != "-"]:
-        reading.kind, reading.why = "write", "its second operand is a file to write"
-        reading.paths += [(name, "output") for name in outputs]
+        effects.kind, effects.why = "write", "its second operand is a file to write"
+        effects.paths += [(name, "output") for name in outputs]
 
 
-def _xxd(reading: Effects, parsed: Parsed, cwd: str) -> None:
-    _second_is_output(reading, parsed, cwd)
+def _xxd(effects: Effects, parsed: Parsed, cwd: str) -> None:
+    _second_is_output(effects, parsed, cwd)
     if any(re.match(r"-.\d*\D", word) for word in parsed.arguments):
-        reading.kind, reading.why = "project", "xxd does not bundle options; write each alone"
-        reading.paths = guesses(("xxd", *parsed.arguments), "guess")
+        effects.kind, effects.why = "project", "xxd does not bundle options; write each alone"
+        effects.paths = guesses(("xxd", *parsed.arguments), "guess")
 
 
-def _diff(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _diff(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if not parsed.has("--no-dereference"):
-        reading.follows = parsed.operands
+        effects.follows = parsed.operands
 
 
-def _date(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _date(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if not all(operand.startswith("+") for operand in parsed.operands):
-        reading.kind, reading.why = "never", "sets the clock. Start a format with +"
+        effects.kind, effects.why = "never", "sets the clock. Start a format with +"
 
 
-def _no_operands(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _no_operands(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.operands:
-        reading.kind, reading.why = "never", "changes the machine. Give it no operand"
+        effects.kind, effects.why = "never", "changes the machine. Give it no operand"
 
 
-def _which(reading: Effects, parsed: Parsed, cwd: str) -> None:
-    reading.paths = [(name, "mention") for name in parsed.operands if "/" in name]
+def _which(effects: Effects, parsed: Parsed, cwd: str) -> None:
+    effects.paths = [(name, "mention") for name in parsed.operands if "/" in name]
 
 
-def _strings(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _strings(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if any(argument.startswith("@") for argument in parsed.arguments):
-        reading.kind, reading.why = "project", "`@file` gives it arguments that we do not see"
+        effects.kind, effects.why = "project", "`@file` gives it arguments that we do not see"
 
 
-def _checksum(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _checksum(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if any(argument.startswith("+") for argument in parsed.arguments):
-        reading.kind, reading.why = "project", "shasum takes `+c` as an option; write ./+name"
+        effects.kind, effects.why = "project", "shasum takes `+c` as an option; write ./+name"
 
 
-def _rg(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _rg(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.has("--files"):
         # Only names are printed, so a glob may pick secret files.
-        reading.paths = [(text, "list") for text, access in reading.paths if access == "read"]
+        effects.paths = [(text, "list") for text, access in effects.paths if access == "read"]
 
 
-def _jq(reading: Effects, parsed: Parsed, cwd: str) -> None:
-    reading.paths += [(file, "read") for file in parsed.values("--rawfile", "--slurpfile")]
+def _jq(effects: Effects, parsed: Parsed, cwd: str) -> None:
+    effects.paths += [(file, "read") for file in parsed.values("--rawfile", "--slurpfile")]
     if any(map(_JQ_MODULES.search, parsed.operands)):
-        reading.kind, reading.why = "project", "jq's modules come from files that we do not see"
+        effects.kind, effects.why = "project", "jq's modules come from files that we do not see"
 
 
 READS = (
@@ -210,6 +210,7 @@ READS = (
     ),
     Rule(
         id="read.rg",
+        can_launch=True,
         programs="rg",
         options="""-A= -B= -C= -E= -F -H -I -L -M= -N -P -S -T= -U -V -a -b -c -d= -e= -f< -g= -h
         -i -j= -l -m= -n -o -p -q -r= -s -t= -u -v -w -x -0 -. --after-context= --before-context=
@@ -240,6 +241,7 @@ READS = (
     ),
     Rule(
         id="read.fd",
+        can_launch=True,
         programs="fd fdfind",
         options="""-H -I -u -s -i -g -F -a -p -0 -1 -L -d= -t= -e= -E= -S= -c= --hidden --no-ignore
         --no-ignore-vcs --unrestricted --case-sensitive --ignore-case --glob --regex --follow
@@ -254,6 +256,7 @@ READS = (
     ),
     Rule(
         id="read.sed",
+        can_launch=True,
         programs="sed",
         options="""-n -E -r -s -u -z -e= -f< -i? -l= --quiet --silent --regexp-extended --separate
         --unbuffered --null-data --expression= --file< --in-place? --line-length= --sandbox
@@ -276,6 +279,7 @@ READS = (
     ),
     Rule(
         id="read.sort",
+        can_launch=True,
         programs="sort",
         options="""-b -c -C -d -f -g -h -i -k= -m -M -n -o> -r -R -s -S= -t= -u -V -z --check?
         --ignore-leading-blanks --dictionary-order --ignore-case --general-numeric-sort --key=
@@ -349,6 +353,7 @@ READS = (
     ),
     Rule(
         id="read.tree",
+        can_launch=True,
         programs="tree",
         options="""-a -d -f -i -l -x -L= -P= -I= -q -N -Q -p -u -g -s -h -D -F -v -t -c -U -r -n -C
         -A -J -X --dirsfirst --filesfirst --noreport --prune --gitignore --matchdirs --du --si

@@ -31,6 +31,11 @@ class Effects(Struct):
     # Trees in which the program follows links.
     follows: Sequence[str] = ()
     git: GitCall | None = None
+    # The start and the end, in the argv, of each command that it starts.
+    starts: list[tuple[int, int]] = []
+    needs_bash: bool = False
+    # Where in the argv its script ends, if no guard can check a script that is computed.
+    script_end: int = 0
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -41,6 +46,8 @@ class Rule(Struct, frozen=True, kw_only=True):
     options: str = ""
     # Set for programs that can neither write nor execute, whatever their options.
     any_option: bool = False
+    # Set where an option that is not listed can start a program.
+    can_launch: bool = False
     stops_at_operand: bool = False
     joins_values: bool = True
     # None if the operands are text.
@@ -54,7 +61,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     follows: str = ""
     # Options whose value picks files by name.
     picks: str = ""
-    # For what data cannot say. It corrects the reading, given the working folder.
+    # Corrects the effects, given the working folder, where the fields above cannot describe them.
     refine: Callable[[Effects, Parsed, str], None] | None = None
     # Why it is never allowed or, for a read, why its other forms are project code.
     why: str = ""
@@ -79,35 +86,35 @@ class Rule(Struct, frozen=True, kw_only=True):
         if parsed.unknown and self.why:
             return project_code(argv, self.why)
         if parsed.unknown:
-            reading = unknown_option(argv, parsed.unknown)
+            effects = unknown_option(argv, parsed.unknown)
             if _is_among("-e", self.pattern_options or ""):
-                reading.why += ". If it is the pattern, put -e before it"
-            return reading
-        reading = Effects(self.kind, self.id, parsed.paths)
+                effects.why += ". If it is the pattern, put -e before it"
+            return effects
+        effects = Effects(self.kind, self.id, parsed.paths)
         files = parsed.operands
         if self.pattern_options is not None and not parsed.has(*self.pattern_options.split()):
             files = files[1:]
         if self.operands:
-            reading.paths += [(file, self.operands) for file in files]
+            effects.paths += [(file, self.operands) for file in files]
         for name, value in parsed.options:
             if _is_among(name, self.lists):
                 return project_code(argv, f"`{name}` reads files that the command does not name")
             if _is_among(name, self.writes):
-                reading.kind, reading.why = "write", f"`{name}` writes a file"
+                effects.kind, effects.why = "write", f"`{name}` writes a file"
             elif _is_among(name, self.waits):
-                reading.kind, reading.why = "long", f"`{name}` waits for more"
+                effects.kind, effects.why = "long", f"`{name}` waits for more"
             elif _is_among(name, self.follows):
                 # With `any_option`, what look like operands may all be the options' values.
                 roots = files if files and not self.any_option else None
-                reading.follows = reading.follows or roots or [*files, "."]
+                effects.follows = effects.follows or roots or [*files, "."]
             elif _is_among(name, self.picks) and not value.startswith(("!", "/")):
-                reading.paths.append((value.rstrip("*"), "list"))
+                effects.paths.append((value.rstrip("*"), "list"))
         if self.refine:
-            self.refine(reading, parsed, cwd)
-        if reading.kind != "read" and reading.rule.startswith("read."):
+            self.refine(effects, parsed, cwd)
+        if effects.kind != "read" and effects.rule.startswith("read."):
             # `sed -i` is judged by sed's rule, but must not be recorded as a read.
-            reading.rule = reading.kind + reading.rule.removeprefix("read")
-        return reading
+            effects.rule = effects.kind + effects.rule.removeprefix("read")
+        return effects
 
 
 def names(text: str) -> frozenset[str]:

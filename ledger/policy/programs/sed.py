@@ -4,6 +4,7 @@ import re
 
 from ledger.policy.programs.options import IS_BSD, Parsed
 from ledger.policy.programs.rule import Effects
+from ledger.shell.ast import UNKNOWN
 
 _BLANK = re.compile(r"[\s;]*", re.A)
 _SPACE = re.compile(r"[ \t]*")
@@ -25,31 +26,32 @@ class _NotUnderstood(Exception):
     pass
 
 
-def refine_sed(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def refine_sed(effects: Effects, parsed: Parsed, cwd: str) -> None:
     scripts, files = parsed.values("-e", "--expression"), parsed.operands
     if parsed.has("-i") and files[:1] == [""] and IS_BSD:
         # BSD's `-i ''`.
         files = files[1:]
     if not scripts and not parsed.has("-f", "--file"):
         scripts, files = files[:1], files[1:]
-    reading.paths += [(file, "read") for file in files]
-    effects = script_effects("\n".join(scripts))
+    effects.paths += [(file, "read") for file in files]
+    # A number stands in for a computed part, of which sed's guard allows no side effect.
+    found = script_effects("\n".join(scripts).replace(UNKNOWN, "1"))
     if parsed.has("-f", "--file"):
-        effects = [("?", "")]
+        found = [("?", "")]
     for suffix in parsed.values("-i", "--in-place")[-1:]:
-        reading.paths += [(file, "output") for file in files]
-        reading.paths += [(file + suffix, "output") for file in files if suffix]
+        effects.paths += [(file, "output") for file in files]
+        effects.paths += [(file + suffix, "output") for file in files if suffix]
         if "/" in suffix or "*" in suffix:
-            effects.append(("?", ""))
-    for command, file in effects:
+            found.append(("?", ""))
+    for command, file in found:
         if command == "r":
-            reading.paths.append((file, "read"))
+            effects.paths.append((file, "read"))
         elif command == "w" and file not in ("/dev/stdout", "/dev/stderr"):
-            reading.paths.append((file, "output"))
-            reading.kind, reading.why = "write", "sed's `w` writes a file"
-    if any(command in "e?" for command, _ in effects):
-        reading.kind = "project"
-        reading.why = "its script uses `e`, comes from a file, or is not understood"
+            effects.paths.append((file, "output"))
+            effects.kind, effects.why = "write", "sed's `w` writes a file"
+    if any(command in "e?" for command, _ in found):
+        effects.kind = "project"
+        effects.why = "its script uses `e`, comes from a file, or is not understood"
 
 
 def script_effects(script: str) -> list[tuple[str, str]]:

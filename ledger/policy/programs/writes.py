@@ -6,6 +6,7 @@ from ledger.files import entries
 from ledger.policy.paths import OUTPUT_STREAMS, Access, resolve, wipe
 from ledger.policy.programs.options import Parsed
 from ledger.policy.programs.rule import Argv, Effects, Rule
+from ledger.shell.ast import UNKNOWN
 
 _RECURSIVE = ("-r", "-R", "-a", "--recursive", "--archive")
 # What makes a package manager download or publish.
@@ -53,7 +54,7 @@ def check_not_wiping(workspace: str, cwd: str, argv: Argv, *, expanded: bool) ->
     names = set()
     for argument in argv[1:]:
         folder, slash, name = argument.rstrip("/").rpartition("/")
-        if resolve(cwd, folder + slash) == workspace:
+        if UNKNOWN not in argument and resolve(cwd, folder + slash) == workspace:
             names.add(name)
     if any("*" in name and not name.strip("*?") for name in names):
         raise wipe()
@@ -74,33 +75,33 @@ def _sources_and_targets(parsed: Parsed, cwd: str) -> list[tuple[str, str]]:
     return [(source, f"{folder}/{os.path.basename(source.rstrip('/'))}") for source in sources]
 
 
-def _copy(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _copy(effects: Effects, parsed: Parsed, cwd: str) -> None:
     copies = _sources_and_targets(parsed, cwd)
     access: Access = "replace" if parsed.has(*_RECURSIVE) else "output"
     for source, target in copies:
-        reading.paths += [(source, "read"), (target, access)]
+        effects.paths += [(source, "read"), (target, access)]
     # Links already below a target would be written through.
-    reading.follows = [target for _, target in copies]
+    effects.follows = [target for _, target in copies]
 
 
-def _move(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _move(effects: Effects, parsed: Parsed, cwd: str) -> None:
     for source, target in _sources_and_targets(parsed, cwd):
-        reading.paths += [(source, "remove"), (source, "read"), (target, "replace")]
+        effects.paths += [(source, "remove"), (source, "read"), (target, "replace")]
 
 
-def _link(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _link(effects: Effects, parsed: Parsed, cwd: str) -> None:
     is_symbolic = parsed.has("-s", "--symbolic")
     for source, target in _sources_and_targets(parsed, cwd):
         if is_symbolic:
-            reading.paths.append((os.path.join(os.path.dirname(target), source), "read"))
+            effects.paths.append((os.path.join(os.path.dirname(target), source), "read"))
         else:
-            reading.paths += [(source, "read"), (source, "output")]
-        reading.paths.append((target, "replace"))
+            effects.paths += [(source, "read"), (source, "output")]
+        effects.paths.append((target, "replace"))
 
 
-def _tee(reading: Effects, parsed: Parsed, cwd: str) -> None:
+def _tee(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if set(parsed.operands) <= set(OUTPUT_STREAMS):
-        reading.kind = "read"
+        effects.kind = "read"
 
 
 CHANGES = (

@@ -399,8 +399,8 @@ async def test_two_calls_in_one_turn_do_not_share_the_last_slot(engines, workspa
 
 async def test_a_secret_that_expansion_brings_in_is_not_stored(engines, workspace):
     (workspace / ".env").write_text("DB_PASSWORD='correct horse, battery'\n")
-    (workspace / "note").write_text("correct horse, battery\0")
-    story = await run(await engines(), "xargs -0 echo < note")
+    (workspace / "correct horse, battery").touch()
+    story = await run(await engines(), "echo c*")
     assert story.private(story.plan.end).stages[0].argv == ("echo", "[REDACTED]")
 
 

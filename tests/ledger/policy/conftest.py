@@ -7,7 +7,7 @@ import pytest
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.policy_file import load_operator_policy
-from ledger.execution.interpreter import interpret
+from ledger.execution.execute import execute
 from ledger.policy.policy import Policy
 from ledger.sandbox.sandbox import Sandbox
 from tests.support import git
@@ -48,7 +48,7 @@ def decide(make_policy):
 
 
 class Terminal:
-    """Policy and the real launcher. The sandbox is off, so that policy alone must hold."""
+    """Policy and the real launcher."""
 
     def __init__(self, settings, policy, sandbox):
         self.workspace = settings.workspace_root
@@ -58,8 +58,8 @@ class Terminal:
     async def run(self, command, **request):
         return await self.start(self.policy.judge(command, **request), request.get("stdin", ""))
 
-    async def start(self, judgement, stdin=""):
-        decision = judgement.decision
+    async def start(self, checked, stdin=""):
+        decision = checked.decision
         output = {"stdout": bytearray(), "stderr": bytearray()}
         self.job = self.sandbox.job(
             writes=decision.writes,
@@ -68,11 +68,12 @@ class Terminal:
             on_output=lambda stream, data: output[stream].extend(data),
         )
         try:
-            execution = await interpret(judgement, self.job)
+            execution = await execute(checked, self.job)
         finally:
             await self.job.close()
         return SimpleNamespace(
             decision=decision,
+            in_bash=decision.stages[0].rule == "shell.bash",
             exit_code=execution.exit_code,
             stages=execution.stages,
             refusal=execution.refusal,
@@ -117,4 +118,13 @@ async def make_terminal(files, make_settings, tmp_path, monkeypatch):
 
 @pytest.fixture
 async def terminal(make_terminal):
+    """With the sandbox off, so that policy alone must hold."""
     return await make_terminal()
+
+
+@pytest.fixture
+async def confined(make_terminal):
+    terminal = await make_terminal(SANDBOX="auto")
+    if terminal.sandbox.level != "full":
+        pytest.skip("needs the full sandbox")
+    return terminal

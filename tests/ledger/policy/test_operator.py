@@ -4,7 +4,7 @@ import pytest
 
 from ledger.config.policy_file import OperatorPolicy, load_operator_policy, read_operator_policy
 from ledger.errors import BadInput
-from ledger.policy.verdict import rejudge
+from ledger.policy.verdict import VerdictRules, rejudge
 from tests.support import ROOT
 
 RULES = """
@@ -64,11 +64,24 @@ def test_a_deny_holds_in_any_spelling(write_policy, make_policy):
     assert judge("rm a").decision.verdict == "ask"
 
 
-@pytest.mark.anyio
-async def test_a_rule_also_meets_arguments_that_arrive_late(write_policy, make_terminal):
-    write_policy('[[rule]]\naction = "ask"\nprogram = "git"\nflags = "-p"')
-    result = await (await make_terminal()).run("echo -p | xargs git log")
-    assert (result.stdout, result.refusal.codes) == ("", ("changed_at_start", "operator_ask"))
+def test_a_rule_meets_commands_at_any_depth_and_arguments_that_are_computed(write_policy, decide):
+    write_policy(RULES)
+    on = {"APPROVAL_MODE": "trusted", "ALLOW_NETWORK": "true"}
+    for command, verdict in (
+        ("x=$(git push -f)", "block"),
+        ("f=-f; git push origin $f", "block"),
+        ("git $(echo push) --force", "block"),
+        ("for f in *; do rm $f; done", "ask"),
+        ('git commit -m "$(date)"', "run"),
+    ):
+        assert decide(command, **on).verdict == verdict, command
+
+
+def test_an_allowed_program_opens_the_workspace_to_nothing_else(write_policy, decide):
+    write_policy(RULES)
+    assert decide("for n in 1 2; do npm test; done; ls").verdict == "run"
+    for rest in ("find . $(echo -delete)", "cat $(echo .env)", "(git status)", "[ $1 ]"):
+        assert decide(f"npm test; {rest}").verdict == "block", rest
 
 
 @pytest.mark.anyio
@@ -168,13 +181,14 @@ def test_rejudging_recorded_stages_equals_judging_afresh(write_policy, make_poli
     commands = (
         *("ls", "cat ../x", "cat b.txt", "cat .env", "cat ../x .env", "npm test", "npm test -u"),
         *("git log", "rm b.txt", "cp b.txt c", "echo > ../x", "sudo ls", "echo $(id)", "sleep 1"),
+        *("git $x", "npm test $x", "(cat ../x)", "PATH=. ls", "ls ("),
         *("cat ../x; touch a", "cat < ../x", "curl example.invalid", "cp ../x c", "python ../x"),
     )
     texts = ("", RULES, f'readable = ["{files.parent}/x"]\nsecret_files = ["b.txt"]')
     for mode in ("inspect", "trusted"):
-        policies = []
+        policies, operators = [], []
         for text in texts:
-            write_policy(text)
+            operators.append(read_operator_policy(write_policy(text)))
             policies.append(make_policy(APPROVAL_MODE=mode))
         for command in commands:
             for seconds in (20, 30):
@@ -183,15 +197,16 @@ def test_rejudging_recorded_stages_equals_judging_afresh(write_policy, make_poli
                     verdicts = [
                         rejudge(
                             recorded.stages,
-                            mode=mode,
-                            allow_network=False,
-                            sandbox_level="full",
-                            sandbox_choice="auto",
-                            operator_policy=policy.terms.operator_policy,
-                            workspace=str(files),
-                            timeout_ms=recorded.timeout_ms,
-                            default_timeout_ms=20_000,
+                            VerdictRules(
+                                mode=mode,
+                                allow_network=False,
+                                sandbox_level="full",
+                                sandbox_choice="auto",
+                                operator_policy=operator,
+                            ),
+                            str(files),
+                            is_long=recorded.timeout_ms > 20_000,
                         )
-                        for policy in policies
+                        for operator in operators
                     ]
                     assert verdicts == [decision.verdict for decision in decisions], command

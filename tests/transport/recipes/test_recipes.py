@@ -29,7 +29,7 @@ PROJECT = {
     "config.toml": "port = 3002\n",
 }
 FINDINGS = {
-    "analyze-logs": ["3 ./logs/my app.log", "app.log:2", "2 N:N ERROR no order N", "INFO stopped"],
+    "analyze-logs": ["./logs/my app.log:3", "app.log:2", "2 N:N ERROR no order N", "INFO stopped"],
     "diagnose-tests": ['"test": "vitest"', "test_app.py:1:@pytest.mark.skip", "::test_totals"],
     "discover-javascript-tests": ['"vitest": "3"', "./vitest.config.ts", "cart.test.ts:1:it.only"],
     "inspect-repository": ["## main", "First commit", "1 src\n", "1 src/app.py"],

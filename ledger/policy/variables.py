@@ -1,0 +1,76 @@
+"""Which uses of variables leave a line doing only what its commands say.
+
+A variable can change the program that a name finds (PATH), make a program load code (LD_PRELOAD),
+or run commands itself: bash evaluates a value such as `a[$(command)]` wherever it wants a number.
+"""
+
+import re
+from collections.abc import Container, Iterator
+
+from ledger.shell.ast import Notes, quoted
+
+_STEERS_BASH = re.compile(
+    r"(BASH|COMP_|TEXTDOMAIN|EPOCH)\w*|(OLD)?PWD|S?RANDOM|PS\d|_|(CD)?PATH|ENV|(GLOB|EXEC)IGNORE"
+    r"|SHELL(OPTS)?|POSIXLY_CORRECT|SECONDS|LINENO|PIPESTATUS|GROUPS|HISTCMD|MAILCHECK|FUNCNAME"
+    r"|OPT(IND|ARG)|HOME|TMPDIR|DIRSTACK|MAPFILE|REPLY"
+)
+_BASH_NUMBERS = ("RANDOM", "SECONDS", "LINENO", "PIPESTATUS")
+_LOADER_VARIABLE = re.compile(r"(LD|DYLD|MALLOC|GLIBC|GCONV|BASH)_.*|.*PATH", re.S)
+_HARMLESS_VARIABLE = re.compile(
+    r"LANGUAGE|TZ|TERM|COLUMNS|LINES|(NO|FORCE)_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG"
+    r"|(NODE|RAILS|APP)_ENV|RUST_(LOG|BACKTRACE)|CARGO_TERM_COLOR|GIT_OPTIONAL_LOCKS"
+    r"|PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
+)
+_PLAIN_LOCALE = re.compile(r"|C|POSIX|(\w+\.)?UTF-?8", re.I | re.A)
+_HARMLESS_VALUE = re.compile(r"(?![/:])(?!.*\.\.)[\w.,:@=+*/ -]*")
+_NAME = re.compile(r"(?<![\w#])[A-Za-z_]\w*", re.A)
+_NUMBER = re.compile(r"(?:[-\d]|\(\w+\))*", re.A)
+# A letter beside an expansion would make a name that we cannot see.
+_ARITHMETIC = re.compile(r"(?:(?!\w\(|\)\w)[\w\s()\[\]#+*/%<>=!&|^~?:,;-])*", re.A)
+
+
+def doubts_about(notes: Notes, environment: Container[str], *, only_prints: bool) -> Iterator[str]:
+    """`only_prints` says that no program in the line does more with a variable than print it."""
+    holds_text = set()
+    copied_to: dict[str, list[str]] = {}
+    for name, value in notes.bindings:
+        is_passed = name in notes.exported or name in environment or name.startswith("LC_")
+        steers = _STEERS_BASH.fullmatch(name) or not (name.isascii() and name.isidentifier())
+        if steers or (
+            (is_passed or name == "LANG") and not _is_harmless(name, value.text, only_prints)
+        ):
+            yield f"{quoted(name)} may change what a program loads or runs"
+        if not _NUMBER.fullmatch(value.formula):
+            holds_text.add(name)
+        for source in _NAME.findall(value.formula):
+            copied_to.setdefault(source, []).append(name)
+    bound = {name for name, _ in notes.bindings}
+
+    def starts_as_text(name: str) -> bool:
+        may_be_set = name in environment or not (name in bound or name.islower())
+        return (may_be_set or bool(_STEERS_BASH.fullmatch(name))) and name not in _BASH_NUMBERS
+
+    pending = [*holds_text, *filter(starts_as_text, copied_to)]
+    while pending:
+        holds_text.add(name := pending.pop())
+        pending += copied_to.pop(name, ())
+    for word in notes.evaluated:
+        names = _NAME.findall(word.formula)
+        if not _ARITHMETIC.fullmatch(word.formula) or any(
+            name in holds_text or starts_as_text(name) for name in names
+        ):
+            yield (
+                f"{quoted(word.shown.strip())} is arithmetic on what may not be a number, and "
+                "bash would run commands hidden there. `expr` and `[ a -lt b ]` do not"
+            )
+
+
+def _is_harmless(name: str, value: str, only_prints: bool) -> bool:
+    if name in ("PAGER", "GIT_PAGER"):
+        return value in ("", "cat")
+    if name == "LANG" or name.startswith("LC_"):
+        # In encodings such as GBK, a script would split into other characters than we read.
+        return bool(_PLAIN_LOCALE.fullmatch(value))
+    if only_prints:
+        return not _LOADER_VARIABLE.fullmatch(name)
+    return bool(_HARMLESS_VARIABLE.fullmatch(name) and _HARMLESS_VALUE.fullmatch(value))
