@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
-from ledger.format.bodies import Origin, Private, SettingsInForce
+from ledger.format.bodies import Endpoint, Origin, Private, SettingsInForce
 from ledger.format.events import FEATURES, LEDGER_STREAM, FeaturesRequired, SettingsRecorded
 from ledger.format.output import Captured, Changes, FolderChanges, Output
 from ledger.ids import new_id
@@ -30,6 +30,7 @@ from tests.ledger.samples import (
     WORKSPACE,
     add_plan,
     add_run,
+    ask,
     finish,
     propose,
     start,
@@ -124,6 +125,20 @@ def later_additions(t, engine, session):
     plan = add_plan(t, engine, "ls src", session=session).plan
     t.append(plan.id, plan.length, required)
     steps(t, t.story(plan.id), start(engine), finish(engine))
+    run_with_questions(t, engine, session)
+
+
+def run_with_questions(t, engine, session):
+    held = ask()
+    steps(
+        t,
+        add_plan(t, engine, "curl example.org", session=session),
+        *(start(engine), ask("late.example.org:443", timeout_ms=0), c.Expire(), held),
+        c.LeaveUnanswered(AGENT, held.approval_id, "decline"),
+        c.Approve(PERSON, held.approval_id),
+        c.Connect(Endpoint(host="example.org", port=443)),
+        finish(engine),
+    )
 
 
 def write_ledger(home):

@@ -6,7 +6,7 @@ Each is stored with a fresh salt, so its digest in the public body gives nothing
 from msgspec import Struct
 
 from ledger.format.output import Changes, StreamDigest
-from ledger.format.vocabulary import Kind
+from ledger.format.vocabulary import ConnectionResult, Kind
 
 
 class Private(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,6 +53,8 @@ class Draft(Private, frozen=True, kw_only=True):
     literal_globs: bool = False
     # The text above is not what would run: only the planner's memory has that.
     redacted: bool = False
+    # Where the plan's network is limited: the patterns that were in force.
+    allowed_hosts: tuple[str, ...] = ()
 
 
 class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -89,9 +91,36 @@ class Ruling(Private, frozen=True, kw_only=True):
     stages: tuple[Stage, ...]
 
 
+class Question(Private, frozen=True, kw_only=True):
+    # For a connection, its host and port.
+    subject: str
+
+
+class Endpoint(Private, frozen=True, kw_only=True):
+    host: str
+    port: int
+    # Several runs were under way, and the kernel no longer knew which of them had connected.
+    uncertain: bool = False
+
+
+class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A run's connections to one host and port that had the same result."""
+
+    # `*`, with port 0, sums up those past the limit of a list.
+    host: str
+    port: int
+    result: ConnectionResult
+    connections: int
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    # As in an Endpoint.
+    uncertain: bool = False
+
+
 class Outcome(Private, frozen=True, kw_only=True):
     stages: tuple[StageEnd, ...] = ()
     stdout: StreamDigest | None = None
     stderr: StreamDigest | None = None
     reasons: tuple[str, ...] = ()
     changes: Changes | None = None
+    destinations: tuple[Destination, ...] = ()

@@ -12,9 +12,11 @@ from msgspec import Struct
 from ledger.format.bodies import (
     Act,
     Draft,
+    Endpoint,
     Intent,
     Outcome,
     Private,
+    Question,
     Ruling,
     SessionPlace,
     SettingsInForce,
@@ -24,6 +26,8 @@ from ledger.format.vocabulary import (
     Channel,
     Kind,
     Mode,
+    NetworkLimit,
+    QuestionTopic,
     Risk,
     SandboxBackend,
     SandboxLevel,
@@ -34,7 +38,7 @@ from ledger.format.vocabulary import (
 FORMAT = 1
 # The features that this release knows. An event names one in `requires` when a reader that ignored
 # some field of it would go wrong, as with a field that restricts a plan.
-FEATURES: frozenset[str] = frozenset()
+FEATURES: frozenset[str] = frozenset({"hosts"})
 # The stream of events about the ledger itself. Every other stream is named by a UUID.
 LEDGER_STREAM = "ledger"
 
@@ -102,6 +106,8 @@ class GrantCreated(Public[Act], frozen=True, kw_only=True, tag="grant.created.v1
     plan_id: str
     channel: Channel
     expires_at_ms: int
+    # Set where it remembers the answer to this question of the plan's run, and not the plan.
+    approval_id: str = ""
 
 
 class GrantRevoked(Public[Act], frozen=True, kw_only=True, tag="grant.revoked.v1"):
@@ -118,6 +124,8 @@ class PlanDrafted(Public[Draft], frozen=True, kw_only=True, tag="plan.drafted.v1
     mode: Mode
     sandbox: SandboxLevel
     allow_network: bool = False
+    # A plan that gets a limited network requires the feature `hosts`.
+    network_limit: NetworkLimit | None = None
 
 
 class PolicyDecided(Public[Ruling], frozen=True, kw_only=True, tag="policy.decided.v1"):
@@ -190,6 +198,34 @@ class RunCancelRequested(Public[Act], frozen=True, kw_only=True, tag="run.cancel
     channel: Channel
 
 
+class QuestionAsked(Public[Question], frozen=True, kw_only=True, tag="question.asked.v1"):
+    """A run that is under way needs a person's approval for something. It asks one at a time."""
+
+    approval_id: str
+    expires_at_ms: int
+    channels: tuple[ApprovalChannel, ...]
+    about: QuestionTopic
+
+
+class QuestionAnswered(Public[Act], frozen=True, kw_only=True, tag="question.answered.v1"):
+    approval_id: str
+    channel: Channel
+    approved: bool
+
+
+class QuestionExpired(Public[Private], frozen=True, kw_only=True, tag="question.expired.v1"):
+    approval_id: str
+
+
+class ConnectionAllowed(Public[Endpoint], frozen=True, kw_only=True, tag="connection.allowed.v1"):
+    """On disk before a run first connects to a host and port, so that a lost run has it too."""
+
+    is_annotation = True
+
+    # The remembered approval that allowed it.
+    grant_id: str | None = None
+
+
 class RunFinished(Public[Outcome], frozen=True, kw_only=True, tag="run.finished.v1"):
     status: RunStatus
     exit_code: int | None
@@ -199,6 +235,10 @@ class RunFinished(Public[Outcome], frozen=True, kw_only=True, tag="run.finished.
     codes: tuple[str, ...] = ()
     # None where the run could not write.
     files_changed: int | None = None
+    # Sums over the outcome's destinations.
+    connections: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
 
 
 class RunLost(Public[Private], frozen=True, kw_only=True, tag="run.lost.v1"):

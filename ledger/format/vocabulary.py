@@ -15,4 +15,12 @@ ApprovalChannel = Literal["cli", "console", "elicitation", "http-elicitation", "
 Channel = Literal[
     "cli", "console", "elicitation", "http-elicitation", "tool", "stdio", "http", "grant"
 ]
+# The values of ALLOW_NETWORK that limit commands to some hosts.
+NetworkLimit = Literal["listed", "ask"]
+# What became of a connection. `unreachable` was allowed, but failed. The rest are refusals.
+ConnectionResult = Literal[
+    "connected", "unreachable", "not_listed", "denied", "unanswered", "local_address", "no_network"
+]
+# What a run can stop to ask a person about.
+QuestionTopic = Literal["connection"]
 OutputStream = Literal["stdout", "stderr"]

@@ -4,10 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ledger.format.bodies import Draft, Intent, Outcome, Ruling
+from ledger.format.bodies import Draft, Endpoint, Intent, Outcome, Ruling
 from ledger.format.events import GrantCreated, PlanDrafted, PolicyDecided, RunFinished
 from ledger.format.output import Output
-from ledger.format.vocabulary import ApprovalChannel, Channel, SandboxBackend, SandboxLevel
+from ledger.format.vocabulary import (
+    ApprovalChannel,
+    Channel,
+    QuestionTopic,
+    SandboxBackend,
+    SandboxLevel,
+)
 
 
 class Caller(Struct, frozen=True):
@@ -53,7 +59,7 @@ class LeaveUnanswered(Struct, frozen=True):
 
 
 class Expire(Struct, frozen=True):
-    """Close the plan if its request or its unused approval is overdue; otherwise do nothing."""
+    """Close a request, an unused approval or a question that is overdue; otherwise do nothing."""
 
 
 class Start(Struct, frozen=True, kw_only=True):
@@ -77,6 +83,21 @@ class Resume(Struct, frozen=True):
 class Cancel(Struct, frozen=True):
     by: Caller
     reason: str = ""
+
+
+class Ask(Struct, frozen=True, kw_only=True):
+    """Put a run's question to a person. Approve, Deny, LeaveUnanswered and Expire apply to it."""
+
+    about: QuestionTopic
+    subject: str
+    approval_id: str
+    timeout_ms: int
+    channels: tuple[ApprovalChannel, ...]
+
+
+class Connect(Struct, frozen=True):
+    endpoint: Endpoint
+    grant_id: str | None = None
 
 
 class Finish(Struct, frozen=True, kw_only=True):
@@ -105,6 +126,8 @@ Action = (
     | Pause
     | Resume
     | Cancel
+    | Ask
+    | Connect
     | Finish
     | Lose
     | Erase

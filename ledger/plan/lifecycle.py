@@ -8,6 +8,7 @@
     running, paused, stopping -> succeeded, failed, cancelled, timed_out, lost
 
 `stated`, `drafted`, `judged` and `voided` last only between two events of one commit.
+A run may ask a person a question, such as whether to connect to a host. Its status stays the same.
 `violation` is the one definition of a legal step: `decide` and every verifier use it.
 
 An event from a later release, unless it is an annotation, ends all decisions on the plan. It may be
@@ -22,7 +23,7 @@ from msgspec.structs import replace
 
 from ledger.errors import Refusal
 from ledger.format import events as e
-from ledger.format.bodies import Act, Private
+from ledger.format.bodies import Act, Private, Question
 from ledger.format.codec import type_name
 from ledger.format.events import Entry, Public, only_annotates
 from ledger.plan import actions as c
@@ -37,6 +38,7 @@ Status = Literal[
 STARTABLE = frozenset({"cleared", "approved"})
 AWAITING = frozenset({"pending", "approved"})
 ACTIVE = frozenset({"running", "paused", "stopping"})
+_MAY_ASK = frozenset({"running", "paused"})
 CLOSED = frozenset(
     {"succeeded", "failed", "cancelled", "timed_out", "blocked", "denied", "expired", "lost"}
 )
@@ -55,6 +57,8 @@ class Plan(Struct, frozen=True, gc=False):
     request: e.ApprovalRequested | None = None
     approval: e.ApprovalGranted | None = None
     start: e.RunStarted | None = None
+    # The run's question, until it is answered or expires.
+    question: e.QuestionAsked | None = None
     # The event that closed the plan.
     end: Public[Any] | None = None
     erasure: e.PlanErased | None = None
@@ -68,10 +72,17 @@ class Plan(Struct, frozen=True, gc=False):
         return self.terms.version if self.terms else 0
 
     @property
+    def awaited(self) -> e.ApprovalRequested | e.QuestionAsked | None:
+        """What waits in the queue for a person's answer."""
+        if self.status in _MAY_ASK:
+            return self.question
+        return self.request if self.status == "pending" else None
+
+    @property
     def deadline_ms(self) -> int | None:
-        """When a request, or an approval that nobody has used, expires."""
-        waiting = self.approval or self.request
-        return waiting.expires_at_ms if waiting and self.status in AWAITING else None
+        """When a request, a question, or an approval that nobody has used, expires."""
+        waiting = self.approval if self.status == "approved" else self.awaited
+        return waiting.expires_at_ms if waiting else None
 
     def is_overdue(self, now_ms: int) -> bool:
         return self.deadline_ms is not None and now_ms >= self.deadline_ms
@@ -95,9 +106,10 @@ def _to(status: Status | None) -> Callable[[Plan, Any], Plan]:
 
 
 def _answers_request(plan: Plan, event: Any) -> str | None:
-    if plan.request and event.approval_id == plan.request.approval_id:
+    asked = plan.question if plan.start else plan.request
+    if asked and event.approval_id == asked.approval_id:
         return None
-    return "it names another version's approval"
+    return "it names no open question" if plan.start else "it names another version's approval"
 
 
 def _may_restate(plan: Plan, event: e.IntentStated) -> str | None:
@@ -120,7 +132,23 @@ def _may_grant(plan: Plan, event: e.ApprovalGranted) -> str | None:
     return _answers_request(plan, event)
 
 
-def _may_expire(plan: Plan, event: e.ApprovalExpired) -> str | None:
+def _may_ask(plan: Plan, event: e.QuestionAsked) -> str | None:
+    return "its run has a question open already" if plan.question else None
+
+
+def _may_answer(plan: Plan, event: e.QuestionAnswered) -> str | None:
+    if event.approved and plan.is_overdue(event.at_ms):
+        return "the question had expired"
+    if event.approved and plan.question and event.channel not in plan.question.channels:
+        return f"it can be approved only through {', '.join(plan.question.channels)}"
+    return _answers_request(plan, event)
+
+
+def _question_closed(plan: Plan, event: Public[Any]) -> Plan:
+    return replace(plan, length=plan.length + 1, question=None)
+
+
+def _may_expire(plan: Plan, event: e.ApprovalExpired | e.QuestionExpired) -> str | None:
     return _answers_request(plan, event) if plan.is_overdue(event.at_ms) else "it was not yet due"
 
 
@@ -175,7 +203,7 @@ STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan
         ),
     ),
     e.ApprovalDenied: (_PENDING, _answers_request, _to("denied")),
-    e.ApprovalUnanswered: (_PENDING, _answers_request, _to(None)),
+    e.ApprovalUnanswered: (_PENDING | _MAY_ASK, _answers_request, _to(None)),
     e.ApprovalExpired: (AWAITING, _may_expire, _to("expired")),
     e.ApprovalVoided: (AWAITING, _answers_request, _to("voided")),
     e.PlanCancelled: (STARTABLE | AWAITING, None, _to("cancelled")),
@@ -187,6 +215,13 @@ STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan
     e.RunPaused: (frozenset({"running"}), None, _to("paused")),
     e.RunResumed: (frozenset({"paused"}), None, _to("running")),
     e.RunCancelRequested: (frozenset({"running", "paused"}), None, _to("stopping")),
+    e.QuestionAsked: (
+        _MAY_ASK,
+        _may_ask,
+        lambda plan, event: replace(plan, length=plan.length + 1, question=event),
+    ),
+    e.QuestionAnswered: (_MAY_ASK, _may_answer, _question_closed),
+    e.QuestionExpired: (_MAY_ASK, _may_expire, _question_closed),
     e.RunFinished: (
         ACTIVE,
         None,
@@ -298,9 +333,22 @@ def _entries(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
         case c.Approve() | c.Deny() | c.LeaveUnanswered():
             return [_answer(plan, command, now_ms)]
         case c.Expire():
-            if plan.request and plan.is_overdue(now_ms):
-                return [(e.ApprovalExpired(approval_id=plan.request.approval_id), Private())]
+            if (asked := plan.question or plan.request) and plan.is_overdue(now_ms):
+                expired = e.QuestionExpired if plan.question else e.ApprovalExpired
+                return [(expired(approval_id=asked.approval_id), Private())]
             return []
+        case c.Ask():
+            question = e.QuestionAsked(
+                approval_id=command.approval_id,
+                expires_at_ms=now_ms + command.timeout_ms,
+                channels=command.channels,
+                about=command.about,
+            )
+            return [(question, Question(subject=command.subject))]
+        case c.Connect(endpoint, grant_id):
+            if plan.status not in ACTIVE:
+                raise Refusal("wrong_status", f"Plan {plan.id} is not running.")
+            return [(e.ConnectionAllowed(grant_id=grant_id), endpoint)]
         case c.Pause(by):
             return [(e.RunPaused(channel=by.channel), Act(actor=by.actor))]
         case c.Resume(by):
@@ -349,6 +397,8 @@ def _proposal(plan: Plan, command: c.Propose, now_ms: int) -> list[Entry]:
 
 def _answer(plan: Plan, command: c.Approve | c.Deny | c.LeaveUnanswered, now_ms: int) -> Entry:
     request, by = plan.request, command.by
+    if plan.start and not (request and request.approval_id == command.approval_id):
+        return _answer_to_question(plan, command)
     # Consent covers the version that the approver saw, never a later one.
     if request is None or request.approval_id != command.approval_id:
         if plan.version > 1:
@@ -362,6 +412,22 @@ def _answer(plan: Plan, command: c.Approve | c.Deny | c.LeaveUnanswered, now_ms:
     # An unused approval lasts as long as its request could have.
     expires_at_ms = now_ms + request.expires_at_ms - request.at_ms
     return e.ApprovalGranted(**names, expires_at_ms=expires_at_ms), Act(actor=by.actor)
+
+
+def _answer_to_question(plan: Plan, command: c.Approve | c.Deny | c.LeaveUnanswered) -> Entry:
+    by = command.by
+    if plan.awaited is None or plan.awaited.approval_id != command.approval_id:
+        raise Refusal(
+            "no_such_approval",
+            f"Plan {plan.id} no longer waits for that answer. Nothing was changed. "
+            f"`term-mcp show {plan.id[:8]}` tells its story.",
+        )
+    names: dict[str, Any] = {"approval_id": command.approval_id, "channel": by.channel}
+    if isinstance(command, c.LeaveUnanswered):
+        return e.ApprovalUnanswered(**names, action=command.action), Act(actor=by.actor)
+    reason = command.reason if isinstance(command, c.Deny) else ""
+    answered = e.QuestionAnswered(**names, approved=isinstance(command, c.Approve))
+    return answered, Act(actor=by.actor, reason=reason)
 
 
 _STATE_WORDS = {
@@ -386,6 +452,7 @@ _VERBS = {
     c.Pause: "paused",
     c.Resume: "resumed",
     c.Cancel: "cancelled",
+    c.Ask: "put to a person",
     c.Erase: "erased",
 }
 

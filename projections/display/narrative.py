@@ -11,11 +11,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ledger.format import events as e
-from ledger.format.bodies import Act, Draft, Intent, Outcome, Ruling, Stage
+from ledger.format.bodies import Act, Draft, Endpoint, Intent, Outcome, Question, Ruling, Stage
 from ledger.format.output import Changes
+from ledger.network.hosts import Target
 from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.amounts import counted, duration
+from projections.display.connections import UNCERTAIN, destination_line, traffic
 from projections.display.stages import stage_text
 
 StageName = Literal[
@@ -71,7 +73,8 @@ def _intent(event: e.IntentStated, intent: Intent | None) -> Telling:
 
 
 def _draft(event: e.PlanDrafted, draft: Draft | None) -> Telling:
-    terms = f"{event.mode} mode{', network allowed' if event.allow_network else ''}"
+    network = f", network {event.network_limit or 'allowed'}" if event.allow_network else ""
+    terms = f"{event.mode} mode{network}"
     if draft is None:
         return f"Version {event.version}, {terms}", []
     return f"Version {event.version}, {terms}, in {draft.cwd}", [
@@ -79,6 +82,7 @@ def _draft(event: e.PlanDrafted, draft: Draft | None) -> Telling:
         ("Stdin", draft.stdin),
         ("Workspace", draft.workspace if draft.workspace != draft.cwd else ""),
         ("Limits", f"{duration(draft.timeout_ms)}, {draft.max_output_bytes:,} bytes a stream"),
+        ("Hosts", ", ".join(draft.allowed_hosts)),
         ("Secrets", "shown as [REDACTED], never stored" if draft.redacted else ""),
     ]
 
@@ -120,6 +124,21 @@ def _start(event: e.RunStarted, act: Act | None) -> Telling:
     return f"Started {_by(event, act)}, with {_SANDBOXES[event.sandbox]}{backend}", []
 
 
+def _question(event: e.QuestionAsked, question: Question | None) -> Telling:
+    subject = f" to {question.subject}" if question else ""
+    return f"Held a connection{subject} for approval", [("Approval", event.approval_id)]
+
+
+def _answer(event: e.QuestionAnswered, act: Act | None) -> Telling:
+    return _act("Approved" if event.approved else "Denied")(event, act)
+
+
+def _connection(event: e.ConnectionAllowed, endpoint: Endpoint | None) -> Telling:
+    where = f" to {Target(endpoint.host, endpoint.port)}" if endpoint else ""
+    doubt = UNCERTAIN if endpoint and endpoint.uncertain else ""
+    return f"Allowed a connection{where}{doubt}", [("Grant", event.grant_id or "")]
+
+
 def _finish(event: e.RunFinished, outcome: Outcome | None) -> Telling:
     parts = [f"{event.status.replace('_', ' ').capitalize()} after {duration(event.duration_ms)}"]
     if event.signal:
@@ -128,12 +147,15 @@ def _finish(event: e.RunFinished, outcome: Outcome | None) -> Telling:
         parts.append(f"exit {event.exit_code}")
     if event.files_changed is not None:
         parts.append(f"{counted(event.files_changed, 'file')} changed")
+    if event.connections:
+        parts.append(traffic(event.connections, event.sent_bytes, event.received_bytes))
     if event.truncated:
         parts.append("output truncated")
     if outcome is None:
         return ", ".join(parts), [("Reason", ", ".join(event.codes))]
     ran = _lines(f"{shlex.join(end.argv)}  [exit {end.exit_code}]" for end in outcome.stages)
     details = [("Reason", _lines(outcome.reasons)), ("Ran", ran)]
+    details.append(("Network", _lines(map(destination_line, outcome.destinations))))
     return ", ".join(parts), details + (_changes(outcome.changes) if outcome.changes else [])
 
 
@@ -184,6 +206,10 @@ _TELLERS: dict[type, _Teller] = {
     e.RunPaused: ("process", _act("Paused")),
     e.RunResumed: ("process", _act("Resumed")),
     e.RunCancelRequested: ("process", _act("Told to stop")),
+    e.QuestionAsked: ("approval", _question),
+    e.QuestionAnswered: ("approval", _answer),
+    e.QuestionExpired: ("approval", _says("Expired: not answered in time")),
+    e.ConnectionAllowed: ("process", _connection),
     e.RunFinished: ("receipt", _finish),
     e.RunLost: ("receipt", _says("Lost: its process ended before it could record the outcome")),
     e.FeaturesRequired: ("plan", lambda event, _: (f"Uses {', '.join(event.requires)}", [])),

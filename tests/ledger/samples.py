@@ -51,6 +51,16 @@ def start(engine, version=1):
     return c.Start(by=AGENT, version=version, engine=engine, sandbox="full", backend="bubblewrap")
 
 
+def ask(subject="example.org:443", timeout_ms=APPROVAL_TIMEOUT_MS):
+    return c.Ask(
+        about="connection",
+        subject=subject,
+        approval_id=new_id(),
+        timeout_ms=timeout_ms,
+        channels=("cli", "console"),
+    )
+
+
 def finish(engine, stdout=b"", status="succeeded", exit_code=0, changes=None):
     output = Output(Captured(stdout))
     return c.Finish(

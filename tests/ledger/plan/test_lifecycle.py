@@ -5,16 +5,18 @@ from msgspec.structs import replace
 
 from ledger.errors import Refusal
 from ledger.format import events as e
+from ledger.format.bodies import Endpoint
 from ledger.plan import actions as c
 from ledger.plan.lifecycle import CLOSED, Plan, Status, decide, evolve, violation
-from tests.ledger.samples import AGENT, APPROVAL_TIMEOUT_MS, PERSON, finish, propose, start
+from tests.ledger.samples import AGENT, APPROVAL_TIMEOUT_MS, PERSON, ask, finish, propose, start
 
 ENGINE = "engine"
 LATE_MS = 3 * APPROVAL_TIMEOUT_MS
 
 
 def approval_id(plan):
-    return plan.request.approval_id if plan.request else "none"
+    asked = plan.question or plan.request
+    return asked.approval_id if asked else "none"
 
 
 def proposing(verdict):
@@ -33,6 +35,8 @@ COMMANDS = {
     "pause": lambda plan: c.Pause(PERSON),
     "resume": lambda plan: c.Resume(PERSON),
     "cancel": lambda plan: c.Cancel(PERSON),
+    "ask": lambda plan: ask(),
+    "connect": lambda plan: c.Connect(Endpoint(host="example.org", port=443)),
     "succeed": lambda plan: finish(ENGINE),
     "fail": lambda plan: finish(ENGINE, status="failed", exit_code=1),
     "time_out": lambda plan: finish(ENGINE, status="timed_out", exit_code=-15),
@@ -71,9 +75,21 @@ ALLOWED = {
         "cancel": "cancelled",
     },
     "approved": {**PROPOSALS, "start": "running", "expire": "expired", "cancel": "cancelled"},
-    "running": {**ENDINGS, "pause": "paused", "cancel": "stopping"},
-    "paused": {**ENDINGS, "resume": "running", "cancel": "stopping"},
-    "stopping": {**ENDINGS, "cancel": "stopping"},
+    "running": {
+        **ENDINGS,
+        "pause": "paused",
+        "cancel": "stopping",
+        "ask": "running",
+        "connect": "running",
+    },
+    "paused": {
+        **ENDINGS,
+        "resume": "running",
+        "cancel": "stopping",
+        "ask": "paused",
+        "connect": "paused",
+    },
+    "stopping": {**ENDINGS, "cancel": "stopping", "connect": "stopping"},
     **{status: {"erase": status} for status in CLOSED},
 }
 
@@ -122,6 +138,27 @@ def test_an_old_approval_never_covers_a_revision(route):
         decide(second, c.Approve(PERSON, approval_id(first)), 0)
     with pytest.raises(Refusal, match="revised"):
         decide(step(second, "approve"), start(ENGINE, version=1), 0)
+
+
+@pytest.mark.parametrize("ending", ["approve", "deny", "expire"])
+def test_a_run_asks_one_question_at_a_time_and_each_is_answered_once(ending):
+    asking = reach("write approve start ask decline")
+    assert asking.awaited is asking.question and asking.deadline_ms == APPROVAL_TIMEOUT_MS
+    with pytest.raises(Refusal, match="open already"):
+        step(asking, "ask")
+    answered = step(asking, ending)
+    assert (answered.status, answered.awaited, answered.deadline_ms) == ("running", None, None)
+    for later in (answered, step(answered, "ask"), step(asking, "cancel"), step(asking, "fail")):
+        with pytest.raises(Refusal, match="no longer waits"):
+            decide(later, COMMANDS["approve"](asking), 0)
+
+
+def test_a_question_is_approved_only_in_time_and_through_its_channels():
+    asking = reach("read start ask")
+    with pytest.raises(Refusal, match="expired"):
+        decide(asking, COMMANDS["approve"](asking), APPROVAL_TIMEOUT_MS)
+    with pytest.raises(Refusal, match="only through cli, console"):
+        decide(asking, c.Approve(AGENT, approval_id(asking)), 0)
 
 
 def test_a_request_and_an_unused_approval_each_last_the_timeout():

@@ -19,7 +19,7 @@ STEPS = {
     "approval.requested.v1": ("judged", "pending"),
     "approval.granted.v1": ("pending", "approved"),
     "approval.denied.v1": ("pending", "denied"),
-    "approval.unanswered.v1": ("pending", None),
+    "approval.unanswered.v1": ("pending running paused", None),
     "approval.expired.v1": ("pending approved", "expired"),
     "approval.voided.v1": ("pending approved", "voided"),
     "plan.cancelled.v1": ("cleared pending approved", "cancelled"),
@@ -27,6 +27,9 @@ STEPS = {
     "run.paused.v1": ("running", "paused"),
     "run.resumed.v1": ("paused", "running"),
     "run.cancel_requested.v1": ("running paused", "stopping"),
+    "question.asked.v1": ("running paused", None),
+    "question.answered.v1": ("running paused", None),
+    "question.expired.v1": ("running paused", None),
     "run.finished.v1": ("running paused stopping", None),
     "run.lost.v1": ("running paused stopping", "lost"),
     "features.required.v1": (
@@ -36,8 +39,8 @@ STEPS = {
     "plan.erased.v1": (CLOSED, None),
 }
 # The types that are annotations, and the features, that the page lists.
-ANNOTATIONS = set()
-FEATURES = set()
+ANNOTATIONS = {"connection.allowed.v1"}
+FEATURES = {"hosts"}
 WORDS = {
     "mode": "inspect confirm trusted",
     "verdict": "run ask block",
@@ -47,6 +50,8 @@ WORDS = {
     "backend": "bubblewrap landlock seatbelt none",
     "status": "succeeded failed cancelled timed_out",
     "action": "decline cancel empty",
+    "network_limit": "listed ask",
+    "about": "connection",
 }
 ENDS = {
     "approval.denied.v1": ("approval_denied", "Denied"),
@@ -137,6 +142,8 @@ class Plan:
             state = {"run": "cleared", "ask": "judged", "block": "blocked"}[event["verdict"]]
         elif kind == "run.finished.v1":
             state = event["status"]
+        elif kind in ("question.answered.v1", "question.expired.v1"):
+            del self.newest["question.asked.v1"]
         self.state = state or self.state
         self.newest[kind] = event
         self.events.append(event)
@@ -145,6 +152,12 @@ class Plan:
 
     def meets_condition(self, event):
         request, approval = self.get("approval.requested"), self.get("approval.granted")
+        if self.get("run.started"):
+            request, approval = self.get("question.asked"), {}
+            if event["type"] == "question.asked.v1":
+                return not request
+            if "approval_id" in event and not request:
+                return False
         is_due = bool(request) and event["at_ms"] >= (approval or request)["expires_at_ms"]
         if request and event.get("approval_id", request["approval_id"]) != request["approval_id"]:
             return False
@@ -160,7 +173,10 @@ class Plan:
                     and is_allowed
                     and (event["channel"] == "grant") == ("grant_id" in event)
                 )
-            case "approval.expired.v1":
+            case "question.answered.v1":
+                is_allowed = not is_due and event["channel"] in request["channels"]
+                return is_allowed or not event["approved"]
+            case "approval.expired.v1" | "question.expired.v1":
                 return is_due
             case "run.started.v1":
                 return not is_due and event["sandbox"] == self.get("plan.drafted")["sandbox"]
