@@ -7,7 +7,7 @@ import typer
 
 from cli import context
 from cli.terminal.output import JsonFlag, print_json, say
-from cli.terminal.review import one_line, review_text, time_left
+from cli.terminal.review import named, one_line, review_text, time_left
 from ledger.clock import wall_clock_ms
 from ledger.engine import answers
 from ledger.errors import BadInput
@@ -23,7 +23,7 @@ ApprovalId = Annotated[
 
 def approvals(
     watch: Annotated[
-        bool, typer.Option("--watch", help="Stay open, and answer each request with one key.")
+        bool, typer.Option("--watch", help="Stay open, and answer each request as it comes.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -66,7 +66,7 @@ def approve(
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
     story = context.answer(plan_id, Approve(context.operator(), approval_id), remember_ms)
-    say(f"Approved {approval_id[:8]}: {one_line(review(story).command)}")
+    say(f"Approved {named(review(story))}")
     if remember_ms:
         say(f"Remembered for {time_left(remember_ms, 0)}. `term-mcp grants` lists it.")
 
@@ -82,7 +82,7 @@ def deny(
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
     story = context.answer(plan_id, Deny(context.operator(), approval_id, reason))
-    say(f"Denied {approval_id[:8]}: {one_line(review(story).command)}")
+    say(f"Denied {named(review(story))}")
 
 
 def grants(json: JsonFlag = False) -> None:

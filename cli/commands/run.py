@@ -2,22 +2,20 @@
 
 import asyncio
 import math
-import os
 import sys
-import termios
-from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
+import anyio
 import typer
 
 from cli import context
 from cli.terminal import event_loop
 from cli.terminal.output import print_json, say
-from cli.terminal.relay import Relay
-from cli.terminal.review import review_text
+from cli.terminal.relay import Relay, relaying
+from cli.terminal.review import named
 from ledger.config.settings import Settings
 from ledger.engine.engine import Engine
 from ledger.engine.request import Request
@@ -28,6 +26,7 @@ from ledger.format.events import RunFinished
 from ledger.plan.actions import Approve, Cancel, Deny
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
+from ledger.tasks import task_group
 from ledger.text import visible
 from projections.display.approval_view import review
 from projections.display.status import ending_reasons, reasons
@@ -116,11 +115,8 @@ class _Terminal:
         self.may_have_run = False
 
     async def report(self, request: Request, stop: asyncio.Event) -> int:
-        relay = Relay(partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set))
-        try:
+        async with relaying(on_failure=stop.set) as relay:
             story = await self._follow(request, stop, relay)
-        finally:
-            await asyncio.to_thread(relay.finish)
         if relay.failure:
             raise relay.failure
         if self._wants_receipt and story.plan.end:
@@ -141,12 +137,17 @@ class _Terminal:
             with suppress(Refusal):
                 await engine.act(story.plan.id, Cancel(by, reason))
 
-        if story.plan.status == "pending":
-            answered = engine.follow(story, by, math.inf, start=False)
-            story = await _with_help(answered, cancel_when_stopped(), self._ask(story))
-        self.may_have_run = True
-        ended = engine.follow(story, by, math.inf, listener=listener)
-        return await _with_help(ended, cancel_when_stopped())
+        async with task_group() as helpers:
+            helpers.start_soon(cancel_when_stopped)
+            if story.plan.status == "pending":
+                async with task_group() as asking:
+                    asking.start_soon(self._ask, story)
+                    story = await engine.follow(story, by, math.inf, start=False)
+                    asking.cancel_scope.cancel()
+            self.may_have_run = True
+            story = await engine.follow(story, by, math.inf, listener=listener)
+            helpers.cancel_scope.cancel()
+        return story
 
     async def _ask(self, story: Story) -> None:
         shown = review(story)
@@ -156,45 +157,11 @@ class _Terminal:
                 how = f"Answer through {' or '.join(shown.channels)}"
             say(f"term-mcp: waiting for approval {shown.approval_id}. {how}.")
             return
-        say(review_text(shown))
-        answer = (await _read_line("Run it? [y/N] ")).strip().lower()
+        from cli.terminal.question import is_approved
+
+        is_yes = await is_approved(shown)
+        answer = (Approve if is_yes else Deny)(self._by, shown.approval_id)
         # Someone else may have answered first, and `follow` reports how that went.
-        with suppress(Refusal):
-            if answer in ("y", "yes"):
-                await self._engine.act(shown.plan_id, Approve(self._by, shown.approval_id))
-            else:
-                await self._engine.act(shown.plan_id, Deny(self._by, shown.approval_id))
-
-
-async def _with_help(
-    work: Coroutine[None, None, Story], *helpers: Coroutine[None, None, None]
-) -> Story:
-    """The result of `work`, or the first failure of it or of a helper that runs beside it."""
-    main = asyncio.create_task(work)
-    pending: set[asyncio.Task[Any]] = {main, *map(asyncio.create_task, helpers)}
-    try:
-        while not main.done():
-            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        return main.result()
-    finally:
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
-
-
-async def _read_line(prompt: str) -> str:
-    keyboard, running = sys.stdin.fileno(), asyncio.get_running_loop()
-    # What was typed before the question cannot be an answer to it.
-    termios.tcflush(keyboard, termios.TCIFLUSH)
-    print(prompt, end="", file=sys.stderr, flush=True)
-    ready = asyncio.Event()
-    running.add_reader(keyboard, ready.set)
-    try:
-        await ready.wait()
-        return os.read(keyboard, 1024).decode(errors="replace")
-    finally:
-        running.remove_reader(keyboard)
-        # Watching it made the terminal non-blocking, for our output too.
-        os.set_blocking(keyboard, True)
+        with anyio.CancelScope(shield=True), suppress(Refusal):
+            await self._engine.act(shown.plan_id, answer)
+            say(f"{'Approved' if is_yes else 'Denied'} {named(shown)}")

@@ -30,7 +30,7 @@ def serve(
     if hint := env_file_hint(given):
         say(f"term-mcp: {hint}")
 
-    def announce(settings: Settings, sandbox: SandboxLevel) -> None:
+    def announce(settings: Settings, sandbox: SandboxLevel | None) -> None:
         # On stdout, because stderr is the log.
         print(_banner(given, settings, sandbox), flush=True)
         if not (settings.host in ("localhost", "::1", "[::1]") or settings.host.startswith("127.")):
@@ -42,7 +42,7 @@ def serve(
     event_loop.run(lambda stop: serve_http(given, stop, announce), given)
 
 
-def _banner(given: Settings, settings: Settings, sandbox: SandboxLevel) -> str:
+def _banner(given: Settings, settings: Settings, sandbox: SandboxLevel | None) -> str:
     from transport.http.address import base_url
 
     def shown(name: str, configured: str | None, in_force: str | None) -> str:
@@ -50,9 +50,10 @@ def _banner(given: Settings, settings: Settings, sandbox: SandboxLevel) -> str:
 
     url = base_url(settings)
     network = "on" if settings.allow_network else "off"
+    policy = f"{settings.approval_mode} mode, network {network}, sandbox {sandbox}"
     rows = {
         "Workspace": visible(str(settings.workspace_root)),
-        "Policy": f"{settings.approval_mode} mode, network {network}, sandbox {sandbox}",
+        "Policy": policy if sandbox else "nothing runs, because the ledger is damaged",
         "Console": f"{url}/",
         "Operator token": shown("OPERATOR_TOKEN", given.operator_token, settings.operator_token),
         "MCP": f"{url}/mcp",

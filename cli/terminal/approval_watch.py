@@ -1,36 +1,76 @@
-"""`approvals --watch`: the live queue, answered with one key."""
+"""`approvals --watch`: the live queue, answered with a letter and Enter."""
 
-import os
-import select
 import sys
-import termios
 import time
-import tty
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from functools import partial
 
-from rich.cells import chop_cells
+import anyio
+from anyio import to_thread
 from rich.console import Console, Group
 from rich.text import Text
 
 from cli import context
-from cli.terminal.review import LABEL_WIDTH, heading, one_line, time_left
+from cli.terminal.keyboard import ENTER, ESCAPE, AnswerLine, Key, Keyboard, edited, single_keys
+from cli.terminal.review import LABEL_WIDTH, heading, named, time_left, wrapped_lines
 from ledger.clock import wall_clock_ms
 from ledger.errors import Problem
 from ledger.plan.actions import Approve, Deny
 from ledger.plan.plan_events import Story
-from ledger.store.reader import Reader
+from ledger.store.polling import ChangePoller
+from ledger.store.reader import reading
+from ledger.tasks import first_of
 from ledger.text import visible
-from projections.display.approval_view import Review, review, review_lines
+from projections.display.approval_view import review
 from projections.query.history import History
 
 REMEMBER_MS = 3_600_000
 _POLL_S = 0.1
-# A key pressed this soon after a request appeared was meant for the one before it.
-_SETTLE_S = 0.4
+# How long a request that ended by itself stays on a screen that has no other to show.
+_LINGER_S = 5
 _FRAME_ROWS = 5
-_KEYS = "y approve  r remember 1h  n deny  m deny with reason  tab next  q quit"
+_ANSWERS = {
+    "y": "approves",
+    "r": "approves, and remembers for an hour,",
+    "n": "denies",
+    "m": "asks for a reason to deny",
+}
+_KEYS = "y approve, r remember 1h, n deny, m deny with reason; then Enter. tab next, q quit"
+_TURNS = {"\t": 1, "\x1b[C": 1, "\x1b[D": -1}
 _STYLES = {"Command": "bold", "Stdin": "bold", "Risk": "yellow"}
+
+
+class _ShownRequest:
+    """One request, and how much of it has been on the screen."""
+
+    def __init__(self, story: Story) -> None:
+        self.review = review(story)
+        self.deadline_ms = story.plan.deadline_ms or 0
+        self.is_seen = False
+        self.ended_at_s: float | None = None
+        self._rows: list[Text] = []
+        self._columns = self._top = self._seen_rows = 0
+
+    def scroll(self, rows: int, page: int) -> None:
+        # Keys can come faster than frames, and must not skip what was never drawn.
+        furthest = len(self._rows) if self.is_seen else self._seen_rows
+        self._top = max(0, min(self._top + rows, len(self._rows) - page, furthest))
+
+    def draw(self, columns: int, page: int) -> tuple[list[Text], int]:
+        """The rows to show, and the number below them."""
+        if self._columns != columns:
+            self._wrap(columns)
+        rows = self._rows[self._top : self._top + page]
+        self._seen_rows = max(self._seen_rows, self._top + len(rows))
+        self.is_seen |= self._seen_rows == len(self._rows)
+        return rows + [Text()] * (page - len(rows)), len(self._rows) - self._top - len(rows)
+
+    def _wrap(self, columns: int) -> None:
+        self._columns, self._rows, self._top, self._seen_rows, style = columns, [], 0, 0, ""
+        for label, text in wrapped_lines(self.review, columns):
+            style = _STYLES.get(label, "") if label else style
+            self._rows.append(Text.assemble((label.ljust(LABEL_WIDTH), "dim"), (text, style)))
 
 
 class QueueView:
@@ -39,170 +79,170 @@ class QueueView:
         self._by = context.operator()
         self._console = console
         self._queue: list[Story] = []
-        self._shown: Review | None = None
-        self._shown_at_s = 0.0
-        self._deadline_ms = 0
-        self._rows: list[Text] = []
-        self._rows_width = 0
-        self._top = 0
-        self._has_seen_all = False
+        self._shown: _ShownRequest | None = None
+        self._line = AnswerLine(time.monotonic())
         self._reason: str | None = None
-        self._message = ""
+        self._message = self._answered_id = ""
 
     def set_queue(self, queue: list[Story]) -> None:
-        self._queue = queue
-        # While a reason is being typed, its request stays, so no letter can answer another.
-        if self._position() is None and self._reason is None:
-            self._show(0)
+        """A request that ends by itself stays, so that no other takes its place unasked."""
+        # The queue may have been read just before our own answer.
+        queue = [story for story in queue if _approval_id(story) != self._answered_id]
+        self._queue, shown, now_s = queue, self._shown, time.monotonic()
+        if shown is None:
+            if queue:
+                self._show(0)
+        elif self._position() is None:
+            shown.ended_at_s = shown.ended_at_s or now_s
+            is_typing = self._line.text or self._reason is not None
+            if not (queue or is_typing) and now_s - shown.ended_at_s > _LINGER_S:
+                self._shown = None
 
-    def press(self, keys: str) -> None:
+    def press(self, key: Key) -> None:
         if self._reason is not None:
-            self._type(keys)
-        elif keys == "q":
-            self.is_done = True
-        elif keys in ("\t", "\x1b[C", "\x1b[D"):
-            self._show((self._position() or 0) + (-1 if keys == "\x1b[D" else 1))
-        elif step := {" ": self._page(), "b": -self._page(), "\x1b[B": 1, "\x1b[A": -1}.get(keys):
-            self._top = max(0, min(self._top + step, len(self._rows) - self._page()))
-        elif keys in ("y", "r", "n", "m") and time.monotonic() - self._shown_at_s >= _SETTLE_S:
-            self._answer(keys)
+            return self._type_reason(key, self._reason)
+        if not (self._line.text or key.is_pasted) and self._navigate(key.text):
+            return self._line.interrupt(time.monotonic())
+        typed = self._line.text
+        answer = self._line.press(key, time.monotonic())
+        if answer and answer in _ANSWERS:
+            self._answer(answer)
+        elif typed and key.text == ENTER:
+            self._message = "That was not an answer, so nothing was done."
+        return None
 
     def frame(self) -> Group:
-        title = Text(f" term-mcp approvals: {len(self._queue)} waiting ", style="reverse")
-        if self._shown is None:
-            body = [Text("Nothing waits for approval. New requests appear here.", style="dim")]
-            return Group(title, Text(), *body, Text(), self._line(self._message), Text("q quit"))
-        left = time_left(self._deadline_ms, wall_clock_ms())
-        place = f"{(self._position() or 0) + 1} of {len(self._queue)}"
-        body = self._body(self._shown)[self._top : self._top + self._page()]
-        below = len(self._rows) - self._top - len(body)
-        self._has_seen_all |= below == 0
-        body += [Text()] * (self._page() - len(body))
-        footer = _KEYS if self._reason is None else f"Reason (enter denies): {self._reason}"
-        return Group(
-            title,
-            self._line(f"{heading(self._shown)} ({place}), expires in {left}", "bold cyan"),
-            *body,
-            self._line(
-                f"{below} more lines below: space scrolls, b goes back" if below else "",
-                "bold yellow",
-            ),
-            self._line(self._message),
-            Text(visible(footer), style="dim" if self._reason is None else "", no_wrap=True),
-        )
+        title = _row(f" term-mcp approvals: {len(self._queue)} waiting ", "reverse")
+        shown, position = self._shown, self._position()
+        if shown is None:
+            nothing = _row("Nothing waits for approval. New requests appear here.", "dim")
+            return Group(title, Text(), nothing, Text(), _row(self._message), self._footer())
+        if position is None:
+            state = _row(f"No longer waiting (tab goes on): {named(shown.review)}", "bold red")
+        else:
+            left = time_left(shown.deadline_ms, wall_clock_ms())
+            place = f"{position + 1} of {len(self._queue)}"
+            state = _row(f"{heading(shown.review)} ({place}), expires in {left}", "bold cyan")
+        body, below = shown.draw(self._console.width, self._page())
+        more = f"{below} more lines below: space scrolls, b goes back" if below else ""
+        hints = _row(more, "bold yellow"), _row(self._message), self._footer()
+        return Group(title, state, *body, *hints)
+
+    def _footer(self) -> Text:
+        line, room = self._line, self._console.width // 2
+        if self._reason is not None:
+            return _row(f"Reason (Enter denies): {self._reason[-room:]}")
+        if self._shown and line.is_deliberate and (does := _ANSWERS.get(line.text.lower())):
+            return _row(f"Enter {does} {named(self._shown.review)}", "bold")
+        if line.text:
+            return _row(f"Not an answer (Esc clears it): {line.text[-room:]}")
+        return _row(_KEYS if self._shown else "q quit", "dim")
+
+    def _navigate(self, key: str) -> bool:
+        """Whether the key is one that moves about."""
+        page, position = self._page(), self._position()
+        if key == "q":
+            self.is_done = True
+        elif key in _TURNS:
+            self._show(0 if position is None else position + _TURNS[key])
+        elif self._shown and (rows := {" ": page, "b": -page, "\x1b[B": 1, "\x1b[A": -1}.get(key)):
+            self._shown.scroll(rows, page)
+        else:
+            return False
+        return True
 
     def _position(self) -> int | None:
-        ids = [story.plan.request and story.plan.request.approval_id for story in self._queue]
-        shown = self._shown and self._shown.approval_id
+        ids = list(map(_approval_id, self._queue))
+        shown = self._shown.review.approval_id if self._shown else ""
         return ids.index(shown) if shown in ids else None
 
     def _show(self, position: int) -> None:
-        story = self._queue[position % len(self._queue)] if self._queue else None
-        self._shown = review(story) if story else None
-        self._deadline_ms = (story.plan.deadline_ms or 0) if story else 0
-        self._shown_at_s = time.monotonic()
-        self._rows_width = self._top = 0
-        self._has_seen_all = False
+        queue = self._queue
+        self._shown = _ShownRequest(queue[position % len(queue)]) if queue else None
+        self._line.interrupt(time.monotonic())
 
     def _page(self) -> int:
-        return max(1, self._console.height - _FRAME_ROWS)
+        return max(0, self._console.height - _FRAME_ROWS)
 
-    def _body(self, shown: Review) -> list[Text]:
-        if self._rows_width != self._console.width:
-            self._rows_width, self._rows, style = self._console.width, [], ""
-            for label, text in review_lines(shown):
-                style = _STYLES.get(label, "") if label else style
-                for part in chop_cells(text, max(10, self._rows_width - LABEL_WIDTH)) or [""]:
-                    self._rows.append(
-                        Text.assemble((label.ljust(LABEL_WIDTH), "dim"), (part, style))
-                    )
-                    label = ""
-        return self._rows
-
-    def _line(self, text: str, style: str = "") -> Text:
-        return Text(visible(text), style=style, no_wrap=True, overflow="ellipsis")
-
-    def _type(self, keys: str) -> None:
-        assert self._reason is not None
-        typed, enter, _ = keys.replace("\r", "\n").partition("\n")
-        if keys == "\x1b":
+    def _type_reason(self, key: Key, reason: str) -> None:
+        self._line.interrupt(time.monotonic())
+        self._reason = None if key.text == ESCAPE else edited(reason, key)
+        if key == Key(ENTER):
             self._reason = None
-            return
-        for key in "" if typed.startswith("\x1b") else typed:
-            self._reason = self._reason[:-1] if key in "\x7f\b" else self._reason + key
-        if enter:
-            reason, self._reason = self._reason, None
-            self._answer("n", reason)
+            self._answer("n", reason.strip())
 
-    def _answer(self, key: str, reason: str = "") -> None:
-        shown = self._shown
-        if shown is None:
-            return
-        if key == "m":
+    def _answer(self, letter: str, reason: str = "") -> None:
+        shown, position = self._shown, self._position()
+        if shown is None or position is None:
+            self._message = "Nothing was done, since no request on the screen is waiting."
+        elif letter == "m":
             self._reason = ""
-        elif key != "n" and not self._has_seen_all:
-            self._has_seen_all = True
-            self._message = f"You have not seen all of it. Scroll, or press {key} again."
+        elif letter != "n" and not shown.is_seen:
+            self._message = "You have not seen all of it, so nothing was done. Space scrolls."
         else:
+            request, by = shown.review, self._by
             try:
-                if key == "n":
-                    context.answer(shown.plan_id, Deny(self._by, shown.approval_id, reason))
+                if letter == "n":
+                    context.answer(request.plan_id, Deny(by, request.approval_id, reason))
                 else:
-                    remember_ms = REMEMBER_MS if key == "r" else None
-                    context.answer(shown.plan_id, Approve(self._by, shown.approval_id), remember_ms)
-                self._message = (
-                    f"{'Denied' if key == 'n' else 'Approved'}: {one_line(shown.command)}"
-                )
+                    remember_ms = REMEMBER_MS if letter == "r" else None
+                    context.answer(request.plan_id, Approve(by, request.approval_id), remember_ms)
             except Problem as problem:
                 self._message = str(problem)
+                return
+            self._message = f"{'Denied' if letter == 'n' else 'Approved'} {named(request)}"
+            self._answered_id = _approval_id(self._queue.pop(position))
+            self._show(position)
+
+
+def _approval_id(story: Story) -> str:
+    assert story.plan.request
+    return story.plan.request.approval_id
+
+
+def _row(text: str, style: str = "") -> Text:
+    return Text(visible(text), style=style, no_wrap=True, overflow="ellipsis")
 
 
 def watch_queue() -> None:
     console = Console(highlight=False)
     view = QueueView(console)
     drawn: object = None
-    with suppress(KeyboardInterrupt), _single_keys() as keyboard, console.screen() as screen:
-        for queue in _queues():
-            view.set_queue(queue)
+    with (
+        suppress(KeyboardInterrupt),
+        single_keys(sys.stdout) as keyboard,
+        console.screen() as screen,
+    ):
+
+        def redraw() -> None:
+            nonlocal drawn
             frame = view.frame()
             if (picture := (console.size, frame.renderables)) != drawn:
                 screen.update(frame)
                 drawn = picture
-            if select.select([keyboard], [], [], _POLL_S)[0]:
-                if not (keys := os.read(keyboard, 4096)):
-                    return
-                view.press(keys.decode(errors="replace"))
-            if view.is_done:
-                return
+
+        follow = partial(_follow_queue, view, redraw)
+        anyio.run(first_of, follow, partial(_take_keys, view, redraw, keyboard))
 
 
-def _queues() -> Iterator[list[Story]]:
-    """The queue as it stands, each time it is asked for. The ledger may not exist yet."""
+async def _follow_queue(view: QueueView, redraw: Callable[[], None]) -> None:
     home = context.settings().term_mcp_home
-    while True:
-        with closing(Reader.open(home)) as reader:
-            version, queue = None, list[Story]()
-            identity = _identity(reader)
-            while identity == _identity(reader):
-                if version != (version := reader.data_version()):
-                    queue = History(reader).queue(wall_clock_ms())
-                yield [story for story in queue if not story.plan.is_overdue(wall_clock_ms())]
-                if not reader.size():
-                    break
+
+    def read_queue() -> list[Story]:
+        with reading(home) as reader:
+            return History(reader).queue(wall_clock_ms())
+
+    known, queue = object(), list[Story]()
+    async with aclosing(ChangePoller(home, _POLL_S)) as poller:
+        while True:
+            if known != (version := await poller.next_version()):
+                known, queue = version, await to_thread.run_sync(read_queue, abandon_on_cancel=True)
+            view.set_queue([story for story in queue if not story.plan.is_overdue(wall_clock_ms())])
+            redraw()
 
 
-def _identity(reader: Reader) -> int | None:
-    with suppress(FileNotFoundError):
-        return reader.home.database.stat().st_ino
-    return None
-
-
-@contextmanager
-def _single_keys() -> Iterator[int]:
-    keyboard = sys.stdin.fileno()
-    saved = termios.tcgetattr(keyboard)
-    tty.setcbreak(keyboard)
-    try:
-        yield keyboard
-    finally:
-        termios.tcsetattr(keyboard, termios.TCSAFLUSH, saved)
+async def _take_keys(view: QueueView, redraw: Callable[[], None], keyboard: Keyboard) -> None:
+    while not view.is_done and (keys := await keyboard.read()) is not None:
+        for key in keys:
+            view.press(key)
+        redraw()

@@ -16,6 +16,22 @@ def review_text(shown: Review) -> str:
     return "\n".join((heading(shown), *lines))
 
 
+def wrapped_lines(shown: Review, columns: int) -> list[tuple[str, str]]:
+    """(label, text) for each row that the request takes on a screen this wide."""
+    from rich.cells import chop_cells
+
+    return [
+        ("" if number else label, part)
+        for label, text in review_lines(shown)
+        for number, part in enumerate(chop_cells(text, max(2, columns - LABEL_WIDTH)) or [""])
+    ]
+
+
+def named(shown: Review) -> str:
+    """How a message names a request."""
+    return f"{shown.approval_id[:8]}: {one_line(shown.command)}"
+
+
 def one_line(command: str) -> str:
     cut = command[:_SUMMARY_CHARACTERS]
     return visible(cut) + ("…" if cut != command else "")

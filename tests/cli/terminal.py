@@ -5,10 +5,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 
 import pytest
 
+from cli.terminal.keyboard import PAUSE_S
 from tests.support import TERM_MCP, eventually
 
 
@@ -31,6 +33,15 @@ class Terminal:
 
     def press(self, *keys):
         self.tmux("send-keys", *keys)
+
+    def answer(self, *keys):
+        """Types a line after a pause, as a person who has read the question would."""
+        time.sleep(PAUSE_S + 0.3)
+        self.press(*keys, "Enter")
+
+    def paste(self, text):
+        time.sleep(PAUSE_S + 0.3)
+        self.tmux("set-buffer", text, ";", "paste-buffer", "-p")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import time
 
 import pytest
 
@@ -10,10 +9,7 @@ from ledger.engine.sessions import Session
 from ledger.store.reader import Reader
 from tests.cli.terminal import terminal
 from tests.ledger.samples import AGENT
-from tests.support import term_mcp
-
-# Longer than the view ignores keys for after a new request appears.
-SETTLE_S = 0.6
+from tests.support import eventually, term_mcp
 
 
 @pytest.fixture
@@ -98,33 +94,66 @@ def test_watch_needs_a_terminal():
     assert result.returncode == 2 and "terminal" in result.stderr
 
 
-def test_watch_answers_with_one_key(ask, story):
+def test_a_stage_shows_the_file_behind_a_link(ask, workspace):
+    (workspace / "link").symlink_to("src/app.py")
+    ask("echo x > link; echo y > ./plain")
+    listing = term_mcp("approvals").stdout
+    assert f"reaches {workspace}/src/app.py" in listing and listing.count("reaches") == 1
+
+
+def test_watch_answers_with_a_letter_and_enter(ask, story):
     with terminal("approvals", "--watch") as screen:
         screen.shows("Nothing waits")
         first, second = ask("touch '[bold]a\x1b'", intent="Start the notes"), ask("touch b")
         assert "Start the notes" in screen.shows("1 of 2")
         screen.shows("[bold]a\\e")
-        time.sleep(SETTLE_S)
-        screen.press("y")
+        # The second pair comes before the next request could have been read.
+        screen.answer("y")
+        screen.press("y", "Enter")
         screen.shows("1 of 1")
-        time.sleep(SETTLE_S)
-        screen.press("m")
+        screen.answer("m")
         screen.shows("Reason")
         screen.press("try yarn", "Enter")
-        screen.shows("Denied: touch b")
+        screen.shows(f"Denied {second.request.approval_id[:8]}: touch b")
         screen.press("q")
         screen.shows("exit=0")
     assert (story(first).plan.status, story(first).plan.approval.channel) == ("approved", "cli")
     assert story(second).private(story(second).plan.end).reason == "try yarn"
 
 
-def test_watch_does_not_approve_text_below_the_screen_unawares(ask, story):
+def test_watch_takes_no_text_or_paste_for_an_answer(ask, story):
+    plan = ask("touch a")
+    with terminal("approvals", "--watch") as screen:
+        screen.shows("1 of 1")
+        screen.paste("y\n")
+        screen.answer("y", "a", "r", "n", "Enter", "y", "Enter", "r", "Enter", "b", "y")
+        screen.answer("y", "Enter", "ls")
+        screen.press("marker")
+        screen.shows("Not an answer (Esc clears it): marker")
+    assert story(plan).plan.status == "pending"
+
+
+def test_watch_does_not_put_another_request_under_the_cursor(ask, story):
+    first = ask("touch a")
+    with terminal("approvals", "--watch") as screen:
+        screen.shows("1 of 1")
+        second = ask("rm README.md", revise=first.id)
+        assert "rm README.md" not in screen.shows("No longer waiting")
+        screen.answer("y")
+        screen.shows("Nothing was done")
+        assert story(second).plan.status == "pending"
+        screen.press("Tab")
+        screen.shows("rm README.md")
+
+
+def test_watch_approves_nothing_that_was_not_on_the_screen(ask, story):
     plan = ask("touch a" + "\n" * 60 + "rm README.md")
     with terminal("approvals", "--watch") as screen:
         screen.shows("more lines below")
-        time.sleep(SETTLE_S)
-        screen.press("y")
+        screen.press(*["Space"] * 9)
+        screen.answer("y")
         screen.shows("You have not seen all of it")
         assert story(plan).plan.status == "pending"
-        screen.press("y")
+        eventually(lambda: screen.press("Space") or "more lines" not in screen.shows("waiting"))
+        screen.answer("y")
         screen.shows("Approved")

@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -102,6 +103,35 @@ def test_it_asks_on_its_terminal(workspace, monkeypatch, keys, code):
         screen.press(*keys)
         screen.shows(f"exit={code}")
     assert (workspace / "made").exists() == (code == 0)
+
+
+def test_type_ahead_text_and_pastes_do_not_answer_its_question(workspace, monkeypatch):
+    monkeypatch.setenv("APPROVAL_MODE", "confirm")
+    with terminal("run", "touch made") as screen:
+        screen.press("y", "Enter", "pla")
+        screen.shows("Run it? [y/N] pla")
+        screen.answer("y")
+        screen.paste("y\n")
+        screen.answer("yarn")
+        screen.press("marker")
+        screen.shows("Run it? [y/N] marker")
+        assert not (workspace / "made").exists()
+        screen.press("Enter")
+        screen.answer("yes")
+        assert re.search(r"Approved \w{8}: touch made", screen.shows("exit=0"))
+
+
+def test_a_request_taller_than_the_terminal_is_asked_about_only_at_its_end(workspace, monkeypatch):
+    monkeypatch.setenv("APPROVAL_MODE", "confirm")
+    with terminal("run", "rm README.md" + "\n" * 30 + "touch made") as screen:
+        first_page = screen.shows("more lines")
+        assert "rm README.md" in first_page and "Run it?" not in first_page
+        screen.answer("y")
+        screen.shows("not an answer")
+        screen.answer()
+        assert "touch made" in screen.shows("Run it?")
+        screen.answer("n")
+        screen.shows("exit=126")
 
 
 def test_output_cannot_drive_the_terminal():

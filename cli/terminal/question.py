@@ -1,0 +1,69 @@
+"""The question that `term-mcp run` asks on its own terminal."""
+
+import os
+import sys
+import time
+
+import anyio
+
+from cli.terminal.keyboard import ENTER, PAUSE_S, AnswerLine, Key, Keyboard, single_keys
+from cli.terminal.output import say
+from cli.terminal.review import LABEL_WIDTH, heading, wrapped_lines
+from projections.display.approval_view import Review
+
+_ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": False}
+_END_OF_INPUT = "\x04"
+_CLEAR_ROW = "\r\x1b[K"
+_ECHOED_CHARACTERS = 12
+
+
+async def is_approved(shown: Review) -> bool:
+    """Shows the request a screenful at a time, and takes a yes only after the last."""
+    size = os.get_terminal_size(sys.stderr.fileno())
+    # A terminal that was never given a size reports zero.
+    columns, page = size.columns or 80, max(1, (size.lines or 24) - 2)
+    lines = wrapped_lines(shown, columns - 2)
+    rows = [heading(shown), *(f"  {label:<{LABEL_WIDTH}}{text}" for label, text in lines)]
+    with single_keys(sys.stderr) as keyboard:
+        prompt = _Prompt(keyboard)
+        try:
+            while True:
+                say(_CLEAR_ROW + "\n".join(rows[:page]))
+                if not (rows := rows[page:]):
+                    return await prompt.ask("Run it? [y/N] ", _ANSWERS)
+                more = f"{len(rows)} more lines. Enter shows them, n denies: "
+                if not await prompt.ask(more, {"": True, "n": False, "no": False}):
+                    return False
+        finally:
+            print(_CLEAR_ROW, end="", file=sys.stderr, flush=True)
+
+
+class _Prompt:
+    def __init__(self, keyboard: Keyboard) -> None:
+        self._keyboard = keyboard
+        self._line = AnswerLine(time.monotonic())
+
+    async def ask(self, question: str, answers: dict[str, bool]) -> bool:
+        """Other text is dropped, and the question asked again. The end of input is a no."""
+        line = self._line
+        line.interrupt(time.monotonic())
+        while True:
+            # The question shows only once an answer would count.
+            is_open = bool(line.text) or line.is_quiet(time.monotonic())
+            shown = question + line.text[-_ECHOED_CHARACTERS:] if is_open else ""
+            print(_CLEAR_ROW + shown, end="", file=sys.stderr, flush=True)
+            for key in await self._keys(None if is_open else PAUSE_S / 5):
+                if key.text == _END_OF_INPUT and not key.is_pasted:
+                    return False
+                was_typed = key.text == ENTER and line.text
+                answer = line.press(key, time.monotonic())
+                if answer is not None and answer in answers:
+                    return answers[answer]
+                if was_typed and not key.is_pasted:
+                    say(f"{_CLEAR_ROW}That is not an answer, so nothing was done.")
+
+    async def _keys(self, wait_s: float | None) -> list[Key]:
+        with anyio.move_on_after(wait_s):
+            keys = await self._keyboard.read()
+            return [Key(_END_OF_INPUT)] if keys is None else keys
+        return []
