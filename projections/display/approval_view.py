@@ -1,6 +1,7 @@
 """Everything that an approver is shown, whether in a terminal, the console or a host's form."""
 
 import difflib
+import posixpath
 import shlex
 
 from msgspec import Struct
@@ -87,14 +88,14 @@ def review(story: Story) -> Review:
     )
 
 
-def review_lines(shown: Review) -> list[tuple[str, str]]:
+def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]]:
     """(label, one line of safe text). A field's further lines have an empty label."""
     limits = f"{shown.timeout_ms / 1000:g} s, {shown.max_output_bytes:,} bytes a stream"
     fields = {
         "Asked by": [f"{shown.actor} through {shown.channel}"],
         "Intent": [shown.intent or "(none stated)"],
         "Command": _lines(shown.command),
-        "Stages": [_stage(number, stage) for number, stage in enumerate(shown.stages, 1)],
+        "Stages": _stages(shown),
         "Stdin": _lines(shown.stdin),
         "Folder": [shown.cwd],
         "Workspace": [shown.workspace] if shown.workspace != shown.cwd else [],
@@ -107,7 +108,7 @@ def review_lines(shown: Review) -> list[tuple[str, str]]:
     }
     return [
         ("" if number else label, visible(line))
-        for label, lines in fields.items()
+        for label, lines in ({first: fields[first]} | fields).items()
         for number, line in enumerate(lines)
     ]
 
@@ -116,9 +117,19 @@ def _lines(text: str) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def _stage(number: int, stage: Stage) -> str:
-    program = f", {stage.program}" if stage.program else ""
-    return f"{number}. {shlex.join(stage.argv)}  [{stage.kind}{program}]"
+def unwritten_paths(stage: Stage, cwd: str) -> list[str]:
+    """The files that a stage reaches although no word of it says so, as through a link."""
+    written = {posixpath.normpath(posixpath.join(cwd, word)) for word in stage.argv}
+    return [path for path in dict.fromkeys(stage.paths) if path != cwd and path not in written]
+
+
+def _stages(shown: Review) -> list[str]:
+    lines = []
+    for number, stage in enumerate(shown.stages, 1):
+        program = f", {stage.program}" if stage.program else ""
+        lines.append(f"{number}. {shlex.join(stage.argv)}  [{stage.kind}{program}]")
+        lines += (f"   reaches {path}" for path in unwritten_paths(stage, shown.cwd))
+    return lines
 
 
 def _differences(old: Draft, new: Draft) -> tuple[str, ...]:

@@ -5,11 +5,12 @@ Hosts decline forms that they never showed and accept empty ones, so every other
 the plan in the queue.
 """
 
-import asyncio
 import hmac
 import logging
+from functools import partial
 from typing import Any, Literal
 
+import anyio
 import msgspec
 from msgspec import Raw, Struct
 
@@ -20,24 +21,16 @@ from ledger.format.vocabulary import ApprovalChannel
 from ledger.plan.actions import Approve, Caller, Deny, LeaveUnanswered
 from ledger.plan.plan_events import Story
 from ledger.store.home import Home, read_key
-from projections.display.approval_view import review, review_lines
+from ledger.tasks import first_of
+from projections.display.approval_view import review
 from transport.mcp import wire
 from transport.mcp.call import Call, OpenForm
+from transport.mcp.form import form_for
 from transport.mcp.wire import Json, RpcError
 
-# A form is never cut short. A plan that needs a longer one is left to the other channels.
-MAX_FORM_CHARACTERS = 100_000
 MAX_OPEN_FORMS = 256
 
 _FORM_KEY = "approval"
-_FORM_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "approve": {"type": "boolean", "title": "Run this command"},
-        "reason": {"type": "string", "title": "If not, tell the agent why"},
-    },
-    "required": ["approve"],
-}
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +73,8 @@ async def wait_for_answer(call: Call, story: Story, wait_s: float, *, insist: bo
     if can_ask and answer and _is_retry(call) and _unseal(call)[1] == approval_id:
         return await _record(call.engine, story.plan.id, by, approval_id, answer)
     was_closed = isinstance(story.events[-1].public, ApprovalUnanswered)
-    form = _form(story) if can_ask and (insist or not was_closed) else None
+    should_ask = can_ask and (insist or not was_closed)
+    form = form_for(review(story), call.by.actor) if should_ask else None
     if form is None:
         return await call.engine.follow(story, call.by, wait_s, start=False)
     if call.is_modern:
@@ -96,7 +90,7 @@ async def wait_for_answer(call: Call, story: Story, wait_s: float, *, insist: bo
         close_forms(call, story.plan.id)
         if len(forms) >= MAX_OPEN_FORMS:
             del forms[next(iter(forms))]
-        forms[approval_id] = OpenForm(story.plan.id, by, asyncio.Future())
+        forms[approval_id] = OpenForm(story.plan.id, by, anyio.Event())
         call.outlet.send(wire.request_message("elicitation/create", form, approval_id))
     return await _wait_beside_form(call, story, forms[approval_id], wait_s)
 
@@ -117,18 +111,16 @@ async def settle(engine: Engine, form: OpenForm, approval_id: str, answer: Raw) 
     except Problem as problem:
         log.error("A form's answer was not recorded. %s", problem)
     finally:
-        form.settled.set_result(None)
+        form.settled.set()
 
 
 async def _wait_beside_form(call: Call, story: Story, form: OpenForm, wait_s: float) -> Story:
-    engine = call.engine
-    elsewhere = asyncio.create_task(engine.follow(story, call.by, wait_s, start=False))
-    try:
-        either: list[asyncio.Future[Any]] = [elsewhere, form.settled]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        return elsewhere.result() if elsewhere.done() else await engine.story(story.plan.id)
-    finally:
-        elsewhere.cancel()
+    async def answered_here() -> Story:
+        await form.settled.wait()
+        return await call.engine.story(story.plan.id)
+
+    answered_elsewhere = partial(call.engine.follow, story, call.by, wait_s, start=False)
+    return await first_of(answered_here, answered_elsewhere)
 
 
 async def _record(engine: Engine, plan_id: str, by: Caller, approval_id: str, raw: Raw) -> Story:
@@ -150,17 +142,6 @@ async def _record(engine: Engine, plan_id: str, by: Caller, approval_id: str, ra
     except Refusal as refusal:
         log.info("A form was answered too late. %s", refusal)
         return await engine.story(plan_id)
-
-
-def _form(story: Story) -> Json | None:
-    lines = [
-        f"{label}: {text}" if label else f"    {text}"
-        for label, text in review_lines(review(story))
-    ]
-    message = "\n".join(["Run this command?", "", *lines])
-    if len(message) > MAX_FORM_CHARACTERS:
-        return None
-    return {"message": message, "requestedSchema": _FORM_SCHEMA}
 
 
 def _is_retry(call: Call) -> bool:

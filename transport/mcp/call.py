@@ -14,6 +14,8 @@ from transport.app import EngineLoader
 from transport.mcp.wire import ONLY_WITH_BATCHES, Id, Params
 
 if TYPE_CHECKING:
+    import anyio
+
     from ledger.engine.engine import Engine
 
 UNNAMED = "unnamed client"
@@ -34,7 +36,7 @@ class OpenForm(Struct):
 
     plan_id: str
     by: Caller
-    settled: "asyncio.Future[None]"
+    settled: "anyio.Event"
 
 
 class Peer:
@@ -45,10 +47,12 @@ class Peer:
         self.form_channel: ApprovalChannel = (
             "elicitation" if transport == "stdio" else "http-elicitation"
         )
-        # The ledger's session for calls that name none. Over HTTP each gets a new one.
+        # The ledger's session for legacy calls that name none. Over HTTP each gets a new one.
         self.session = Session.mint() if transport == "stdio" else None
+        # Who is recorded for a client that gives no name.
+        self.fallback_actor = actor or UNNAMED
         # `initialize` sets these three. A modern request brings its own.
-        self.actor = actor or UNNAMED
+        self.actor = self.fallback_actor
         self.version = ONLY_WITH_BATCHES
         self.has_forms = False
         self.calls: dict[Id, Call] = {}
@@ -74,8 +78,13 @@ class Call(Struct):
         """For the methods that have loaded it."""
         return self.loader.engine
 
+    @property
+    def shared_session(self) -> Session | None:
+        """A modern request takes no state from its connection, which many callers may share."""
+        return None if self.is_modern else self.peer.session
+
     def session(self, named: str | None = None) -> Session:
-        return Session(named) if named else self.peer.session or Session.mint()
+        return Session(named) if named else self.shared_session or Session.mint()
 
     def withdraw(self) -> None:
         if self.task and not self.is_withdrawn:

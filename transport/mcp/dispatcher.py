@@ -82,7 +82,7 @@ class Dispatcher:
             meta = wire.modern_meta(request)
             if meta.version != wire.MODERN:
                 raise wire.unsupported_version(meta.version or "")
-            actor = (meta.client and meta.client.actor()) or actor
+            actor = (meta.client and meta.client.actor()) or peer.fallback_actor
             has_forms = bool(meta.capabilities and meta.capabilities.has_forms())
         if request.id in peer.calls:
             raise RpcError(wire.INVALID_REQUEST, "That id belongs to a request in flight.")

@@ -205,7 +205,7 @@ async def _in_session(
     from projections.query.filters import Filters
     from projections.query.history import History
 
-    if not (given.session_id or call.peer.session):
+    if not (given.session_id or call.shared_session):
         raise BadInput("Give plan_id or session_id, as terminal_run or terminal_plan returned it.")
     session = call.session(given.session_id)
     call.engine.check_session(session)

@@ -1,9 +1,11 @@
 import itertools
+import tempfile
 
 import pytest
 
 from tests.support import term_mcp
 from tests.transport.mcp.harness import (
+    CLIENT,
     FORMS,
     YES,
     approve,
@@ -163,6 +165,28 @@ def test_a_form_approves_and_shows_hidden_characters_spelled_out(connect, worksp
     (told,) = stories()
     assert told.plan.approval.channel == "elicitation"
     assert (workspace / "made").exists()
+
+
+def test_the_form_begins_with_the_command(connect):
+    form, _ = through_form(connect(LEGACY, FORMS), LEGACY, YES, command=WRITE)
+    assert form["message"].startswith(f"Command: {WRITE}\n")
+
+
+def test_claude_code_gets_a_form_only_where_it_shows_all_that_matters(connect, monkeypatch, era):
+    monkeypatch.setitem(CLIENT, "name", "claude-code")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        client = connect(era, FORMS, WORKSPACE_ROOT=folder)
+        form, _ = through_form(client, era, YES, command=WRITE, intent="Count")
+        command, place, risk = form["message"].split("\n")
+        assert (command, place) == (f"$ {WRITE}", f"In {folder}") and "network off" in risk
+        assert "Count" in form["requestedSchema"]["properties"]["approve"]["description"]
+        for arguments in (
+            {"command": "echo tidy\necho one\nrm made"},
+            {"command": f"echo {'語' * 70}; rm made"},
+            {"command": "tee made", "stdin": "text " * 40},
+        ):
+            assert "term-mcp approve" in client.fields("run", **arguments, wait_seconds=0)["next"]
+        assert client.unread == []
 
 
 def test_a_no_in_the_form_is_a_denial_with_its_reason(connect, era):

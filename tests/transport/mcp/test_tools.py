@@ -2,7 +2,16 @@ import json
 import re
 
 from tests.support import eventually, git, term_mcp
-from tests.transport.mcp.harness import event_names, message, only_plan, stories, story, text_of
+from tests.transport.mcp.harness import (
+    event_names,
+    message,
+    modern_meta,
+    only_plan,
+    stories,
+    story,
+    text_of,
+)
+from tests.transport.mcp.wire_types import LEGACY, PREFIX
 
 UNKNOWN_ID = "00000000-0000-4000-8000-000000000000"
 
@@ -263,3 +272,22 @@ def test_a_timeout_is_an_error_that_keeps_the_output(connect):
         True,
     )
     assert "timeout_seconds" in fields["next"]
+
+
+def test_a_modern_request_takes_no_state_from_its_connection(connect):
+    client = connect(LEGACY)
+    waiting = client.fields("run", command="sleep 15", wait_seconds=0)
+    nameless = modern_meta()
+    del nameless[f"{PREFIX}clientInfo"]
+
+    def modern(tool, **arguments):
+        name = f"terminal_{tool}"
+        return client.result("tools/call", name=name, arguments=arguments, _meta=nameless)
+
+    first, second = (modern("run", command="pwd")["structuredContent"] for _ in range(2))
+    assert len({fields["session_id"] for fields in (waiting, first, second)}) == 3
+    for tool in ("cancel", "receipt"):
+        assert "Give plan_id or session_id" in text_of(modern(tool))
+    assert story(waiting["plan_id"]).plan.status == "pending"
+    told = story(first["plan_id"])
+    assert told.private(told.plan.intent).actor == "unnamed client"

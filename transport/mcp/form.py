@@ -1,0 +1,58 @@
+"""The form that asks for approval in a host. Where the host would cut it short, there is none."""
+
+from rich.cells import cell_len, chop_cells
+
+from ledger.text import visible
+from projections.display.approval_view import Review, review_lines, unwritten_paths
+from transport.mcp.wire import Json
+
+MAX_FORM_CHARACTERS = 100_000
+# Claude Code shows a message of up to 4 lines, and cuts each at the width of its terminal. It does
+# not tell that width, so this is what it has room for in 80 columns.
+_SMALL_FORM_HOST = "claude-code"
+_SMALL_FORM_LINES, _SMALL_FORM_COLUMNS = 4, 72
+
+
+def form_for(shown: Review, client: str) -> Json | None:
+    """`client` is the host's name and version. The command comes first."""
+    approve = {"type": "boolean", "title": "Run this command"}
+    if client.partition(" ")[0] == _SMALL_FORM_HOST:
+        lines = _essentials(shown)
+        if len(lines) > _SMALL_FORM_LINES:
+            return None
+        # The intent is only the agent's claim, so it may be cut.
+        approve["description"] = f"Intent: {visible(shown.intent) or '(none stated)'}"
+    else:
+        fields = review_lines(shown, first="Command")
+        lines = [f"{label}: {text}" if label else f"    {text}" for label, text in fields]
+    if len(message := "\n".join(lines)) > MAX_FORM_CHARACTERS:
+        return None
+    reason = {"type": "string", "title": "If not, tell the agent why"}
+    properties = {"approve": approve, "reason": reason}
+    schema = {"type": "object", "properties": properties, "required": ["approve"]}
+    return {"message": message, "requestedSchema": schema}
+
+
+def _essentials(shown: Review) -> list[str]:
+    """All that a yes must not be given without, in rows that fit a small form."""
+    first, *further = shown.command.removesuffix("\n").split("\n")
+    network = "ON" if shown.network else "off"
+    paths = (path for stage in shown.stages for path in unwritten_paths(stage, shown.cwd))
+    lines = [
+        f"$ {first}",
+        *(f"> {line}" for line in further),
+        *([f"Stdin: {shown.stdin}"] if shown.stdin else []),
+        *(f"Reaches {path}" for path in paths),
+        f"In {shown.cwd}",
+        f"{shown.risk.capitalize()} risk ({shown.kind}), network {network}, "
+        f"sandbox {shown.sandbox}, up to {shown.timeout_ms / 1000:g} s",
+    ]
+    return [row for line in lines for row in _rows(visible(line))]
+
+
+def _rows(line: str) -> list[str]:
+    """A row that carries on the one before is marked, so it cannot pass for a line of its own."""
+    if cell_len(line) <= _SMALL_FORM_COLUMNS:
+        return [line]
+    first, *further = chop_cells(line, _SMALL_FORM_COLUMNS - 1)
+    return [first, *(f"…{row}" for row in further)]
