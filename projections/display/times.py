@@ -29,7 +29,10 @@ def duration_ms(text: str) -> int:
 
 
 def moment_ms(text: str, now: datetime, *, end_of_day: bool = False) -> int:
-    """Without an offset, a time is local. A day means its start, or with `end_of_day` its end."""
+    """Without an offset, a time is in the zone of `now`, or local if that has none.
+
+    A day means its start, or with `end_of_day` its end.
+    """
     word = text.strip().lower()
     back_ms = 0 if word == "now" else _duration_ms(word.removesuffix(" ago"))
     if back_ms is not None:
@@ -41,7 +44,7 @@ def moment_ms(text: str, now: datetime, *, end_of_day: bool = False) -> int:
             moment = datetime.fromisoformat(re.sub("Z$", "+00:00", word.upper()))
         if end_of_day and (word in _DAYS_BACK or _DATE.fullmatch(word)):
             moment += timedelta(days=1)
-        return round(moment.timestamp() * 1000)
+        return round(moment.replace(tzinfo=moment.tzinfo or now.tzinfo).timestamp() * 1000)
     except (ValueError, OverflowError) as error:
         raise BadInput(
             f"{text[:80]!r} is not a time. Use 2h, yesterday, 2027-01-31 or 2027-01-31T09:30:00Z."

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable, Iterable
-from datetime import datetime
+from datetime import datetime, tzinfo
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import cast, get_args
@@ -134,9 +134,10 @@ def parse_filters(
     status: str | None = None,
     grep: str | None = None,
     path: str | None = None,
+    zone: tzinfo | None = None,
 ) -> Filters:
     """From the text that a person typed. `status` may list several, with commas."""
-    now = datetime.now()
+    now = datetime.now(zone)
     statuses = tuple((status or "").lower().replace("-", "_").replace(",", " ").split())
     for name in statuses:
         if name not in get_args(ShownStatus):

@@ -1,8 +1,8 @@
 """The console's JSON API, behind the guard in `transport.http`."""
 
-import asyncio
 import sqlite3
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,10 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
+from ledger.config.settings import Settings
 from ledger.engine.engine import Engine
 from ledger.engine.sessions import Session
-from ledger.errors import BadInput, NotFound, Problem, Refusal
+from ledger.errors import BadInput, LedgerDamaged, NotFound, Problem, Refusal
+from ledger.store.home import Home
 from ledger.store.reader import storage_problem
+from ledger.tasks import first_of
 from ledger.text import visible
 from transport.console import audit, plans
 from transport.console.change_feed import ChangeFeed
@@ -26,14 +29,15 @@ _STATUSES = ((NotFound, 404), (BadInput, 400), (Refusal, 409), (Problem, 503))
 
 
 async def _server(context: RequestContext) -> object:
-    settings = context.engine.settings
-    has_advisor = settings.deepseek_api_key and context.role == "operator"
+    settings = context.settings
+    is_read_only = isinstance(context.opened, LedgerDamaged)
+    has_advisor = settings.deepseek_api_key and context.role == "operator" and not is_read_only
     return {
         "role": context.role,
         "mode": settings.approval_mode,
         "workspace": visible(str(settings.workspace_root)),
         "network": settings.allow_network,
-        "sandbox": context.engine.sandbox_level,
+        "sandbox": "unknown" if is_read_only else context.engine.sandbox_level,
         "timeout_s": settings.command_timeout,
         "advisor": visible(settings.deepseek_model) if has_advisor else None,
     }
@@ -50,7 +54,7 @@ async def _advice(context: RequestContext) -> Response:
     return json_lines(advice(engine.settings, engine.redact, context.body(Conversation)))
 
 
-# Where one of these names a plan or lists plans, the agent token reaches only its own workspace.
+# Through these routes, the agent token reaches only the plans of its own workspace.
 FOR_ANY_TOKEN: dict[str, Handler] = {
     "GET /server": _server,
     "GET /pulse": _feed,
@@ -79,17 +83,20 @@ FOR_THE_OPERATOR: dict[str, Handler] = {
 
 
 class Console:
-    def __init__(self, engine: Engine) -> None:
+    """Without an engine it still shows the ledger, which is when a person most needs to look."""
+
+    def __init__(self, settings: Settings, engine: Engine | LedgerDamaged) -> None:
+        self._settings = settings
         self._engine = engine
-        self._feed = ChangeFeed(engine)
-        self._verifier = Verifier(engine.settings.term_mcp_home)
+        self._feed = ChangeFeed(settings.term_mcp_home, engine)
+        self._verifier = Verifier(settings.term_mcp_home, self._feed)
         self._sessions = {"operator": Session.mint(), "agent": Session.mint()}
         routes = map(self._route, (FOR_ANY_TOKEN | FOR_THE_OPERATOR).items())
         self.app = Router(list(routes), redirect_slashes=False)
 
-    async def stop(self) -> None:
-        self._verifier.stop()
-        await self._feed.stop()
+    async def run(self) -> None:
+        """The work that no request waits for. It goes on until it is cancelled."""
+        await first_of(self._feed.run, self._verifier.run)
 
     def _route(self, entry: tuple[str, Handler]) -> Route:
         name, handler = entry
@@ -99,11 +106,12 @@ class Console:
             role = request.state.role
             if role != "operator" and name in FOR_THE_OPERATOR:
                 raise Rejection(403, "operator_only", "Only OPERATOR_TOKEN may do this.")
-            parts = (self._engine, self._feed, self._verifier)
-            work = self._answer(
-                handler, RequestContext(*parts, request, role, self._sessions[role])
-            )
-            return await (_while_connected(work, request) if method == "GET" else work)
+            parts = (self._settings, self._engine, self._feed, self._verifier)
+            context = RequestContext(*parts, request, role, self._sessions[role])
+            if method != "GET":
+                return await self._answer(handler, context)
+            # Each key typed into a search drops the search before it, which must not run on.
+            return await first_of(partial(self._answer, handler, context), partial(_left, request))
 
         return Route(f"/api{path}", endpoint, methods=[method])
 
@@ -112,23 +120,20 @@ class Console:
             try:
                 result = await handler(context)
             except (sqlite3.Error, OSError) as error:
-                raise storage_problem(self._engine.reader.home, error) from error
+                raise storage_problem(Home(self._settings.term_mcp_home), error) from error
         except Problem as problem:
             status = next(status for kind, status in _STATUSES if isinstance(problem, kind))
-            message = visible(self._engine.redact(str(problem)))
-            raise Rejection(status, problem.code, message) from problem
+            message = str(problem)
+            if isinstance(self._engine, Engine):
+                message = self._engine.redact(message)
+            raise Rejection(status, problem.code, visible(message)) from problem
         if isinstance(result, Response):
             return result
         body = msgspec.json.encode({} if result is None else result) + b"\n"
         return Response(body, media_type="application/json", headers=PRIVATE_HEADERS)
 
 
-async def _while_connected(work: Coroutine[Any, Any, Response], request: Request) -> Response:
-    """Each key typed into a search drops the search before it, which must not run on."""
-    answering, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return answering.result() if answering.done() else Response(status_code=204)
-    finally:
-        answering.cancel()
-        leaving.cancel()
+async def _left(request: Request) -> Response:
+    """Returns once the client has disconnected."""
+    await request.receive()
+    return Response(status_code=204)

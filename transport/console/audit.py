@@ -4,8 +4,10 @@ import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from datetime import tzinfo
 from functools import partial
 from itertools import islice
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +15,7 @@ from starlette.responses import StreamingResponse
 
 from ledger.clock import wall_clock_ms
 from ledger.errors import BadInput
-from ledger.store.home import read_key
+from ledger.store.home import Home, read_key
 from ledger.text import visible
 from projections.exports.bundle import write_bundle
 from projections.query.filters import Filters, parse_filters
@@ -21,6 +23,7 @@ from projections.query.history import History
 from projections.query.index import HOUR_MS
 from projections.receipts.check import Checked, check_receipts
 from transport.console import views
+from transport.console.listing import listed_plans
 from transport.console.request_context import PRIVATE_HEADERS, RequestContext
 from transport.console.threads import in_thread
 
@@ -46,11 +49,9 @@ async def timeline(context: RequestContext) -> object:
 
     def page(history: History) -> object:
         beyond = int(before) if before else None
-        found = list(
-            islice(history.plans(filters, newest_first=True, beyond_index=beyond), size + 1)
-        )
-        older = found[size - 1].events[0].public.index if len(found) > size else None
-        return {"plans": list(map(views.row, found[:size])), "older": older}
+        found, has_more = listed_plans(history, filters, size, newest_first=True, beyond=beyond)
+        older = found[-1].index if has_more else None
+        return {"plans": list(map(views.row, found)), "older": older}
 
     return await context.history(page)
 
@@ -64,8 +65,9 @@ async def activity(context: RequestContext) -> object:
 
 
 async def verification(context: RequestContext) -> object:
-    verifier, size = context.verifier, context.engine.reader.size()
-    return {"running": verifier.is_running, "result": verifier.result, "size": size}
+    verifier, size = context.verifier, await context.history(lambda history: history.reader.size())
+    state = {"running": verifier.is_running, "current": verifier.is_current}
+    return {**state, "result": verifier.result, "size": size}
 
 
 async def verify(context: RequestContext) -> None:
@@ -74,7 +76,7 @@ async def verify(context: RequestContext) -> None:
 
 async def bundle(context: RequestContext) -> StreamingResponse:
     """Written whole before any is sent, so that a fault is an error and not half a file."""
-    home, filters = context.engine.settings.term_mcp_home, _filters(context)
+    home, filters = context.settings.term_mcp_home, _filters(context)
     share_safe = bool(context.query("share_safe"))
     with ExitStack() as stack:
         # Beside the ledger, since the shared temporary folder is often memory.
@@ -94,7 +96,7 @@ async def bundle(context: RequestContext) -> StreamingResponse:
 
 async def check(context: RequestContext) -> object:
     pasted = io.BytesIO(context.body(_Pasted).text.encode())
-    checks = check_receipts(pasted, read_key(context.engine.reader.home.receipt_key))
+    checks = check_receipts(pasted, read_key(Home(context.settings.term_mcp_home).receipt_key))
     found = await in_thread(lambda _: list(islice(checks, MAX_CHECKED_RECEIPTS + 1)))
     if not 0 < len(found) <= MAX_CHECKED_RECEIPTS:
         raise BadInput(
@@ -115,7 +117,18 @@ def _filters(context: RequestContext) -> Filters:
     given = {name: context.query(name) for name in _FILTERS}
     if "\0" in (given["workspace"] or ""):
         raise BadInput("A workspace's path cannot hold a NUL character. Type it again.")
-    filters = parse_filters(**given)
+    zone = _zone(context.query("zone")) if given["since"] or given["until"] else None
+    filters = parse_filters(**given, zone=zone)
     if context.workspace and filters.workspace not in (None, context.workspace):
         raise BadInput("The agent token reads only this workspace. Leave that filter out.")
     return replace(filters, workspace=context.workspace or filters.workspace)
+
+
+def _zone(name: str | None) -> tzinfo | None:
+    """The browser's time zone, in which the page shows times and so a person types them."""
+    try:
+        return ZoneInfo(name) if name else None
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        raise BadInput(
+            f"The server does not know the time zone {(name or '')[:80]!r}. Upgrade its tzdata."
+        ) from error

@@ -3,18 +3,22 @@
 However many pages are open, one task looks; with none open, nothing does.
 """
 
-import asyncio
+import logging
 import math
 from collections import Counter
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+import anyio
 
 from ledger.clock import wall_clock_ms
 from ledger.engine.engine import Engine
-from ledger.errors import Problem, Refusal
+from ledger.errors import LedgerDamaged, Problem, Refusal
 from ledger.plan.actions import Expire
 from ledger.plan.plan_events import Story
 from ledger.store.polling import ChangePoller
+from ledger.tasks import first_of
 from ledger.text import original, visible
 from projections.query.history import History
 from transport.console.threads import from_history
@@ -23,84 +27,95 @@ LOOK_EVERY_S = 0.25
 KEEP_ALIVE_S = 15
 _RETRY_MS = 5000
 
+log = logging.getLogger(__name__)
+
 
 class ChangeFeed:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, home: Path, engine: Engine | LedgerDamaged) -> None:
+        # Grows whenever the ledger has changed, or may have while nobody looked.
+        self.changes = 0
+        self._home = home
         self._engine = engine
-        self._listeners: set[asyncio.Event] = set()
-        self._looking: asyncio.Task[None] | None = None
+        self._pages = self._verifications = 0
+        self._has_pages, self._news = anyio.Event(), anyio.Event()
         self._is_stopped = False
-        self._tick = 0
         # By workspace.
         self._waiting: Counter[str] = Counter()
         self._problem: str | None = None
-        # When the count goes out of date, even if nothing is appended.
-        self._recount_at_ms: float = 0
 
     async def beats(self, workspace: str | None) -> AsyncGenerator[object, None]:
-        changed = asyncio.Event()
-        self._listeners.add(changed)
-        if self._looking is None or self._looking.done():
-            self._recount_at_ms = 0
-            self._looking = asyncio.create_task(self._look())
+        self._pages += 1
+        self._has_pages.set()
         try:
             while not self._is_stopped:
-                changed.clear()
+                news, tick = self._news, self.changes + self._verifications
                 waiting = self._waiting[workspace] if workspace else self._waiting.total()
-                yield {"tick": self._tick, "waiting": waiting, "problem": self._problem}
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(changed.wait(), KEEP_ALIVE_S)
+                yield {"tick": tick, "waiting": waiting, "problem": self._problem}
+                with anyio.move_on_after(KEEP_ALIVE_S):
+                    await news.wait()
         finally:
-            self._listeners.discard(changed)
+            self._pages -= 1
 
-    async def stop(self) -> None:
-        self._is_stopped = True
+    def announce_verification(self) -> None:
+        self._verifications += 1
         self._tell()
-        if self._looking:
-            self._looking.cancel()
-            await asyncio.wait([self._looking])
 
-    async def _look(self) -> None:
-        poller = ChangePoller(self._engine.settings.term_mcp_home, LOOK_EVERY_S)
-        version = None
-        counting: asyncio.Task[None] | None = None
+    async def run(self) -> None:
+        """Until it is cancelled, which also ends every page's stream."""
         try:
-            while self._listeners:
-                # Apart from the ticks, since the first count may have to index the whole ledger.
-                if wall_clock_ms() >= self._recount_at_ms and (not counting or counting.done()):
-                    self._recount_at_ms = math.inf
-                    counting = asyncio.create_task(self._count())
+            while True:
+                await self._has_pages.wait()
                 try:
-                    version, before = await poller.next_version(), version
-                except Problem as problem:
-                    self._report(self._waiting, problem)
-                else:
-                    if version != before:
-                        self._tick += 1
-                        self._recount_at_ms = 0
-                        self._tell()
+                    # Counting goes on apart, since it may first have to index the whole ledger.
+                    await first_of(self._look_while_pages_are_open, self._keep_count)
+                except Exception:
+                    log.exception("The console could not follow the ledger.")
+                    await anyio.sleep(_RETRY_MS / 1000)
+                if not self._pages:
+                    self._has_pages = anyio.Event()
         finally:
-            if counting:
-                counting.cancel()
-            await poller.aclose()
+            self._is_stopped = True
+            self._tell()
 
-    async def _count(self) -> None:
-        home = self._engine.settings.term_mcp_home
+    async def _look_while_pages_are_open(self) -> None:
+        known = object()
+        async with aclosing(ChangePoller(self._home, LOOK_EVERY_S)) as poller:
+            while self._pages:
+                try:
+                    version = await poller.next_version()
+                except Problem as problem:
+                    version = str(problem)
+                    self._report(self._waiting, problem)
+                if known != version:
+                    known, self.changes = version, self.changes + 1
+                    self._tell()
+
+    async def _keep_count(self) -> None:
+        while True:
+            counted, valid_until_ms = self.changes, await self._count()
+            while counted == self.changes and wall_clock_ms() < valid_until_ms:
+                with anyio.move_on_after(LOOK_EVERY_S):
+                    await self._news.wait()
+
+    async def _count(self) -> float:
+        """Returns when the count goes out of date, even if nothing is appended."""
+        if isinstance(self._engine, LedgerDamaged):
+            self._report(self._waiting, self._engine)
+            return math.inf
         try:
-            stories = await from_history(home, History.with_deadline)
+            stories = await from_history(self._home, History.with_deadline)
             now_ms = wall_clock_ms()
             standing = [story for story in stories if not story.plan.is_overdue(now_ms)]
             pending = (story for story in standing if story.plan.status == "pending")
             self._report(Counter(map(_workspace, pending)), None)
-            deadlines = [story.plan.deadline_ms or math.inf for story in standing]
             for story in stories:
                 if story.plan.is_overdue(now_ms):
                     with suppress(Refusal):
                         await self._engine.act(story.plan.id, Expire())
         except Problem as problem:
             self._report(self._waiting, problem)
-            deadlines = [wall_clock_ms() + _RETRY_MS]
-        self._recount_at_ms = min([self._recount_at_ms, *deadlines])
+            return wall_clock_ms() + _RETRY_MS
+        return min((story.plan.deadline_ms or math.inf for story in standing), default=math.inf)
 
     def _report(self, waiting: Counter[str], problem: Problem | None) -> None:
         report = (waiting, visible(str(problem)) if problem else None)
@@ -109,8 +124,8 @@ class ChangeFeed:
             self._tell()
 
     def _tell(self) -> None:
-        for listener in self._listeners:
-            listener.set()
+        self._news.set()
+        self._news = anyio.Event()
 
 
 def _workspace(story: Story) -> str:

@@ -1,23 +1,27 @@
 """The console's routes for making, steering and answering plans."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.clock import wall_clock_ms
 from ledger.engine.answers import paused_by_another
+from ledger.engine.engine import Engine
 from ledger.engine.request import Request
-from ledger.errors import Refusal
+from ledger.errors import LedgerDamaged, NotFound
 from ledger.plan.actions import Approve, Cancel, Deny, Pause, Resume
 from ledger.plan.lifecycle import CLOSED, STARTABLE
 from ledger.plan.plan_events import Story
-from ledger.text import original
+from ledger.text import original, visible
+from projections.display.amounts import Progress
 from projections.display.status import shown_status
 from projections.display.times import duration_ms
 from projections.query.filters import Filters
 from projections.query.history import History
-from projections.receipts.proven import prove_plan
-from projections.receipts.receipt import has_receipt
+from projections.receipts.proven import ProvenPlan
 from transport.console import views
+from transport.console.listing import listed_plans, proven_plan
 from transport.console.request_context import RequestContext
+from transport.console.threads import in_thread
 
 MAX_SHOWN_REQUESTS = 50
 _STEERING = {"running": ["pause", "cancel"], "paused": ["resume", "cancel"], "stopping": []}
@@ -54,25 +58,22 @@ async def submit(context: RequestContext) -> object:
 
 
 async def show(context: RequestContext) -> object:
-    story = await context.story()
-    plan, whole = story.plan, bool(context.query("whole"))
-    is_ours, output = context.engine.owns(plan.id), await context.engine.output(story)
+    proven = await _proven(context)
+    story, plan, output = proven.story, proven.story.plan, proven.output
+    is_ours = isinstance(context.opened, Engine) and context.engine.owns(plan.id)
+    if is_ours:
+        output = await context.engine.output(story)
+    whole = bool(context.query("whole"))
 
-    def describe(history: History) -> dict[str, object]:
-        receipt = prove_plan(history.reader, plan.id).receipt() if has_receipt(plan) else None
-        printed = views.printed(plan, output, is_ours=is_ours, whole=whole)
-        return views.whole_plan(story, receipt) | printed
+    def describe(_: Progress) -> dict[str, object]:
+        return views.whole_plan(proven) | views.printed(plan, output, is_ours=is_ours, whole=whole)
 
-    return await context.history(describe) | {"actions": _actions(context, story)}
+    return await in_thread(describe) | {"actions": _actions(context, story)}
 
 
 async def receipt(context: RequestContext) -> object:
-    story, share_safe = await context.story(), bool(context.query("share_safe"))
-    if story.plan.status not in CLOSED:
-        raise Refusal("wrong_status", f"Plan {story.plan.id} has no receipt until it ends.")
-    return await context.history(
-        lambda history: prove_plan(history.reader, story.plan.id).receipt(share_safe=share_safe)
-    )
+    proven, share_safe = await _proven(context), bool(context.query("share_safe"))
+    return await in_thread(lambda _: proven.receipt(share_safe=share_safe))
 
 
 async def execute(context: RequestContext) -> object:
@@ -82,29 +83,29 @@ async def execute(context: RequestContext) -> object:
 
 
 async def pause(context: RequestContext) -> None:
-    await context.engine.act((await context.story()).plan.id, Pause(context.caller))
+    await context.engine.act(await context.plan_id(), Pause(context.caller))
 
 
 async def resume(context: RequestContext) -> None:
     answer = Resume(context.caller, only_own_pause=context.role != "operator")
-    await context.engine.act((await context.story()).plan.id, answer)
+    await context.engine.act(await context.plan_id(), answer)
 
 
 async def cancel(context: RequestContext) -> None:
-    await context.engine.act((await context.story()).plan.id, Cancel(context.caller))
+    await context.engine.act(await context.plan_id(), Cancel(context.caller))
 
 
 async def approve(context: RequestContext) -> None:
     answer = context.body(_Answer)
     remember_ms = None if answer.remember is None else duration_ms(answer.remember)
     command = Approve(context.caller, answer.approval_id)
-    await context.engine.act((await context.story()).plan.id, command, remember_ms)
+    await context.engine.act(await context.plan_id(), command, remember_ms)
 
 
 async def deny(context: RequestContext) -> None:
     answer = context.body(_Answer)
     command = Deny(context.caller, answer.approval_id, answer.reason)
-    await context.engine.act((await context.story()).plan.id, command)
+    await context.engine.act(await context.plan_id(), command)
 
 
 async def revoke(context: RequestContext) -> None:
@@ -112,35 +113,40 @@ async def revoke(context: RequestContext) -> None:
 
 
 async def queue(context: RequestContext) -> object:
-    is_visible, now_ms = Filters(workspace=context.workspace).matches, wall_clock_ms()
+    everywhere, now_ms = Filters(workspace=context.workspace), wall_clock_ms()
+    pending = replace(everywhere, statuses=("pending_approval",))
 
     def gather(history: History) -> object:
-        waiting = list(filter(is_visible, history.queue(now_ms)))
+        found, has_more = listed_plans(history, pending, MAX_SHOWN_REQUESTS, newest_first=False)
+        damage = next((entry.damage for entry in found if entry.damage), None)
+        sound = (entry.story for entry in found if entry.story and not entry.damage)
+        waiting = [s for s in sound if s.plan.status == "pending" and not s.plan.is_overdue(now_ms)]
+        try:
+            grants = [grant for grant in history.grants(now_ms) if everywhere.matches(grant.story)]
+        except (LedgerDamaged, NotFound) as fault:
+            grants, damage = [], str(fault)
         return {
-            "requests": list(map(views.approval_request, waiting[:MAX_SHOWN_REQUESTS])),
-            "more": len(waiting[MAX_SHOWN_REQUESTS:]),
-            "remembered": [
-                {
-                    "id": grant.created.stream,
-                    "plan_id": grant.created.plan_id,
-                    "command": views.command_line(grant.story),
-                    "expires_ms": grant.created.expires_at_ms,
-                }
-                for grant in history.grants(now_ms)
-                if is_visible(grant.story)
-            ],
+            "requests": list(map(views.approval_request, waiting)),
+            "more": has_more,
+            "remembered": list(map(views.grant_row, grants)),
+            "damage": damage and visible(damage),
         }
 
     return await context.history(gather)
 
 
+async def _proven(context: RequestContext) -> ProvenPlan:
+    plan_id = await context.plan_id()
+    return await context.history(lambda history: proven_plan(history.reader, plan_id))
+
+
 def _actions(context: RequestContext, story: Story) -> list[str]:
     plan, draft = story.plan, story.private(story.plan.terms)
-    if plan.status in CLOSED or draft is None or plan.intent is None:
+    if plan.status in CLOSED or not (draft and plan.intent and isinstance(context.opened, Engine)):
         return []
     # A plan that an agent made is the agent's to start.
     is_from_here = plan.intent.channel == "console" and original(draft.workspace) == str(
-        context.engine.settings.workspace_root
+        context.settings.workspace_root
     )
     if plan.status in STARTABLE and is_from_here and not context.engine.owns(plan.id):
         return ["execute", "cancel"]

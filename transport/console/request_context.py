@@ -9,11 +9,11 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
+from ledger.config.settings import Settings
 from ledger.engine.engine import Engine
 from ledger.engine.sessions import Session
-from ledger.errors import BadInput
+from ledger.errors import BadInput, LedgerDamaged
 from ledger.plan.actions import Caller
-from ledger.plan.plan_events import Story
 from projections.query.history import History
 from transport.console.change_feed import ChangeFeed
 from transport.console.threads import from_history
@@ -25,7 +25,9 @@ PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosni
 
 
 class RequestContext(Struct, frozen=True):
-    engine: Engine
+    settings: Settings
+    # The damage, where that kept the engine from opening. The ledger can then only be read.
+    opened: Engine | LedgerDamaged
     feed: ChangeFeed
     verifier: Verifier
     request: Request
@@ -34,13 +36,19 @@ class RequestContext(Struct, frozen=True):
     session: Session
 
     @property
+    def engine(self) -> Engine:
+        if isinstance(self.opened, LedgerDamaged):
+            raise LedgerDamaged(str(self.opened))
+        return self.opened
+
+    @property
     def caller(self) -> Caller:
         return Caller("console", f"{self.role} token at {self.request.state.address}")
 
     @property
     def workspace(self) -> str | None:
         """The only one that this caller may see, or None for all of them."""
-        return None if self.role == "operator" else str(self.engine.settings.workspace_root)
+        return None if self.role == "operator" else str(self.settings.workspace_root)
 
     @property
     def id(self) -> str:
@@ -55,14 +63,12 @@ class RequestContext(Struct, frozen=True):
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise BadInput(f"The request's body is not the JSON expected: {error}.") from error
 
-    async def story(self) -> Story:
-        """The plan that the path names."""
-        if self.role == "operator":
-            return self.engine.reader.story(self.id)
-        return await self.engine.story(self.id)
+    async def plan_id(self) -> str:
+        """The plan that the path names, if this caller may see it."""
+        return self.id if self.role == "operator" else (await self.engine.story(self.id)).plan.id
 
     async def history(self, ask: Callable[[History], T]) -> T:
-        return await from_history(self.engine.settings.term_mcp_home, ask)
+        return await from_history(self.settings.term_mcp_home, ask)
 
 
 def json_lines(values: AsyncGenerator[object, None]) -> StreamingResponse:

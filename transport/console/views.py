@@ -13,14 +13,17 @@ from projections.display import narrative
 from projections.display.amounts import duration
 from projections.display.approval_view import review, review_lines
 from projections.display.status import answer_to, ending_reasons, reasons, shown_status
-from projections.receipts.receipt import Receipt
+from projections.query.history import Grant
+from projections.receipts.proven import ProvenPlan
+from projections.receipts.receipt import Receipt, has_receipt
+from transport.console.listing import Listed
 
 ERASED = "(erased)"
-# Of each stream, until the user asks for all of it.
+# This much of each stream is shown until the user asks for all of it.
 _HEAD_CHARACTERS, _TAIL_CHARACTERS = 8000, 40_000
 _ROW_CHARACTERS = 300
 
-# A tone of the page, or one of the two ways of not having happened.
+# A colour of the page, or `later` or `skipped` for a step that has not happened.
 State = Literal["good", "live", "wait", "bad", "stop", "calm", "later", "skipped"]
 Standing = tuple[State, str, str]
 _VERDICTS: dict[str, tuple[State, str]] = {
@@ -45,25 +48,47 @@ def plain(text: str) -> str:
 
 def command_line(story: Story) -> str:
     draft = story.private(story.plan.terms)
-    return visible(draft.command[:_ROW_CHARACTERS]) if draft else ERASED
+    return visible(draft.command[:_ROW_CHARACTERS]) if draft else _absent(story)
 
 
-def row(story: Story) -> dict[str, object]:
+def row(entry: Listed) -> dict[str, object]:
+    damage, story = entry.damage and visible(entry.damage), entry.story
+    if story is None:
+        return {"id": visible(entry.id), "status": "damaged", "damage": damage}
     plan = story.plan
     draft, intent = story.private(plan.terms), story.private(plan.intent)
-    ran = plan.end if isinstance(plan.end, e.RunFinished) else None
+    ran = plan.end if isinstance(plan.end, e.RunFinished) and not damage else None
     return {
         "id": plan.id,
         "at_ms": story.events[0].public.at_ms,
-        "status": shown_status(plan),
+        "status": "damaged" if damage else _status(plan, entry.is_proven),
+        "damage": damage,
         "command": command_line(story),
-        "workspace": visible(draft.workspace) if draft else ERASED,
-        "actor": visible(intent.actor) if intent else ERASED,
+        "workspace": visible(draft.workspace) if draft else _absent(story),
+        "actor": visible(intent.actor) if intent else _absent(story),
         "channel": plan.intent and plan.intent.channel,
         "exit_code": ran and ran.exit_code,
         "duration_ms": ran and ran.duration_ms,
         "files_changed": ran and ran.files_changed,
     }
+
+
+def grant_row(grant: Grant) -> dict[str, object]:
+    return {
+        "id": grant.created.stream,
+        "plan_id": grant.created.plan_id,
+        "command": command_line(grant.story),
+        "expires_ms": grant.created.expires_at_ms,
+    }
+
+
+def _absent(story: Story) -> str:
+    return ERASED if story.plan.erasure else "(missing)"
+
+
+def _status(plan: Plan, is_proven: bool) -> str:
+    """An outcome is not stated as fact until a checkpoint covers it."""
+    return "unproven" if plan.end and not is_proven else shown_status(plan)
 
 
 def approval_request(story: Story) -> dict[str, object]:
@@ -73,6 +98,7 @@ def approval_request(story: Story) -> dict[str, object]:
         "id": shown.approval_id,
         "plan_id": shown.plan_id,
         "risk": shown.risk,
+        "command": plain(shown.command[:_ROW_CHARACTERS]),
         "channels": shown.channels,
         "can_remember": not shown.redacted,
         "asked_ms": request.at_ms,
@@ -81,14 +107,15 @@ def approval_request(story: Story) -> dict[str, object]:
     }
 
 
-def whole_plan(story: Story, receipt: Receipt | None) -> dict[str, object]:
-    plan = story.plan
+def whole_plan(proven: ProvenPlan) -> dict[str, object]:
+    story, plan = proven.story, proven.story.plan
+    receipt = proven.receipt() if proven.is_proven and has_receipt(plan) else None
     draft = story.private(plan.terms)
-    # By then "a person must approve it" would mislead. The events still tell what policy said.
+    # Once a plan has asked or started, policy's reasons are stale, so only its ending is explained.
     is_past_policy = plan.start or plan.request
     return {
         "id": plan.id,
-        "status": shown_status(plan),
+        "status": _status(plan, proven.is_proven),
         "command": plain(draft.command) if draft else ERASED,
         "steps": _steps(story, receipt),
         "reasons": list(map(visible, ending_reasons(story) if is_past_policy else reasons(story))),

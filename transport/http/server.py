@@ -1,6 +1,7 @@
 """One engine behind one port: MCP at `/mcp`, the console at `/`, and `/health`."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import aclosing
 from pathlib import Path
@@ -9,7 +10,11 @@ from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from ledger.config.settings import Settings
+from ledger.engine.engine import Engine
+from ledger.errors import LedgerDamaged
 from ledger.format.vocabulary import SandboxLevel
+from ledger.tasks import first_of
+from ledger.text import visible
 from transport.app import EngineLoader
 from transport.console.api import Console
 from transport.http.access import with_tokens
@@ -20,23 +25,34 @@ from transport.mcp.streamable import McpEndpoint
 
 _CONSOLE_FILES = Path(__file__).parent.parent / "console" / "static"
 
+log = logging.getLogger(__name__)
+
 
 async def serve_http(
-    settings: Settings, stop: asyncio.Event, on_ready: Callable[[Settings, SandboxLevel], None]
+    settings: Settings,
+    stop: asyncio.Event,
+    on_ready: Callable[[Settings, SandboxLevel | None], None],
 ) -> None:
-    """`on_ready` gets the settings in force, with both tokens and the port that was bound."""
+    """`on_ready` gets the settings in force, with both tokens and the port that was bound.
+
+    It gets no sandbox level where the ledger is too damaged for anything to run.
+    """
     with bind(settings.host, settings.port) as bound:
         # The engine redacts the tokens that its settings hold.
         settings = replace(with_tokens(settings), port=bound.getsockname()[1])
         async with aclosing(EngineLoader(settings)) as loader:
-            engine = await loader.load()
-            console = Console(engine)
+            engine: Engine | LedgerDamaged
+            try:
+                engine = await loader.load()
+            except LedgerDamaged as damage:
+                log.error("The console can only read this ledger. %s", visible(str(damage)))
+                engine = damage
+            console = Console(settings, engine)
 
             async def until_stopped() -> None:
-                on_ready(settings, engine.sandbox_level)
-                await stop.wait()
-                await console.stop()
-                await engine.stop()
+                on_ready(settings, engine.sandbox_level if isinstance(engine, Engine) else None)
+                await first_of(stop.wait, console.run)
+                await loader.stop()
 
             guarded: dict[str, ASGIApp] = {"mcp": McpEndpoint(loader), "api": console.app}
             await listen(

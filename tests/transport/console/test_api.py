@@ -4,9 +4,10 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import anyio
 import pytest
 
-from ledger.store.async_writer import AsyncWriter
+from ledger.store.async_writer import open_writer
 from ledger.store.home import Home
 from tests.ledger import samples
 from tests.serving import serving
@@ -27,11 +28,8 @@ def record(home, work):
     """Write to the ledger as a server in another workspace would."""
 
     async def write():
-        store = await AsyncWriter.open(home)
-        try:
+        async with open_writer(home) as store:
             return await store.transact(lambda transaction: work(transaction, store.writer.id))
-        finally:
-            await store.close()
 
     return asyncio.run(write())
 
@@ -218,10 +216,11 @@ def test_a_search_stops_once_nobody_waits_for_it(home):
             ended.set()
 
     async def abandon():
-        searching = asyncio.create_task(from_history(home, search))
-        await asyncio.to_thread(began.wait)
-        assert not ended.is_set()
-        searching.cancel()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(from_history, home, search)
+            await asyncio.to_thread(began.wait)
+            assert not ended.is_set()
+            tasks.cancel_scope.cancel()
 
     asyncio.run(abandon())
     assert ended.wait(30)

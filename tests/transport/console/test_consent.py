@@ -145,11 +145,9 @@ def test_a_key_does_not_reach_a_request_that_is_off_the_screen(page, server, sen
     assert sent == []
 
 
-@pytest.mark.parametrize("view", ["Run", "Approvals"])
-def test_a_long_request_is_approved_only_once_all_of_it_was_on_screen(page, server, sent, view):
+def test_a_long_request_is_approved_only_once_all_of_it_was_on_screen(page, server, sent):
     sign_in(page, server)
     run(page, HEREDOC)
-    go_to(page, view)
     approve = button(page, "Approve")
     expect(button(page, "Deny")).to_be_enabled()
     # Its top and its end have been in view, but not the middle.
@@ -157,7 +155,7 @@ def test_a_long_request_is_approved_only_once_all_of_it_was_on_screen(page, serv
     page.wait_for_timeout(SETTLED_MS)
     page.mouse.click(*centre(approve))
     expect(page.locator(".toast")).to_contain_text("you have not seen all")
-    page.locator(".request:visible, .plan:visible").focus()
+    plan(page).focus()
     page.keyboard.press("a")
     page.keyboard.press("Alt+Enter")
     assert sent == ["plans"]

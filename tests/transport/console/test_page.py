@@ -260,3 +260,20 @@ def test_every_view_fits_a_phone(page, workspace, role):
             expect(page.locator(f".{view.lower()}").locator(part).first).to_be_visible()
             assert page.locator("main").evaluate("node => node.scrollWidth") <= 360
             assert button(page, "Approve").count() == (role == "operator" and view != "Ledger")
+
+
+def test_typed_times_select_the_hours_that_the_rows_show(browser, workspace):
+    zone = "Asia/Calcutta"
+    with serving(TZ="UTC") as server, browser.new_context(timezone_id=zone) as context:
+        server.agent.post("/api/plans", json={"command": "pwd"})
+        sign_in(page := context.new_page(), server)
+        go_to(page, "Ledger")
+        shown = page.locator(".entry time").evaluate(
+            "node => new Date(node.dateTime).toLocaleString('sv')"
+        )
+        page.get_by_text("More filters").click()
+        page.get_by_label("Until").fill(shown)
+        expect(page.get_by_text("No plan matches")).to_be_visible()
+        page.get_by_label("Since").fill(shown)
+        page.get_by_label("Until").fill(f"{shown}.999999")
+        expect(page.locator(".entry")).to_have_count(1)

@@ -18,7 +18,8 @@ async function request(path, body, signal) {
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
   const message = reply?.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const code = reply?.error?.data?.code;
+  throw Object.assign(new Error(message), { status: response.status, code });
 }
 
 export const get = async (path, signal) => (await request(path, null, signal)).json();

@@ -4,8 +4,9 @@ import { fill, h, stepFocus } from "./dom.js";
 import { Feed } from "./live.js";
 import * as ui from "./widgets.js";
 
-// How long a request or a grant that has ended keeps its place, at least.
+// How long a request or a grant that has ended keeps its place, and how long under the pointer.
 const LINGER_MS = 6000;
+const POINTED_LINGER_MS = 60_000;
 const PERIODS = [
   ["15m", "for 15 minutes"],
   ["1h", "for 1 hour"],
@@ -30,12 +31,6 @@ function reviewFacts({ lines }) {
   return h("dl.facts.review", groups.map(group));
 }
 
-/** Its first two lines, which is enough to name it. */
-function commandOf({ lines }) {
-  const at = lines.findIndex(([label]) => label === "Command");
-  return lines[at + 1][0] ? lines[at][1] : `${lines[at][1]}\n${lines[at + 1][1]}`;
-}
-
 /** A request's facts, and the controls that answer it. `onAnswered` gets what was done. */
 export function requestParts(server, request, onAnswered) {
   const facts = reviewFacts(request);
@@ -43,7 +38,7 @@ export function requestParts(server, request, onAnswered) {
     const cannot = "The agent token cannot answer. Sign in with the operator token.";
     return [facts, h("p.notice.wait", cannot)];
   }
-  const [subject, evidence] = [ui.named(request.id, commandOf(request)), new Evidence(facts)];
+  const [subject, evidence] = [ui.named(request.id, request.command), new Evidence(facts)];
   function control(label, verb, details, options) {
     async function send() {
       await post(`plans/${request.plan_id}/${verb}`, { approval_id: request.id, ...details() });
@@ -79,7 +74,7 @@ export function requestParts(server, request, onAnswered) {
   const approving = request.channels.includes("console")
     ? [approve, request.can_remember && h("div.joined", remember, period)]
     : h("span.hint", `It can be approved only through ${request.channels.join(", ")}.`);
-  const unseen = h("span.hint.unseen", "Scroll through all of it to approve.");
+  const unseen = h("span.hint.unseen", "Scroll through it first.");
   return [facts, h("div.row.answer", approving, unseen, h("div.joined.end", reason, deny))];
 }
 
@@ -112,12 +107,12 @@ function showInPlace(list, items, build, onGone) {
   for (const node of nodes.values()) if (!node.dataset.endedMs) onGone(node);
 }
 
-/** Removes the entries that ended a while ago, unless the person may be aiming past them. */
+/** Removes the entries that ended a while ago. The one with the focus is the person's place. */
 function sweep(view) {
+  const mayBeAiming = view.matches(":hover") && view.querySelector("button");
+  const endedByMs = performance.now() - (mayBeAiming ? POINTED_LINGER_MS : LINGER_MS);
   for (const node of view.querySelectorAll("[data-ended-ms]")) {
-    const isDue = performance.now() - node.dataset.endedMs > LINGER_MS;
-    const wouldMoveATarget = view.matches(":hover") && view.querySelector("button");
-    if (isDue && !wouldMoveATarget && !node.contains(document.activeElement)) node.remove();
+    if (node.dataset.endedMs < endedByMs && !node.contains(document.activeElement)) node.remove();
   }
 }
 
@@ -181,14 +176,14 @@ export function approvalsView(server) {
   const feed = new Feed(node, render, (error) => fill(state, ui.problem(error.message)));
   const card = (request) => requestCard(server, request, () => feed.load());
 
-  function render({ requests, more, remembered: standing }) {
+  function render({ requests, more, damage, remembered: standing }) {
     const from = server.role === "operator" ? "every server on this ledger" : "this workspace";
     const where = `Requests from ${from} appear here, and in the tab's title.`;
     fill(
       state,
+      damage && ui.problem(`What is damaged cannot be answered, and is left out. ${damage}`),
       !requests.length && ui.empty("Nothing is waiting", where),
-      more &&
-        h("p.notice.wait", `These are the oldest. ${more.toLocaleString()} more are waiting.`),
+      more && h("p.notice.wait", "These are the oldest. More are waiting."),
     );
     showInPlace(queue, requests, card, explainEnd);
     showInPlace(grants, standing, grantRow, (row) => markEnded(row, "Ended"));

@@ -5,18 +5,17 @@ import { fill, h, show } from "./dom.js";
 import { Feed } from "./live.js";
 import { badge, button, count, dialog, loading, problem, textInput, time } from "./widgets.js";
 
-function verdict({ running, result, size }) {
-  if (running || !result) return loading(`Verifying ${count(size, "event")}…`);
-  if (result.error)
+// Verifying again by itself may take up a tenth of the time, and no more.
+const REST_FACTOR = 9;
+
+function verdict({ running, current, result, size }) {
+  if (result?.error)
     return h("p", { role: "alert" }, h("span.badge.bad", "Verification failed"), " ", result.error);
-  const newer = size - result.events;
-  return h(
-    "p",
-    h("span.badge.good", "Verified"),
-    ` ${count(result.events, "event")} at `,
-    time(result.at_ms),
-    newer > 0 && h("span.hint", `, ${newer.toLocaleString()} more since`),
-  );
+  if (!result) return loading(`Verifying ${count(size, "event")}…`);
+  const when = [` ${count(result.events, "event")} at `, time(result.at_ms)];
+  if (current) return h("p", h("span.badge.good", "Verified"), when);
+  const state = running ? "Verifying…" : "Changed since";
+  return h("p", h("span.badge.calm", state), h("span.hint", " Last passed:", when));
 }
 
 function exportDialog(filters) {
@@ -81,7 +80,12 @@ function receiptDialog() {
 
 export function auditBar(currentFilters) {
   const state = h("div.verdict");
-  const verify = () => post("verification").then(() => feed.load());
+  let askedMs = null;
+  async function verify() {
+    askedMs = performance.now();
+    await post("verification");
+    feed.load();
+  }
   const actions = h(
     "div.row.end",
     button("Verify now", verify),
@@ -91,9 +95,14 @@ export function auditBar(currentFilters) {
   const node = h("section.card.row.audit", state, actions);
 
   function render(verification) {
-    show(state, verification, verdict);
-    if (!verification.running && !verification.result) verify().catch(onError);
-    return verification.running ? 500 : undefined;
+    const { running, current, result } = verification;
+    // An earlier result says nothing of a file that was edited behind the database's back.
+    const isDue =
+      askedMs === null ||
+      (!running && !current && performance.now() - askedMs > REST_FACTOR * (result?.took_ms ?? 0));
+    show(state, isDue ? { ...verification, running: true, current: false } : verification, verdict);
+    if (isDue) verify().catch(onError);
+    return current && !isDue ? undefined : 500;
   }
 
   const onError = (error) => show(state, error.message, problem);

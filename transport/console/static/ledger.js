@@ -53,7 +53,18 @@ function filterForm(server, onChange) {
   };
 }
 
+function damagedRow({ id, at_ms: atMs, command, damage }) {
+  return h(
+    "a.entry",
+    { href: `#ledger/${id}`, title: damage },
+    atMs ? ui.time(atMs) : h("time", "?"),
+    ui.badge("damaged"),
+    h("code", command ? h("s", command) : damage),
+  );
+}
+
 function planRow(row) {
+  if (row.damage) return damagedRow(row);
   const outcome = [
     row.exit_code && `exit ${row.exit_code}`,
     row.files_changed && ui.count(row.files_changed, "file"),

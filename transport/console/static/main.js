@@ -45,7 +45,7 @@ function describe(server) {
   return [
     item("Mode", server.mode, server.mode === "trusted" ? "wait" : "plain"),
     item("Network", server.network ? "on" : "off", server.network ? "wait" : "plain"),
-    item("Sandbox", server.sandbox, { full: "good", partial: "wait", none: "bad" }[server.sandbox]),
+    item("Sandbox", server.sandbox, { full: "good", partial: "wait" }[server.sandbox] ?? "bad"),
     item("Token", server.role),
     item("Workspace", h("bdi", { title: server.workspace }, server.workspace), "path"),
   ];

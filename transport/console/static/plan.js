@@ -11,6 +11,7 @@ const OPEN_REST_MS = 250;
 // Only erasing or pruning changes a plan that has ended.
 const CLOSED_REST_MS = 5000;
 const ATTACHED_CHARACTERS = 4000;
+const INVITATION = "Choose a demo or type a command. You see its plan before it runs.";
 const ACTIONS = {
   execute: ["Execute", { kind: "primary", key: "e", done: "Started" }],
   pause: ["Pause", { key: "p", done: "Paused" }],
@@ -40,35 +41,16 @@ export function planPanel(server, advisor) {
   const { trouble, head, steps, reasons, review, changes, receipt, events } = parts;
   const node = h("article.plan.card", { tabIndex: -1, "aria-label": "Plan" });
   node.append(trouble, head, steps, reasons, review, output.node, changes, receipt, events);
-  const feed = new Feed(node, render, (error) => fill(trouble, problem(error.message)));
+  const feed = new Feed(node, render, onError);
+  const showRequest = requestPane(server, review, () => feed.load());
   let id;
   let runsWhenApproved = false;
   let latest;
-  // The request that the person opened. A revision never takes its place unasked.
-  let chosenRequestId;
 
   async function act(planId, action) {
     await post(`plans/${planId}/${action}`);
     if (node.contains(document.activeElement)) node.focus({ preventScroll: true });
     feed.load();
-  }
-
-  function showRequest(request) {
-    chosenRequestId ??= request?.id;
-    const isRevised = request && request.id !== chosenRequestId;
-    function choose() {
-      chosenRequestId = request.id;
-      showRequest(request);
-    }
-    show(review, request && [request, isRevised], () =>
-      isRevised
-        ? h(
-            "div.row",
-            h("p", `Request ${chosenRequestId.slice(0, 8)} was revised, and cannot be answered.`),
-            button("Show the new version", choose),
-          )
-        : requestParts(server, request, () => feed.load()),
-    );
   }
 
   function render(plan) {
@@ -77,7 +59,7 @@ export function planPanel(server, advisor) {
     show(head, [plan.id, plan.status, plan.command, plan.actions], () => header(plan, act));
     show(steps, plan.steps, stepList);
     show(reasons, plan.reasons, (lines) => lines.map((line) => h("p", line)));
-    showRequest(plan.review);
+    showRequest(plan.id, plan.review);
     output.render(plan);
     show(changes, plan.files_changed && plan.events.length, () => changeList(plan));
     show(receipt, plan.signature, () =>
@@ -92,22 +74,49 @@ export function planPanel(server, advisor) {
     return plan.status === "running" ? OPEN_REST_MS : undefined;
   }
 
-  function open(planId, start = false) {
-    if (planId === id) return;
-    [id, runsWhenApproved, chosenRequestId] = [planId, start, undefined];
-    // Nothing of the plan before may be answered in this one's name.
+  function onError(error) {
+    fill(trouble, problem(error.message));
+    // What was shown before, with its marks of success and its receipt, no longer holds.
+    if (error.code === "ledger_damaged" || error.status === 404) {
+      clear(error.code, () => error.status !== 404 && badge("damaged"));
+    }
+  }
+
+  function clear(why, heading) {
     for (const part of [reasons, review, changes, receipt, events]) show(part, null);
-    show(head, "loading", () => loading("Loading the plan…"));
+    show(head, why, heading);
     show(steps, BLANK_STEPS, stepList);
     output.clear();
+  }
+
+  function open(planId, start = false) {
+    if (planId === id) return;
+    [id, runsWhenApproved] = [planId, start];
+    clear("loading", () => loading("Loading the plan…"));
     feed.load(`plans/${id}`);
   }
 
-  show(head, "blank", () =>
-    h("p.hint", "Choose a demo or type a command. You see its plan before it runs."),
-  );
-  show(steps, BLANK_STEPS, stepList);
+  clear("blank", () => h("p.hint", INVITATION));
   return { node, open };
+}
+
+/** Returns what shows a plan's request in `node`. A revision never takes its place unasked. */
+function requestPane(server, node, onAnswered) {
+  let chosen = {};
+  return function showRequest(planId, request) {
+    if (request && chosen.plan_id !== planId) chosen = request;
+    const isRevised = request && request.id !== chosen.id;
+    const choose = () => showRequest(planId, (chosen = request));
+    show(node, request && [request, isRevised], () =>
+      isRevised
+        ? h(
+            "div.row",
+            h("p", `Request ${chosen.id.slice(0, 8)} was revised, and cannot be answered.`),
+            button("Show the new version", choose),
+          )
+        : requestParts(server, request, onAnswered),
+    );
+  };
 }
 
 function header(plan, act) {

@@ -10,7 +10,10 @@ const TONES = {
   calm: ["cancelled", "expired"],
 };
 export const STATUSES = Object.values(TONES).flat();
-export const toneOf = (status) => Object.keys(TONES).find((tone) => TONES[tone].includes(status));
+// These stand in for a status that the ledger cannot vouch for.
+const DOUBTS = { damaged: "bad", unproven: "wait" };
+export const toneOf = (status) =>
+  DOUBTS[status] ?? Object.keys(TONES).find((tone) => TONES[tone].includes(status));
 export const words = (name) => name.replaceAll("_", " ");
 export const badge = (status) => h(`span.badge.${toneOf(status)}`, words(status));
 export const count = (n, noun) => `${n.toLocaleString()} ${noun}${n === 1 ? "" : "s"}`;
