@@ -2,7 +2,6 @@
 
 import difflib
 import posixpath
-import shlex
 
 from msgspec import Struct
 
@@ -12,6 +11,7 @@ from ledger.format.events import PlanDrafted
 from ledger.format.vocabulary import ApprovalChannel, Channel, Kind, Mode, Risk, SandboxLevel
 from ledger.plan.plan_events import Story
 from ledger.text import visible
+from projections.display.stages import stage_text
 from projections.display.status import iso_time
 
 # Past this many lines, a diff could take quadratic time; the new text is shown in full anyway.
@@ -127,7 +127,7 @@ def _stages(shown: Review) -> list[str]:
     lines = []
     for number, stage in enumerate(shown.stages, 1):
         program = f", {stage.program}" if stage.program else ""
-        lines.append(f"{number}. {shlex.join(stage.argv)}  [{stage.kind}{program}]")
+        lines.append(f"{number}. {stage_text(stage)}  [{stage.kind}{program}]")
         lines += (f"   reaches {path}" for path in unwritten_paths(stage, shown.cwd))
     return lines
 

@@ -101,6 +101,12 @@ def test_a_stage_shows_the_file_behind_a_link(ask, workspace):
     assert f"reaches {workspace}/src/app.py" in listing and listing.count("reaches") == 1
 
 
+def test_a_glob_looks_different_from_a_name(ask):
+    ask("rm *.log; rm '*.log'")
+    listing = term_mcp("approvals").stdout
+    assert "1. rm *.log  [" in listing and "2. rm '*.log'  [" in listing
+
+
 def test_watch_answers_with_a_letter_and_enter(ask, story):
     with terminal("approvals", "--watch") as screen:
         screen.shows("Nothing waits")

@@ -31,7 +31,7 @@ def last_receipt():
         (["ls absent"], 2, "", "absent"),
         (["printf 'a\\351\\033[1m'"], 0, "a\udce9\x1b[1m", ""),
         (["rm README.md"], 126, "", "blocked"),
-        (["echo $(id)"], 126, "", "blocked"),
+        (["echo $(sudo id)"], 126, "", "blocked"),
         (["tail -f README.md", "--timeout", "2"], 124, "# Sample\nhello\n", "limit of 2 s"),
     ],
 )
