@@ -13,8 +13,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
-from ledger.format.bodies import Endpoint, Origin, Private, SettingsInForce
-from ledger.format.events import FEATURES, LEDGER_STREAM, FeaturesRequired, SettingsRecorded
+from ledger.format.bodies import Act, Endpoint, Origin, Private, SettingsInForce, UndoTerms
+from ledger.format.events import (
+    FEATURES,
+    LEDGER_STREAM,
+    ChangeObserved,
+    FeaturesRequired,
+    FilesChanged,
+    FilesExpired,
+    SettingsRecorded,
+)
+from ledger.format.manifest import FileChange, FileState, Manifest, RebuiltFolder
 from ledger.format.output import Captured, Changes, FolderChanges, Output
 from ledger.ids import new_id
 from ledger.plan import actions as c
@@ -141,6 +150,31 @@ def run_with_questions(t, engine, session):
     )
 
 
+def file_history(t, engine, session):
+    """Its contents have expired, so the ledger needs no store beside it."""
+    old, new = (FileState("file", 0o644, 4, digest * 32) for digest in ("ab", "cd"))
+    manifest = Manifest(
+        workspace=WORKSPACE,
+        files=(FileChange("a.txt", 1, old, new),),
+        rebuilt=(RebuiltFolder("node_modules/x", created=("index.js",)),),
+    )
+    changed = c.RecordChanges(FilesChanged(source=1, rebuilt=1), manifest)
+    story = add_plan(t, engine, "npm install", session=session)
+    steps(t, story, start(engine), changed, finish(engine))
+    steps(t, add_plan(t, engine, "make", session=session), start(engine), c.Lose(), changed)
+    undo = propose("term-mcp undo", session_id=session.id, engine=engine)
+    undo = replace(
+        undo,
+        terms=replace(undo.terms, requires=("undo",)),
+        draft=replace(undo.draft, undo=UndoTerms((story.plan.id,))),
+    )
+    steps(t, Story(Plan(new_id())), undo, start(engine), finish(engine))
+    for cause in ("edit", "outside"):
+        t.extend(name := new_id(), [(ChangeObserved(cause=cause, source=1), manifest)])
+    deletion.erase(t, name, PERSON)
+    t.extend(LEDGER_STREAM, [(FilesExpired(before_index=t.size), Act(actor="term-mcp"))])
+
+
 def write_ledger(home):
     clock, session = itertools.count(FIRST_MS, APPROVAL_TIMEOUT_MS), sessions.Session.mint()
     with Writer(home, lambda: next(clock)) as writer:
@@ -150,6 +184,7 @@ def write_ledger(home):
         writer.transact(lambda t: t.act(late.plan.id, c.Expire()))
         writer.transact(lambda t: add_plan(t, writer.id, "cat README.md", session=session))
         writer.transact(lambda t: later_additions(t, writer.id, session))
+        writer.transact(lambda t: file_history(t, writer.id, session))
         deletion.compact(writer)
 
 

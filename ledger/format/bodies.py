@@ -43,6 +43,16 @@ class Intent(Private, frozen=True, kw_only=True):
     origin: Origin | None = None
 
 
+class UndoTerms(Struct, frozen=True, omit_defaults=True):
+    """What an undo takes back."""
+
+    # The streams that hold the manifests.
+    entries: tuple[str, ...]
+    # Files, folders or globs, relative to the workspace. With none, every path.
+    paths: tuple[str, ...] = ()
+    force: bool = False
+
+
 class Draft(Private, frozen=True, kw_only=True):
     command: str
     cwd: str
@@ -55,6 +65,8 @@ class Draft(Private, frozen=True, kw_only=True):
     redacted: bool = False
     # Where the plan's network is limited: the patterns that were in force.
     allowed_hosts: tuple[str, ...] = ()
+    # If set, no process runs, and the command is only a name for this.
+    undo: UndoTerms | None = None
 
 
 class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):

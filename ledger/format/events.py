@@ -21,6 +21,7 @@ from ledger.format.bodies import (
     SessionPlace,
     SettingsInForce,
 )
+from ledger.format.manifest import Manifest
 from ledger.format.vocabulary import (
     ApprovalChannel,
     Channel,
@@ -38,7 +39,7 @@ from ledger.format.vocabulary import (
 FORMAT = 1
 # The features that this release knows. An event names one in `requires` when a reader that ignored
 # some field of it would go wrong, as with a field that restricts a plan.
-FEATURES: frozenset[str] = frozenset({"hosts"})
+FEATURES: frozenset[str] = frozenset({"hosts", "undo"})
 # The stream of events about the ledger itself. Every other stream is named by a UUID.
 LEDGER_STREAM = "ledger"
 
@@ -72,6 +73,12 @@ class LedgerCreated(Public[Private], frozen=True, kw_only=True, tag="ledger.crea
 
 class OutputsPruned(Public[Act], frozen=True, kw_only=True, tag="outputs.pruned.v1"):
     """The output of every outcome below `before_index` was deleted."""
+
+    before_index: int
+
+
+class FilesExpired(Public[Act], frozen=True, kw_only=True, tag="files.expired.v1"):
+    """The saved contents of every manifest below `before_index` may have been deleted."""
 
     before_index: int
 
@@ -226,6 +233,33 @@ class ConnectionAllowed(Public[Endpoint], frozen=True, kw_only=True, tag="connec
     grant_id: str | None = None
 
 
+class FilesChanged(Public[Manifest], frozen=True, kw_only=True, tag="files.changed.v1"):
+    """What changed while a run ran. It comes just before the outcome, or after `run.lost`."""
+
+    is_annotation = True
+
+    # How many files changed: git's own, those in rebuilt folders, and as `source` all others.
+    source: int = 0
+    git: int = 0
+    rebuilt: int = 0
+
+
+class ChangeObserved(Public[Manifest], frozen=True, kw_only=True, tag="change.observed.v1"):
+    """An edit that a host reported, or what changed while nothing ran. It opens a stream."""
+
+    cause: Literal["edit", "outside"]
+    source: int = 0
+    git: int = 0
+    rebuilt: int = 0
+    session_id: str = ""
+    # An outside change is noticed later than it is made. The files' own times say when that was.
+    changed_at_ms: int = 0
+
+    @property
+    def happened_at_ms(self) -> int:
+        return min(self.changed_at_ms or self.at_ms, self.at_ms)
+
+
 class RunFinished(Public[Outcome], frozen=True, kw_only=True, tag="run.finished.v1"):
     status: RunStatus
     exit_code: int | None
@@ -235,6 +269,8 @@ class RunFinished(Public[Outcome], frozen=True, kw_only=True, tag="run.finished.
     codes: tuple[str, ...] = ()
     # None where the run could not write.
     files_changed: int | None = None
+    # Those of them that are neither git's own nor in a rebuilt folder. None under 0.1.0.
+    source_changed: int | None = None
     # Sums over the outcome's destinations.
     connections: int = 0
     sent_bytes: int = 0
@@ -263,6 +299,8 @@ class Unknown(Public[Private], frozen=True, kw_only=True, tag="unknown"):
     indexes: tuple[int, ...] = ()
 
 
+# An event whose private body is a manifest.
+ChangeEvent = FilesChanged | ChangeObserved
 # An event before it is appended.
 Entry = tuple[Public[Any], Private]
 

@@ -77,6 +77,8 @@ class Changes(Struct, frozen=True, kw_only=True, omit_defaults=True):
     complete: bool = True
     # Another run wrote to this workspace meanwhile, so some of these changes may be its own.
     overlapped: bool = False
+    # Files, and with a closing slash rebuilt folders, whose earlier contents no undo can restore.
+    not_saved: tuple[str, ...] = ()
 
 
 def matches_digest(data: object, digest: StreamDigest | None) -> bool:

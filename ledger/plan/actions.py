@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from ledger.format.bodies import Draft, Endpoint, Intent, Outcome, Ruling
-from ledger.format.events import GrantCreated, PlanDrafted, PolicyDecided, RunFinished
+from ledger.format.events import FilesChanged, GrantCreated, PlanDrafted, PolicyDecided, RunFinished
+from ledger.format.manifest import Manifest
 from ledger.format.output import Output
 from ledger.format.vocabulary import (
     ApprovalChannel,
@@ -100,6 +101,11 @@ class Connect(Struct, frozen=True):
     grant_id: str | None = None
 
 
+class RecordChanges(Struct, frozen=True):
+    event: FilesChanged
+    manifest: Manifest
+
+
 class Finish(Struct, frozen=True, kw_only=True):
     engine: str
     summary: RunFinished
@@ -128,6 +134,7 @@ Action = (
     | Cancel
     | Ask
     | Connect
+    | RecordChanges
     | Finish
     | Lose
     | Erase

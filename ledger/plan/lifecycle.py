@@ -349,6 +349,10 @@ def _entries(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
             if plan.status not in ACTIVE:
                 raise Refusal("wrong_status", f"Plan {plan.id} is not running.")
             return [(e.ConnectionAllowed(grant_id=grant_id), endpoint)]
+        case c.RecordChanges(event, manifest):
+            if plan.status not in ACTIVE and plan.status != "lost":
+                raise Refusal("wrong_status", f"Plan {plan.id} is neither running nor lost.")
+            return [(event, manifest)]
         case c.Pause(by):
             return [(e.RunPaused(channel=by.channel), Act(actor=by.actor))]
         case c.Resume(by):

@@ -24,20 +24,22 @@ from ledger.format.codec import Event, type_name
 from ledger.format.events import LEDGER_STREAM, Public, only_annotates
 from ledger.plan.lifecycle import STEPS, Plan, evolve, violation
 
-_IN_LEDGER_STREAM = (e.LedgerCreated, e.OutputsPruned, e.FeaturesRequired)
+_IN_LEDGER_STREAM = (e.LedgerCreated, e.OutputsPruned, e.FilesExpired, e.FeaturesRequired)
 
 # Event type -> the types that it may directly follow. None is the start of a stream.
 FOLLOWS: dict[type, tuple[type | None, ...]] = {
     e.LedgerCreated: (None,),
     e.OutputsPruned: _IN_LEDGER_STREAM,
+    e.FilesExpired: _IN_LEDGER_STREAM,
     e.FeaturesRequired: _IN_LEDGER_STREAM,
     e.SettingsRecorded: (None,),
     e.SessionOpened: (None,),
     e.ReceiptRead: (e.SessionOpened, e.ReceiptRead),
     e.GrantCreated: (None, e.GrantCreated, e.GrantRevoked),
     e.GrantRevoked: (e.GrantCreated,),
+    e.ChangeObserved: (None,),
     # A kind of stream can be erased once its last type is listed here.
-    e.PlanErased: (),
+    e.PlanErased: (e.ChangeObserved,),
 }
 
 
@@ -152,6 +154,8 @@ def _violation(stream: Stream, public: Public[Any]) -> str | None:
         return f"{type_name(public)} cannot {place}"
     if isinstance(public, e.OutputsPruned) and public.before_index > public.index:
         return "it prunes outputs that did not exist yet"
+    if isinstance(public, e.FilesExpired) and public.before_index > public.index:
+        return "it expires contents that did not exist yet"
     if isinstance(public, e.PlanErased) and len(public.indexes) != stream.length:
         return "erasure takes a whole stream"
     return None

@@ -35,6 +35,8 @@ class Home:
         self.reserve = path / "reserve"
         self.owners = path / "owners"
         self.projections = path / "projections.db"
+        self.saved_files = path / "files.db"
+        self.saved_files_lock = path / "files.lock"
         self.archives = path / "archive"
         # Exists only while `ledger.upkeep.archive` swaps one ledger for the next.
         self.archiving = path / "archiving"

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ledger.format import events as e
 from ledger.format.bodies import Act, Draft, Endpoint, Intent, Outcome, Question, Ruling, Stage
+from ledger.format.manifest import Manifest
 from ledger.format.output import Changes
 from ledger.network.hosts import Target
 from ledger.plan.plan_events import Story
@@ -145,8 +146,8 @@ def _finish(event: e.RunFinished, outcome: Outcome | None) -> Telling:
         parts.append(f"signal {event.signal}")
     elif event.exit_code is not None:
         parts.append(f"exit {event.exit_code}")
-    if event.files_changed is not None:
-        parts.append(f"{counted(event.files_changed, 'file')} changed")
+    if event.files_changed is not None and not (event.files_changed and event.source_changed == 0):
+        parts.append(f"{counted(event.source_changed or event.files_changed, 'file')} changed")
     if event.connections:
         parts.append(traffic(event.connections, event.sent_bytes, event.received_bytes))
     if event.truncated:
@@ -157,6 +158,16 @@ def _finish(event: e.RunFinished, outcome: Outcome | None) -> Telling:
     details = [("Reason", _lines(outcome.reasons)), ("Ran", ran)]
     details.append(("Network", _lines(map(destination_line, outcome.destinations))))
     return ", ".join(parts), details + (_changes(outcome.changes) if outcome.changes else [])
+
+
+def _files_changed(event: e.FilesChanged, manifest: Manifest | None) -> Telling:
+    counts = (
+        (event.source, counted(event.source, "file")),
+        (event.git, f"{event.git:,} of git's own"),
+        (event.rebuilt, f"{event.rebuilt:,} in rebuilt folders"),
+    )
+    text = f"Changed while it ran: {', '.join(t for n, t in counts if n) or 'folders'}"
+    return text, [("Diff", f"term-mcp diff {event.stream[:8]}" if manifest else "")]
 
 
 def _is_cache(path: str) -> bool:
@@ -178,6 +189,7 @@ def _changes(changes: Changes) -> Details:
         ("Modified", _lines(sorted(changes.modified, key=_is_cache))),
         ("Deleted", _lines(sorted(changes.deleted, key=_is_cache))),
         ("Folders", _lines(folders)),
+        ("Not saved", _lines(changes.not_saved)),
         ("Caution", _lines(doubt for doubt, holds in doubts if holds)),
     ]
 
@@ -210,6 +222,7 @@ _TELLERS: dict[type, _Teller] = {
     e.QuestionAnswered: ("approval", _answer),
     e.QuestionExpired: ("approval", _says("Expired: not answered in time")),
     e.ConnectionAllowed: ("process", _connection),
+    e.FilesChanged: ("process", _files_changed),
     e.RunFinished: ("receipt", _finish),
     e.RunLost: ("receipt", _says("Lost: its process ended before it could record the outcome")),
     e.FeaturesRequired: ("plan", lambda event, _: (f"Uses {', '.join(event.requires)}", [])),

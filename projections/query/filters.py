@@ -2,20 +2,26 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable
 from datetime import datetime, tzinfo
-from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import cast, get_args
+from itertools import chain
+from typing import Literal, cast, get_args
 
 from msgspec import Struct
 
 from ledger.errors import BadInput
+from ledger.files import within
 from ledger.format.codec import Event, decode_private
 from ledger.format.events import IntentStated, PlanDrafted, RunFinished
+from ledger.format.manifest import Manifest
 from ledger.format.output import Changes
 from ledger.plan.plan_events import Story
-from ledger.text import storable
+from ledger.text import original, storable
+from ledger.workspace.batches import recorded_event
+from ledger.workspace.layout import selects
+from ledger.workspace.manifests import changed_files
 from projections.display.status import ShownStatus, shown_status
 from projections.display.times import moment_ms
 
@@ -64,19 +70,33 @@ class Filters(Struct, frozen=True, kw_only=True):
             return False
         if self.grep and not mentions(story.events, self.grep):
             return False
+        return not self.path or self.path_match(story) is not None
+
+    def path_match(self, story: Story) -> Literal["exact", "possible"] | None:
+        """Only a record of 0.1.0, which has no manifest, can leave it open."""
+        changed = recorded_event(story.events)
+        if manifest := story.private(changed):
+            return "exact" if self.touches(manifest) else None
+        end, draft = story.plan.end, story.private(story.plan.terms)
+        outcome = story.private(end) if isinstance(end, RunFinished) and end.files_changed else None
+        if not (draft and outcome and outcome.changes):
+            return None
+        return _match_in_summary(outcome.changes, self.wanted_paths(original(draft.workspace)))
+
+    def touches(self, manifest: Manifest) -> bool:
+        wanted = self.wanted_paths(original(manifest.workspace))
+        paths = chain((c.path for c in manifest.files), (p for p, _ in changed_files(manifest)))
+        return any(selects(one, original(path)) for path in paths for one in wanted)
+
+    def wanted_paths(self, workspace: str) -> tuple[str, ...]:
+        """What `path` may mean, relative to that workspace."""
         if not self.path:
-            return True
-        if not (isinstance(plan.end, RunFinished) and plan.end.files_changed):
-            return False
-        outcome = story.private(plan.end)
-        changes, workspace = outcome and outcome.changes, draft.workspace
+            return ()
         starts = [workspace]
-        if self.typed_in and storable(self.typed_in).startswith(f"{workspace}/"):
-            starts.append(storable(self.typed_in))
-        paths = (posixpath.join(start, storable(self.path)) for start in starts)
-        return bool(
-            changes and any(_touches(changes, posixpath.relpath(p, workspace)) for p in paths)
-        )
+        if self.typed_in and self.typed_in.startswith(f"{workspace}/"):
+            starts.append(self.typed_in)
+        paths = (posixpath.relpath(posixpath.join(s, self.path), workspace) for s in starts)
+        return tuple(dict.fromkeys(paths))
 
 
 def mentions(events: Iterable[Event], pattern: str) -> bool:
@@ -112,16 +132,23 @@ def searcher(pattern: str) -> Callable[[str], object]:
     return search
 
 
-def _touches(changes: Changes, wanted: str) -> bool:
-    def is_under(path: str, folder: str) -> bool:
-        return folder == "." or f"{path}/".startswith(f"{folder}/")
-
-    listed = (*changes.created, *changes.modified, *changes.deleted)
-    return any(is_under(path, wanted) or fnmatchcase(path, wanted) for path in listed) or any(
-        # A summed-up folder may hold the file.
-        is_under(folder.path, wanted) or is_under(wanted, folder.path)
-        for folder in changes.folders
-    )
+def _match_in_summary(
+    changes: Changes, wanted: tuple[str, ...]
+) -> Literal["exact", "possible"] | None:
+    listed = map(original, (*changes.created, *changes.modified, *changes.deleted))
+    folders = [original(folder.path) for folder in changes.folders]
+    if any(selects(one, path) for path in listed for one in wanted) or any(
+        one == "." or within(folder, one) for folder in folders for one in wanted
+    ):
+        return "exact"
+    for one in wanted:
+        # A glob's match begins with its literal start, and its wildcards can span folders.
+        start, *wildcard = re.split(r"[*?[]", one, maxsplit=1)
+        for folder in folders:
+            is_inside = folder == "." or start.startswith(f"{folder}/")
+            if is_inside or (wildcard and f"{folder}/".startswith(start)):
+                return "possible"
+    return None
 
 
 def parse_filters(

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.engine import grants
 from ledger.errors import BadInput, NotFound
-from ledger.format.events import GrantCreated, IntentStated
+from ledger.format.events import ChangeObserved, GrantCreated, IntentStated
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from ledger.text import storable
@@ -52,7 +54,12 @@ class History:
         self._progress = progress
 
     def plans(
-        self, filters: Filters, *, newest_first: bool = False, beyond_index: int | None = None
+        self,
+        filters: Filters,
+        *,
+        newest_first: bool = False,
+        beyond_index: int | None = None,
+        only_writes: bool = False,
     ) -> Iterator[Story]:
         """Lazily, by the index of each plan's first event; `beyond_index` resumes after one."""
         if filters.plan:
@@ -64,6 +71,7 @@ class History:
                     yield story
             return
         where, values = _conditions(filters)
+        where += " AND wrote" * bool(only_writes or filters.path)
         after, order = ("<", "DESC") if newest_first else (">", "ASC")
         position = beyond_index if beyond_index is not None else (1 << 62) if newest_first else -1
         limit = _FIRST_PAGE_PLANS
@@ -83,6 +91,28 @@ class History:
             if len(rows) < limit:
                 return
             position, limit = rows[-1][0], _PAGE_PLANS
+
+    def observed_changes(self, filters: Filters) -> Iterator[str]:
+        """The streams of edits and outside changes, newest first, narrowed by time and place."""
+        where, values = _conditions(replace(filters, statuses=()))
+        position, limit = (1 << 62, 0), _FIRST_PAGE_PLANS
+        while True:
+            rows = self._query(
+                f"SELECT at_ms, first_index, id FROM observed WHERE (at_ms, first_index) < (?, ?) "
+                f"{where} ORDER BY at_ms DESC, first_index DESC LIMIT {limit}",
+                (*position, *values),
+            )
+            yield from (row[2] for row in rows)
+            if len(rows) < limit:
+                return
+            position, limit = rows[-1][:2], _PAGE_PLANS
+
+    def workspace_around(self, folder: Path) -> Path:
+        """The nearest folder at or above this one that is on record as a workspace, else itself."""
+        folders = {index.workspace_key(storable(str(f))): f for f in (folder, *folder.parents)}
+        known = "SELECT workspace FROM activity UNION SELECT workspace FROM observed"
+        keys = {key for (key,) in self._query(known, ())}
+        return next((found for key, found in folders.items() if key in keys), folder)
 
     def queue(self, now_ms: int) -> list[Story]:
         """The plans that wait for an answer, oldest first."""
@@ -119,6 +149,11 @@ class History:
         hint = "`term-mcp ledger replay` lists the plans."
         return self.reader.story(_only(names, "plan", prefix, hint))
 
+    def find_entry(self, prefix: str) -> str:
+        """The stream of a plan, an edit or an outside change, by the beginning of its id."""
+        names = self._plan_ids(prefix, most=2, first=(IntentStated, ChangeObserved))
+        return _only(names, "entry", prefix, "`term-mcp log` lists them.")
+
     def find_approval(self, prefix: str) -> tuple[str, str]:
         """The plan's id and the approval's."""
         plan_ids = {approval_id: plan_id for plan_id, approval_id in self._approvals(prefix)}
@@ -139,11 +174,13 @@ class History:
         statement = "SELECT plan_id, id FROM approvals WHERE id >= ? AND id < ? LIMIT 2"
         return self._query(statement, _span(prefix))
 
-    def _plan_ids(self, prefix: str, most: int | None) -> list[str]:
+    def _plan_ids(
+        self, prefix: str, most: int | None, first: tuple[type, ...] = (IntentStated,)
+    ) -> list[str]:
         statement = "SELECT DISTINCT stream FROM events WHERE stream >= ? AND stream < ?"
         names = []
         for (stream,) in self.reader.db.execute(statement, _span(prefix)):
-            if isinstance(self.reader.stream(stream.decode(), limit=1)[0].public, IntentStated):
+            if isinstance(self.reader.stream(stream.decode(), limit=1)[0].public, first):
                 names.append(stream.decode())
             if len(names) == most:
                 break
@@ -184,6 +221,4 @@ def _conditions(filters: Filters) -> tuple[str, list[object]]:
         tests.append(("session_id >= ? AND session_id < ?", _span(filters.session)))
     if filters.statuses:
         tests.append((f"status IN ({', '.join('?' * len(filters.statuses))})", filters.statuses))
-    if filters.path:
-        tests.append(("wrote", ()))
     return "".join(f" AND {test}" for test, _ in tests), [v for _, values in tests for v in values]

@@ -38,6 +38,9 @@ CREATE TABLE plans (
     status TEXT, revised INTEGER, wrote INTEGER);
 CREATE INDEX plans_by_session ON plans (session_id);
 CREATE INDEX plans_by_status ON plans (status);
+CREATE TABLE observed (
+    first_index INTEGER PRIMARY KEY, id TEXT, session_id TEXT, at_ms INTEGER, workspace INTEGER);
+CREATE INDEX observed_by_time ON observed (at_ms);
 CREATE TABLE approvals (id TEXT PRIMARY KEY, plan_id TEXT) WITHOUT ROWID;
 CREATE TABLE grants (id TEXT PRIMARY KEY, expires_at_ms INTEGER) WITHOUT ROWID;
 CREATE TABLE activity (
@@ -131,6 +134,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
     plans: dict[str, Plan] = {}
     firsts: dict[str, e.IntentStated] = {}
     workspaces: dict[str, int] = {}
+    with_manifest: set[str] = set()
     for event in reader.events(start, end):
         public = event.public
         name = public.stream
@@ -138,6 +142,10 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             expires_at_ms = public.expires_at_ms if isinstance(public, e.GrantCreated) else 0
             db.execute("REPLACE INTO grants VALUES (?, ?)", (name, expires_at_ms))
             continue
+        if isinstance(public, e.ChangeObserved) and event.private is not None:
+            workspace = workspace_key(decode_private(public, event.private).workspace)
+            row = (public.index, name, public.session_id, public.happened_at_ms, workspace)
+            db.execute("INSERT INTO observed VALUES (?, ?, ?, ?, ?)", row)
         if is_never_in_plans(public):
             continue
         earlier = [] if name in plans or public.seq == 0 else _plan_so_far(reader, public)
@@ -150,13 +158,18 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             plans[name] = evolve(plans[name], public)
             if isinstance(public, e.PlanDrafted) and step.private is not None:
                 workspaces[name] = workspace_key(decode_private(public, step.private).workspace)
+            elif isinstance(public, e.FilesChanged):
+                with_manifest.add(name)
             elif isinstance(public, e.ApprovalRequested):
                 db.execute("REPLACE INTO approvals VALUES (?, ?)", (public.approval_id, name))
     seen_before = [(first.index,) for first in firsts.values() if first.index < start]
     db.executemany("DELETE FROM plans WHERE first_index = ?", seen_before)
     db.executemany(
         "INSERT INTO plans VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        (_row(plan, firsts[name], workspaces.get(name, 0)) for name, plan in plans.items()),
+        (
+            _row(plan, firsts[name], workspaces.get(name, 0), name in with_manifest)
+            for name, plan in plans.items()
+        ),
     )
 
 
@@ -166,8 +179,10 @@ def _plan_so_far(reader: Reader, public: e.Public[Any]) -> list[Event]:
     return reader.stream(public.stream, limit=public.seq) if is_plan else []
 
 
-def _row(plan: Plan, first: e.IntentStated, workspace: int) -> tuple[object, ...]:
+def _row(
+    plan: Plan, first: e.IntentStated, workspace: int, has_manifest: bool
+) -> tuple[object, ...]:
     assert plan.intent
-    wrote = isinstance(plan.end, e.RunFinished) and bool(plan.end.files_changed)
+    wrote = has_manifest or (isinstance(plan.end, e.RunFinished) and bool(plan.end.files_changed))
     place = (first.index, plan.id, plan.intent.session_id, first.at_ms, workspace)
     return (*place, shown_status(plan), plan.version > 1, wrote)

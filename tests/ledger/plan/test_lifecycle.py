@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from ledger.errors import Refusal
 from ledger.format import events as e
 from ledger.format.bodies import Endpoint
+from ledger.format.events import FilesChanged
+from ledger.format.manifest import Manifest
 from ledger.plan import actions as c
 from ledger.plan.lifecycle import CLOSED, Plan, Status, decide, evolve, violation
 from tests.ledger.samples import AGENT, APPROVAL_TIMEOUT_MS, PERSON, ask, finish, propose, start
@@ -37,6 +39,7 @@ COMMANDS = {
     "cancel": lambda plan: c.Cancel(PERSON),
     "ask": lambda plan: ask(),
     "connect": lambda plan: c.Connect(Endpoint(host="example.org", port=443)),
+    "record": lambda plan: c.RecordChanges(FilesChanged(), Manifest(workspace="/project")),
     "succeed": lambda plan: finish(ENGINE),
     "fail": lambda plan: finish(ENGINE, status="failed", exit_code=1),
     "time_out": lambda plan: finish(ENGINE, status="timed_out", exit_code=-15),
@@ -81,6 +84,7 @@ ALLOWED = {
         "cancel": "stopping",
         "ask": "running",
         "connect": "running",
+        "record": "running",
     },
     "paused": {
         **ENDINGS,
@@ -88,9 +92,11 @@ ALLOWED = {
         "cancel": "stopping",
         "ask": "paused",
         "connect": "paused",
+        "record": "paused",
     },
-    "stopping": {**ENDINGS, "cancel": "stopping", "connect": "stopping"},
+    "stopping": {**ENDINGS, "cancel": "stopping", "connect": "stopping", "record": "stopping"},
     **{status: {"erase": status} for status in CLOSED},
+    "lost": {"erase": "lost", "record": "lost"},
 }
 
 

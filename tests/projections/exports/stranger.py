@@ -39,8 +39,8 @@ STEPS = {
     "plan.erased.v1": (CLOSED, None),
 }
 # The types that are annotations, and the features, that the page lists.
-ANNOTATIONS = {"connection.allowed.v1"}
-FEATURES = {"hosts"}
+ANNOTATIONS = {"files.changed.v1", "connection.allowed.v1"}
+FEATURES = {"hosts", "undo"}
 WORDS = {
     "mode": "inspect confirm trusted",
     "verdict": "run ask block",
@@ -296,7 +296,8 @@ def verify(data, key):
     erased = {index for event in events.values() for index in event.get("indexes", ())}
     present = {index for index, event in events.items() if "body" in event}
     require(not present or present | erased >= set(events), "all private bodies or none")
-    pruned_before = max((event.get("before_index", 0) for event in events.values()), default=0)
+    prunings = [event for event in events.values() if event["type"] == "outputs.pruned.v1"]
+    pruned_before = max((event["before_index"] for event in prunings), default=0)
     plans, plan, receipts = {}, None, []
     for line in lines:
         if "receipt" not in line:

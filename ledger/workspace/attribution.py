@@ -1,0 +1,76 @@
+"""Decides which run or edit a change is recorded with. Pure.
+
+The kernel does not say who wrote a file. All that is known is what was under way when a change was
+noticed, and which paths each command named.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from ledger.files import within
+
+NO_END_MS = 1 << 62
+
+
+class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Something that changes files for a while. Its changes go to the ledger under `stream`.
+
+    Its text is in stored form.
+    """
+
+    stream: str
+    kind: Literal["run", "edit", "outside"]
+    # The writer whose end would leave a run without an outcome.
+    owner: str = ""
+    # The files and folders that a command names as those it writes.
+    paths: tuple[str, ...] = ()
+    # For an edit or an undo: every path that it can change.
+    only: frozenset[str] | None = None
+    # It cannot have made a change later than this.
+    until_ms: int = NO_END_MS
+    background: bool = False
+    # Another run could write here during a part of it.
+    overlapped: bool = False
+    # Part of the workspace could not be examined.
+    incomplete: bool = False
+    # For an edit: who reported it, through which of a host's tools, and in which session.
+    actor: str = ""
+    tool: str = ""
+    session_id: str = ""
+
+    def names(self, path: str) -> bool:
+        """A command that writes a path may also make the folders above it."""
+        if self.only is not None:
+            return path in self.only
+        return any(within(path, named) or within(named, path) for named in self.paths)
+
+
+def cause_of(
+    path: str, changed_ms: int, under_way: Sequence[Cause], ending: str | None
+) -> Cause | None:
+    """`under_way` is newest first, and holds the stream `ending`. None is an outside change."""
+    able = [
+        cause
+        for cause in under_way
+        if cause.stream == ending or changed_ms <= cause.until_ms
+        if cause.only is None or path in cause.only
+    ]
+    if len(able) < 2:
+        return able[0] if able else None
+    if exact := [cause for cause in able if cause.stream == ending and cause.only is not None]:
+        return exact[0]
+    attended = [cause for cause in able if not cause.background]
+    runs = [cause for cause in attended if cause.kind == "run"]
+    # An edit that the person refused is never reported as done, so a later run goes before it.
+    newest_run = attended.index(runs[0]) if runs else len(attended)
+    naming = [
+        cause
+        for place, cause in enumerate(attended)
+        if cause.names(path) and (cause.kind == "run" or place < newest_run)
+    ]
+    for choices in (naming, runs, able):
+        if choices:
+            return next((cause for cause in choices if cause.stream == ending), choices[0])
+    return None

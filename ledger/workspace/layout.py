@@ -1,0 +1,81 @@
+"""The kinds of places in a workspace: source, git's own files, and folders that a tool rebuilds."""
+
+import errno
+import os
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+
+from ledger.files import within
+
+# A package manager or an interpreter makes these again.
+_REBUILT_NAMES = frozenset({"node_modules", "__pycache__", "site-packages"})
+# Build caches and virtual environments go by many names, but hold one of these files.
+REBUILT_MARKS = frozenset({"CACHEDIR.TAG", "pyvenv.cfg"})
+_GIT_SETTINGS = ("config", "config.worktree")
+OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+GONE_OR_CLOSED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
+
+
+def is_rebuilt(name: str, contents: Collection[str] = ()) -> bool:
+    """Whether a tool rebuilds the folder of that name, which holds those names."""
+    return name in _REBUILT_NAMES or any(mark in contents for mark in REBUILT_MARKS)
+
+
+def inside_git(path: str) -> str | None:
+    """The part of `path` below a `.git` folder, which is empty for `.git` itself."""
+    _, found, inside = f"/{path}/".partition("/.git/")
+    return inside[:-1] if found else None
+
+
+def is_git_object(path: str) -> bool:
+    """Whether `path` is, or lies in, the object store of a repository, a submodule or LFS."""
+    inside = inside_git(path)
+    if not inside:
+        return False
+    above, found, _ = f"/{inside}/".partition("/objects/")
+    # A branch may be called `objects`.
+    return bool(found) and "/refs/" not in f"{above}/"
+
+
+def steers_git(inside: str) -> bool:
+    """Hooks and configuration make git run programs, in submodules and work trees too."""
+    names = inside.split("/")
+    if names[0] in ("modules", "worktrees"):
+        return "hooks" in names or names[-1] in _GIT_SETTINGS
+    return names[0] == "hooks" or inside in _GIT_SETTINGS
+
+
+def is_git_data(path: str) -> bool:
+    """Git's own bookkeeping, which is saved like source but is not shown as a changed file."""
+    inside = inside_git(path)
+    return bool(inside) and not steers_git(inside or "")
+
+
+def through_rebuilt_folder(path: str) -> str:
+    """The outermost folder above a file that its name shows to be rebuilt, else the innermost."""
+    above = parents(path)
+    return next((f for f in above if is_rebuilt(f.rpartition("/")[2])), above[-1] if above else "")
+
+
+def selects(wanted: str, path: str) -> bool:
+    """Whether `wanted` is that path, a folder above it, or a glob that matches it."""
+    return wanted == "." or within(path, wanted) or fnmatchcase(path, wanted)
+
+
+def parents(path: str) -> list[str]:
+    """The folders above a relative path, from the top down."""
+    return [path[:at] for at, character in enumerate(path) if character == "/"]
+
+
+def open_folder(root: int, path: str) -> int:
+    """A new descriptor for a folder below `root`, reached without following any link."""
+    descriptor = os.dup(root)
+    for name in path.split("/") if path else ():
+        try:
+            if name == "..":
+                raise PermissionError(f"{path} leads out of the workspace")
+            inner = os.open(name, OPEN_FOLDER, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor

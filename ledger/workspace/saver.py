@@ -1,0 +1,261 @@
+"""Reads the files that a survey found different, saves their contents, and notes each change."""
+
+import os
+import shutil
+import stat
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from ledger.format.manifest import FileChange
+from ledger.ids import new_id
+from ledger.text import storable
+from ledger.workspace.attribution import NO_END_MS, Cause, cause_of
+from ledger.workspace.batches import Batch, Batches
+from ledger.workspace.index import KEYED, REBUILT, UNSAVED, Index, Seen, stamp_of
+from ledger.workspace.layout import open_folder
+from ledger.workspace.store import FileStore, NotSaved
+from ledger.workspace.survey import Difference, over_byte_limit
+
+# Other workspaces wait while one commit is written, so none is much larger than this.
+_COMMIT_BYTES = 16 << 20
+_COMMIT_ROWS = 20_000
+_WAL_BYTES = 128 << 20
+# Saving leaves this much of the disk free, or a twentieth of a small one.
+_RESERVE_BYTES = 1 << 30
+# File times advance in ticks of at most 10 ms, or on a file system that keeps no fractions, 2 s.
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+# The clock that Linux stamps files from. Python has no name for it.
+_CLOCK_REALTIME_COARSE = 5
+_OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    # -1 saves nothing.
+    max_file_bytes: int
+    max_bytes: int
+    keep_ms: int
+
+
+class Scan(Struct, kw_only=True):
+    """What one scan works on, and how its changes are to be recorded."""
+
+    root_path: str
+    root: int
+    workspace_id: int
+    # The bytes of the workspace's current files that are saved.
+    size: int
+    step: int
+    # Oldest first.
+    unrecorded: Sequence[Batch]
+    ending: str | None
+    # Until one walk has ended, a path that is new to the index need not be new to the workspace.
+    was_walked: bool
+    # The same holds below these folders, which the last scan could not list.
+    revealed: tuple[str, ...] = ()
+    # No change that the scan found was made later than this.
+    newest_ms: int = 0
+    # Before a run, what cannot be saved stops the run. After one, it is noted as not saved.
+    must_save: bool
+
+    @property
+    def under_way(self) -> list[Batch]:
+        """Newest first."""
+        return [batch for batch in reversed(self.unrecorded) if batch.is_open]
+
+
+class Saver:
+    def __init__(
+        self, store: FileStore, scan: Scan, limits: Limits, is_secret: Callable[[str], bool]
+    ) -> None:
+        self.written_bytes = 0
+        self._has_committed = False
+        self._store = store
+        self._scan = scan
+        self._limits = limits
+        self._is_secret = is_secret
+        self._causes = [batch.cause for batch in scan.under_way]
+        self._batch_ids = {batch.cause.stream: batch.id for batch in scan.under_way}
+        self._outside = Cause(stream=new_id(), kind="outside", until_ms=scan.newest_ms or NO_END_MS)
+        self._folder: tuple[str, int] | None = None
+        self._room_bytes: int | None = None
+        self._rows: dict[str, Seen | None] = {}
+        self._contents: dict[bytes, bytes] = {}
+        self._content_bytes = 0
+        self._noticed: list[tuple[Cause, FileChange, bool]] = []
+
+    @property
+    def has_found_any(self) -> bool:
+        return bool(self._rows or self._has_committed)
+
+    def take(self, differences: Sequence[Difference], check_stop: Callable[[], None]) -> None:
+        """Commits as it goes. The rest waits for `write`, in a transaction of the caller's."""
+        if self._scan.must_save:
+            self._require_room(differences)
+        newest_unsaved_ns = 0
+        try:
+            for path, old, found in differences:
+                new = found
+                if found and not (found.flags or found.is_folder):
+                    check_stop()
+                    new = self._with_content(path, old, found)
+                if new and not new.digest and new.ctime > newest_unsaved_ns:
+                    newest_unsaved_ns = new.ctime
+                if new != old:
+                    self._take_change(path, old, new, found.ctime if found else 0)
+                if self._content_bytes > _COMMIT_BYTES or len(self._rows) > _COMMIT_ROWS:
+                    self._commit()
+        finally:
+            self._leave_folder()
+        _outwait_tick(newest_unsaved_ns)
+
+    def write(self) -> None:
+        db, scan = self._store.db, self._scan
+        db.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?)", self._contents.items())
+        Index(db, scan.workspace_id).update(self._rows)
+        batches = Batches(db, scan.workspace_id)
+        for cause, change, rebuilt in self._noticed:
+            if cause.stream not in self._batch_ids:
+                self._batch_ids[cause.stream] = batches.add(cause, is_open=False).id
+            batches.note(self._batch_ids[cause.stream], change, rebuilt=rebuilt)
+        db.execute(
+            "UPDATE workspaces SET size = ?, step = ? WHERE id = ?",
+            (scan.size, scan.step, scan.workspace_id),
+        )
+        self.written_bytes += self._content_bytes
+        self._rows, self._contents, self._noticed, self._content_bytes = {}, {}, [], 0
+
+    def _commit(self) -> None:
+        # The last commit of the scan makes this one durable too.
+        with self._store.transaction(durable=False):
+            self.write()
+        self._has_committed = True
+        if self.written_bytes > _WAL_BYTES:
+            self._store.checkpoint()
+            self.written_bytes = 0
+
+    def _take_change(self, path: str, old: Seen | None, new: Seen | None, ctime_ns: int) -> None:
+        scan = self._scan
+        self._rows[path] = new
+        scan.size += (new.saved_bytes if new else 0) - (old.saved_bytes if old else 0)
+        if old and new and not _differs(old, new):
+            return
+        cause = None
+        if self._causes:
+            cause = cause_of(storable(path), ctime_ns // 1_000_000, self._causes, scan.ending)
+        if old is None and (path.startswith(scan.revealed) or not (cause or scan.was_walked)):
+            return
+        rebuilt = all(seen.flags & REBUILT for seen in (old, new) if seen)
+        if rebuilt and all(seen.is_folder for seen in (old, new) if seen):
+            return
+        change = FileChange(path, scan.step, old.state() if old else None, new and new.state())
+        self._noticed.append((cause or self._outside, change, rebuilt))
+
+    def _with_content(self, path: str, old: Seen | None, found: Seen) -> Seen | None:
+        if not (stat.S_ISREG(found.mode) or stat.S_ISLNK(found.mode)):
+            return found
+        unsaved = found._replace(flags=UNSAVED)
+        if old and _looks_saved(old, found):
+            # Only its mode or its links changed, unless reading it shows otherwise.
+            ctime = old.ctime if old.ctime == found.ctime else 0
+            unsaved = found._replace(ctime=ctime, digest=old.digest, flags=old.flags)
+        if found.size > self._limits.max_file_bytes or not self._has_room(found, old):
+            return unsaved
+        try:
+            found, data = self._read(path, found)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            if isinstance(error, PermissionError) or not self._scan.must_save:
+                return unsaved
+            raise NotSaved(f"{path} cannot be read ({error.strerror}). Try again.") from error
+        keyed = bool(old and old.flags & KEYED)
+        digest = self._store.digest(data, keyed=keyed)
+        if not (old and old.digest == digest):
+            if keyed != self._is_secret(f"{self._scan.root_path}/{path}"):
+                keyed = not keyed
+                digest = self._store.digest(data, keyed=keyed)
+            self._contents[digest] = data
+            self._content_bytes += len(data)
+        return found._replace(size=len(data), digest=digest, flags=KEYED if keyed else 0)
+
+    def _read(self, path: str, found: Seen) -> tuple[Seen, bytes]:
+        folder, _, name = path.rpartition("/")
+        if self._folder is None or self._folder[0] != folder:
+            self._leave_folder()
+            self._folder = folder, open_folder(self._scan.root, folder)
+        now_ns = time.time_ns()
+        if stat.S_ISLNK(found.mode):
+            data = os.readlink(os.fsencode(name), dir_fd=self._folder[1])
+        else:
+            with open(os.open(name, _OPEN_FILE, dir_fd=self._folder[1]), "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if not stat.S_ISREG(status.st_mode) or status.st_size > self._limits.max_file_bytes:
+                    raise OSError(0, "it changed while it was being saved")
+                found = Seen(status.st_ctime_ns, stamp_of(status), status.st_mode, 0, None, 0)
+                data = file.readall()
+        # Another write within the same tick would leave the status as it is.
+        tick_ns = _TICK_NS if found.ctime % 1_000_000_000 else _COARSE_TICK_NS
+        return (found._replace(ctime=0) if now_ns - found.ctime < tick_ns else found), data
+
+    def _leave_folder(self) -> None:
+        if self._folder:
+            os.close(self._folder[1])
+        self._folder = None
+
+    def _has_room(self, found: Seen, old: Seen | None) -> bool:
+        if _looks_saved(old, found):
+            return True
+        limit = self._limits.max_bytes
+        if self._scan.size + found.size - (old.saved_bytes if old else 0) > limit:
+            if self._scan.must_save:
+                raise over_byte_limit(self._scan.root_path, limit)
+            return False
+        if found.size > self._room():
+            return False
+        self._room_bytes = self._room() - found.size
+        return True
+
+    def _require_room(self, differences: Sequence[Difference]) -> None:
+        """Refuses before anything is written, not once the disk is nearly full."""
+        needed = sum(
+            new.size
+            for _, old, new in differences
+            if new and not new.flags and new.size <= self._limits.max_file_bytes
+            if not _looks_saved(old, new)
+        )
+        if needed and needed > self._room():
+            raise NotSaved(
+                f"saving {needed:,} bytes would nearly fill the disk of {self._store.home.path}. "
+                "Free some space, as `term-mcp ledger prune` does."
+            )
+
+    def _room(self) -> int:
+        if self._room_bytes is None:
+            disk = shutil.disk_usage(self._store.home.path)
+            free = max(0, disk.free - min(_RESERVE_BYTES, disk.total // 20))
+            # A content stands in the WAL and in the database at once.
+            self._room_bytes = max(free // 2, free - 2 * _WAL_BYTES)
+        return self._room_bytes
+
+
+def _looks_saved(old: Seen | None, found: Seen) -> bool:
+    return bool(old and old.digest and old.stamp == found.stamp)
+
+
+def _differs(old: Seen, new: Seen) -> bool:
+    if old.mode != new.mode:
+        return True
+    if old.digest and new.digest:
+        return old.digest != new.digest
+    # A file that is saved for the first time has not changed by that.
+    return old.stamp != new.stamp or bool(old.ctime and new.ctime and old.ctime != new.ctime)
+
+
+def _outwait_tick(newest_ns: int) -> None:
+    """Only its status shows that an unsaved file changed, and not within the same tick."""
+    if sys.platform == "linux":
+        while 0 <= newest_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < _TICK_NS:
+            time.sleep(0.001)

@@ -1,0 +1,349 @@
+"""The one component that knows the workspace: what is there, what changed, and what it was before.
+
+A scan brings the store up to date. It surveys the workspace against the index, in a server only
+where the watcher saw something; saves each new content; and notes each change in the batch of
+whatever was under way. A run is a scan, the run itself, and another scan:
+
+    due = tracker.begin(cause)      # all is saved; `due` is what changed before, for the ledger
+    ...                             # the run writes
+    record = tracker.end(stream)    # its manifest, for the ledger
+
+The index and the batches are in the store, which every process shares, and scans of one workspace
+take turns. So each change is noticed once, by whoever scans next, and no state dies with a process.
+The store and the ledger cannot commit together. A batch therefore counts as recorded only once a
+later scan has seen its event in the ledger, and until then any process offers it again.
+
+Every method blocks. From an event loop, use a thread.
+"""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+from msgspec.structs import replace
+
+from ledger.clock import wall_clock_ms
+from ledger.config.durations import parse_duration_ms
+from ledger.config.settings import Settings
+from ledger.errors import NotFound
+from ledger.format.events import ChangeEvent
+from ledger.ids import new_id
+from ledger.plan.lifecycle import ACTIVE
+from ledger.store.home import Home
+from ledger.store.reader import Reader
+from ledger.text import storable
+from ledger.workspace.attribution import Cause
+from ledger.workspace.batches import Batch, Batches, mark_recorded, recorded_event
+from ledger.workspace.index import Index
+from ledger.workspace.manifests import Record, make_record, with_redacted_paths
+from ledger.workspace.saver import Limits, Saver, Scan
+from ledger.workspace.store import (
+    FileStore,
+    NotSaved,
+    find_workspace,
+    store_problem,
+    workspace_lock,
+)
+from ledger.workspace.survey import Survey, tree_of
+from ledger.workspace.watcher import ChangeWatcher
+
+_SCANS_A_CHECKPOINT = 48
+_BYTES_A_CHECKPOINT = 4 << 20
+
+
+def limits_of(settings: Settings) -> Limits:
+    return Limits(
+        max_file_bytes=settings.max_saved_file_bytes if settings.save_files else -1,
+        max_bytes=settings.max_saved_bytes,
+        keep_ms=parse_duration_ms(settings.keep_saved) or 0,
+    )
+
+
+class Tracker:
+    """It opens the store at first use. A process that will scan many times should `watch`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        is_secret: Callable[[str], bool],
+        redact: Callable[[str], str],
+        *,
+        watch: bool = False,
+    ) -> None:
+        self.root = str(settings.workspace_root)
+        self.home = Home(settings.term_mcp_home)
+        self.limits = limits_of(settings)
+        self.watcher: ChangeWatcher | None = None
+        self._is_secret = is_secret
+        self._redact = redact
+        self._watch = watch
+        self._resources = ExitStack()
+        self._store: FileStore | None = None
+        self._turn = threading.RLock()
+        self._holds_turn = False
+        self._scans = self._written_bytes = 0
+
+    def catch_up(
+        self, only: Collection[str] | None = None, check_stop: Callable[[], None] = lambda: None
+    ) -> list[Record]:
+        """Save everything, or `only` those paths. Returns what is due for the ledger."""
+        with self.turn():
+            self._scan(only, check_stop=check_stop)
+            return self._due()
+
+    def recover(self) -> list[Record]:
+        """What dead processes left unrecorded. It scans only if there is a lost run."""
+        with self.turn():
+            batches = self._batches(self._find_workspace()).unrecorded()
+            if any(batch.is_open and not self._is_under_way(batch.cause) for batch in batches):
+                self._scan(None, must_save=False)
+            return self._due()
+
+    def begin(
+        self,
+        cause: Cause,
+        only: Collection[str] | None = None,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> list[Record]:
+        """As `catch_up`, and from then on changes may be that cause's. Raises NotSaved."""
+        with self.turn():
+            self._scan(only, beginning=cause, check_stop=check_stop)
+            return self._due()
+
+    def end(self, stream: str, only: Collection[str] | None = None) -> Record | None:
+        """The changes of a cause that has ended. None if it had not begun."""
+        with self.turn():
+            ended = self._scan(only, ending=stream, must_save=False)
+            return ended and self._record(ended)
+
+    def index(self) -> Index:
+        """Use it during a `turn`."""
+        return Index(self.store.db, self._find_workspace())
+
+    @property
+    def store(self) -> FileStore:
+        """Use it during a `turn`."""
+        assert self._store
+        return self._store
+
+    @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        return self._scans >= _SCANS_A_CHECKPOINT or self._written_bytes >= _BYTES_A_CHECKPOINT
+
+    def checkpoint(self) -> None:
+        with self.turn():
+            self._scans = self._written_bytes = 0
+            self.store.checkpoint()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keeps every other thread and process from scanning this workspace."""
+        with self._turn:
+            if self._holds_turn:
+                yield
+                return
+            try:
+                if self._store is None:
+                    self._open()
+                with self._lock:
+                    self._holds_turn = True
+                    yield
+            except sqlite3.Error as error:
+                raise store_problem(self.home, error) from error
+            except OSError as error:
+                place = error.filename or self.root
+                raise NotSaved(f"{place} cannot be used ({error.strerror}). Check it.") from error
+            finally:
+                self._holds_turn = False
+
+    def close(self) -> None:
+        with self._turn:
+            self._resources.close()
+            self._store = None
+
+    def _open(self) -> None:
+        with ExitStack() as resources:
+            self.home.create()
+            self._lock = resources.enter_context(closing(workspace_lock(self.home, self.root)))
+            self.reader = resources.enter_context(closing(Reader.open(self.home.path)))
+            store = resources.enter_context(closing(FileStore.open(self.home)))
+            if self._watch:
+                self.watcher = resources.enter_context(closing(ChangeWatcher(self.root)))
+            self._store, self._resources = store, resources.pop_all()
+
+    def _batches(self, workspace_id: int) -> Batches:
+        return Batches(self.store.db, workspace_id)
+
+    def _find_workspace(self) -> int:
+        return find_workspace(self.store, self.root)
+
+    def _new_scan(self, root: int, ending: str | None, must_save: bool) -> Scan:
+        # Expiry removes the row of a workspace that has not been used for long.
+        if (workspace_id := self._find_workspace()) < 0:
+            with self.store.transaction(durable=False) as db:
+                db.execute("INSERT INTO workspaces (path) VALUES (?)", (storable(self.root),))
+            workspace_id = self._find_workspace()
+        query = "SELECT walked, size, step FROM workspaces WHERE id = ?"
+        walked, size, step = self.store.db.execute(query, (workspace_id,)).fetchone()
+        return Scan(
+            root_path=self.root,
+            root=root,
+            workspace_id=workspace_id,
+            size=size,
+            # Steps follow the clock, so that they go on rising after the store has been emptied.
+            step=max(step + 1, wall_clock_ms() * 1000),
+            unrecorded=self._batches(workspace_id).unrecorded(),
+            ending=ending,
+            was_walked=bool(walked),
+            must_save=must_save and self.limits.max_file_bytes >= 0,
+        )
+
+    def _scan(
+        self,
+        only: Collection[str] | None,
+        *,
+        beginning: Cause | None = None,
+        ending: str | None = None,
+        must_save: bool = True,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> Batch | None:
+        """Returns the batch of `ending`."""
+        root = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            scan = self._new_scan(root, ending, must_save)
+            others = (b for b in scan.under_way if b.cause.stream != ending)
+            abandoned = [batch for batch in others if not self._is_under_way(batch.cause)]
+            if any(batch.cause.kind == "run" for batch in abandoned):
+                # This is the last chance to find all that a lost run changed.
+                only = None
+            survey = self._survey(scan, only, check_stop)
+            saver = Saver(self.store, scan, self.limits, self._is_secret)
+            saver.take(survey.differences, check_stop)
+            recorded = self._newly_recorded(scan)
+            with self.store.transaction(durable=saver.has_found_any) as db:
+                saver.write()
+                if only is None and not scan.was_walked:
+                    db.execute(
+                        "UPDATE workspaces SET walked = 1 WHERE id = ?", (scan.workspace_id,)
+                    )
+                for batch_id, event in recorded:
+                    mark_recorded(db, batch_id, event)
+                ended = self._move_batches(scan, beginning, abandoned, survey.is_complete)
+        except BaseException:
+            if self.watcher:
+                self.watcher.lose_track()
+            raise
+        finally:
+            os.close(root)
+        self._scans += 1
+        self._written_bytes += saver.written_bytes
+        return ended
+
+    def _survey(
+        self, scan: Scan, only: Collection[str] | None, check_stop: Callable[[], None]
+    ) -> Survey:
+        index, tree = Index(self.store.db, scan.workspace_id), None
+        watcher = self.watcher if only is None else None
+        if only is not None:
+            tree = tree_of(only, with_contents=False)
+        elif watcher and (paths := watcher.take()) is not None and scan.was_walked:
+            # Another process, or a full disk, may have left these without their content.
+            paths.update(index.unsaved(self.limits.max_file_bytes) if scan.must_save else ())
+            tree = tree_of(paths, with_contents=True)
+        survey = Survey(
+            self.root,
+            index,
+            watcher,
+            check_stop,
+            max_file_bytes=self.limits.max_file_bytes,
+            max_bytes=self.limits.max_bytes if scan.must_save else 1 << 62,
+        )
+        survey.look(scan.root, tree)
+        scan.revealed, scan.newest_ms = tuple(survey.revealed), survey.newest_ns // 1_000_000
+        return survey
+
+    def _newly_recorded(self, scan: Scan) -> list[tuple[int, ChangeEvent]]:
+        closed = (batch for batch in scan.unrecorded if not batch.is_open)
+        found = ((b.id, recorded_event(self.reader.stream(b.cause.stream))) for b in closed)
+        return [(batch_id, event) for batch_id, event in found if event]
+
+    def _move_batches(
+        self, scan: Scan, beginning: Cause | None, abandoned: list[Batch], is_complete: bool
+    ) -> Batch | None:
+        batches, ended = self._batches(scan.workspace_id), None
+        for batch in scan.under_way:
+            cause = batch.cause
+            if cause.stream == scan.ending or batch in abandoned:
+                cause = replace(cause, incomplete=cause.incomplete or not is_complete)
+                if cause.kind == "edit" and batch in abandoned:
+                    # The host never said that it made this edit.
+                    cause = Cause(stream=new_id(), kind="outside")
+                batches.update(closed := Batch(batch.id, cause, is_open=False))
+                ended = closed if cause.stream == scan.ending else ended
+            elif beginning and beginning.only is None and cause.only is None:
+                batches.update(batch._replace(cause=replace(cause, overlapped=True)))
+                beginning = replace(beginning, overlapped=True)
+        if beginning:
+            batches.add(replace(beginning, incomplete=not is_complete), is_open=True)
+        return ended
+
+    def _is_under_way(self, cause: Cause) -> bool:
+        if cause.kind == "edit":
+            return wall_clock_ms() <= cause.until_ms
+        try:
+            has_ended = self.reader.story(cause.stream).plan.end is not None
+        except NotFound:
+            # Its start is not committed yet.
+            has_ended = False
+        return not has_ended and self.home.is_alive(cause.owner)
+
+    def _due(self) -> list[Record]:
+        due = []
+        batches = self._batches(self._find_workspace())
+        for batch in batches.unrecorded():
+            if batch.is_open or recorded_event(self.reader.stream(batch.cause.stream)):
+                continue
+            if batch.cause.kind == "run":
+                status = self._status_of(batch.cause)
+                if status in ACTIVE:
+                    continue
+                if status != "lost":
+                    # Its stream can take no manifest, but its changes must still be on record.
+                    batch = batch._replace(cause=Cause(stream=new_id(), kind="outside"))
+                    with self.store.transaction():
+                        batches.update(batch)
+            due.append(self._record(batch))
+        return due
+
+    def _status_of(self, cause: Cause) -> str | None:
+        try:
+            plan = self.reader.story(cause.stream).plan
+        except NotFound:
+            return None
+        return None if plan.erasure else plan.status
+
+    def _record(self, batch: Batch) -> Record:
+        batches = self._batches(self._find_workspace())
+        files, rebuilt = (batches.changes(batch, rebuilt=flag) for flag in (False, True))
+        save = partial(self._save_path, batches, batch)
+        return make_record(
+            batch.cause,
+            self.root,
+            with_redacted_paths(files, self._redact, save),
+            with_redacted_paths(rebuilt, self._redact, None),
+        )
+
+    def _save_path(self, batches: Batches, batch: Batch, path: str) -> str:
+        data = path.encode(errors="surrogateescape")
+        digest = self.store.digest(data, keyed=True)
+        with self.store.transaction() as db:
+            db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", (digest, data))
+            batches.keep(batch.id, digest)
+        return digest.hex()

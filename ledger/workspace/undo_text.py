@@ -1,0 +1,57 @@
+"""What an undo will do or has done, in the same words for a person, an agent and the ledger."""
+
+from collections.abc import Sequence
+
+from ledger.format.manifest import is_a_folder
+from ledger.text import visible
+from ledger.workspace.layout import inside_git, is_git_data, through_rebuilt_folder
+from ledger.workspace.undo import UndoPreview
+from ledger.workspace.undo_plan import Obstacle, Restoration
+
+OBSTACLES: dict[Obstacle, str] = {
+    "not_saved": "its earlier content was not saved: too large, unreadable, or SAVE_FILES was off",
+    "expired": "its earlier content has expired",
+    "cannot_save": "what is there now cannot be saved, so it is not overwritten",
+    "protected": "it is protected, so only a person can restore it",
+    "not_empty": "the folder holds other files",
+    "no_folder": "the folder above it cannot be restored",
+}
+_NAMES_IN_A_SENTENCE = 5
+
+
+def verb(step: Restoration) -> str:
+    return "remove" if step.wanted is None else "restore" if step.now else "bring back"
+
+
+def step_lines(preview: UndoPreview) -> list[str]:
+    """A line for each path, and one for all of git's own files."""
+    steps, lines = preview.plan.steps, []
+    for step in steps:
+        if not is_git_data(step.path):
+            slash = "/" if is_a_folder(step.wanted or step.now) else ""
+            lines.append(f"{verb(step):<10}  {visible(step.path)}{slash}")
+    if parts := {(inside_git(s.path) or "").split("/")[0] for s in steps if is_git_data(s.path)}:
+        lines.append(f"{'restore':<10}  git's own files: {visible(', '.join(sorted(parts)))}")
+    return lines
+
+
+def gaps(preview: UndoPreview) -> list[str]:
+    """A sentence for each reason that the undo cannot be whole."""
+    left: dict[Obstacle, list[str]] = {}
+    for path, obstacle in preview.plan.left:
+        left.setdefault(obstacle, []).append(path)
+    sentences = [f"Left as it is, because {OBSTACLES[o]}: {some(p)}." for o, p in left.items()]
+    if folders := sorted({through_rebuilt_folder(path) for path in preview.rebuilt}):
+        sentences.append(f"Left as it is, because rebuilt folders are not saved: {some(folders)}.")
+    if not preview.is_complete:
+        sentences.append("Part of the workspace could not be examined, so changes may be missing.")
+    return sentences
+
+
+def conflict_sentence(conflicts: Sequence[str]) -> str:
+    return f"Changed since, by something that this undo does not cover: {some(conflicts, 20)}."
+
+
+def some(paths: Sequence[str], most: int = _NAMES_IN_A_SENTENCE) -> str:
+    more = f" and {len(paths) - most:,} more" if len(paths) > most else ""
+    return ", ".join(map(visible, paths[:most])) + more

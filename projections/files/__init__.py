@@ -1,0 +1,1 @@
+"""What changed in the workspace, for people: entries, net changes and diffs."""

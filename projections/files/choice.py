@@ -1,0 +1,95 @@
+"""Which entries a `diff` or an `undo` means, from what the person named."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from ledger.errors import BadInput, Refusal
+from ledger.format.bodies import UndoTerms
+from ledger.text import original
+from projections.files.entries import HistoryEntry, WorkspaceTimeline
+from projections.query.filters import Filters
+
+_IDS_SHOWN = 10
+
+
+class Choice(Struct, frozen=True):
+    workspace: str
+    # Oldest first.
+    entries: tuple[HistoryEntry, ...]
+    # Files, folders or globs, relative to the workspace. With none, every path.
+    paths: tuple[str, ...] = ()
+    # In the range, but not known to be an agent's work.
+    passed_over: tuple[HistoryEntry, ...] = ()
+
+    def undo_terms(self, *, force: bool = False) -> UndoTerms:
+        return UndoTerms(tuple(entry.id for entry in self.entries), self.paths, force)
+
+    def require_changes(self) -> None:
+        if not any(entry.changed for entry in self.entries):
+            raise Refusal(
+                "nothing_to_undo",
+                f"No command, edit or undo that matches changed a file in {self.workspace}. "
+                "`term-mcp log --writes` lists the changes on record.",
+            )
+
+    def cautions(self) -> Iterator[str]:
+        """What a person should know before they undo it."""
+        if passed := [entry.id[:8] for entry in self.passed_over]:
+            names = ", ".join(passed[:_IDS_SHOWN]) + ", …" * (len(passed) > _IDS_SHOWN)
+            yield f"Left alone: outside changes, and those during background runs ({names})."
+        for entry in self.entries:
+            manifest = entry.manifest()
+            if manifest and (manifest.background or entry.status == "lost"):
+                yield f"These changed while {entry.id[:8]} ran, and some may be a person's edits."
+            elif manifest and manifest.overlapped:
+                yield f"Another run wrote while {entry.id[:8]} ran, so some changes may be its own."
+
+
+def choose(
+    timeline: WorkspaceTimeline, prefix: str | None, filters: Filters, *, to_undo: bool
+) -> Choice:
+    """One entry by its id, a range by `since` or `session`, or else the newest change.
+
+    `filters.workspace` is where the person is. An id may name an entry of another.
+    """
+    assert filters.workspace
+    is_range = filters.since_ms is not None or bool(filters.session)
+    if prefix is not None:
+        if is_range:
+            raise BadInput("Give an id for one entry, or --since or --session for several.")
+        entry = timeline.find(prefix)
+        workspace = original(entry.workspace) or filters.workspace
+        _require_manifest(entry)
+        return Choice(workspace, (entry,), filters.wanted_paths(workspace))
+    chosen, passed_over = [], []
+    for entry in timeline.entries(filters, only_writes=True):
+        manifest = entry.manifest()
+        if manifest is None or entry.changed is None:
+            continue
+        if to_undo and (entry.kind == "outside" or manifest.background):
+            passed_over.append(entry)
+        elif is_range:
+            chosen.append(entry)
+        elif manifest.files if to_undo else entry.changed.source or filters.path:
+            chosen, passed_over = [entry], []
+            break
+    paths = filters.wanted_paths(filters.workspace)
+    return Choice(filters.workspace, tuple(chosen[::-1]), paths, tuple(passed_over[::-1]))
+
+
+def _require_manifest(entry: HistoryEntry) -> None:
+    name = entry.id[:8]
+    if not entry.workspace:
+        raise Refusal("erased", f"{name} was erased, and its changes with it.")
+    if entry.files_without_manifest:
+        raise Refusal(
+            "not_saved",
+            f"{name} ran under term-mcp 0.1.0, which saved no contents. "
+            f"`term-mcp show {name}` names the files that it changed.",
+        )
+    if entry.status in ("running", "paused"):
+        raise Refusal(
+            "wrong_status",
+            f"{name} is still running. Let it end, or run `term-mcp cancel {name}`.",
+        )

@@ -1,0 +1,151 @@
+"""The net change of some entries, file by file, with the entries that made each change."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from ledger.format.manifest import FileChange, FileState, is_a_folder
+from ledger.text import original
+from ledger.workspace.layout import inside_git, selects, through_rebuilt_folder
+from ledger.workspace.manifests import kind_of_change, true_changes
+from ledger.workspace.store import ContentMissing, FileStore
+from ledger.workspace.undo_plan import by_path
+from projections.files.entries import HistoryEntry
+from projections.files.unified import Patch, Version, patch
+
+MAX_DIFFED_BYTES = 16 << 20
+# Git looks this far for a NUL.
+_BINARY_WITHIN_BYTES = 8000
+
+Omission = Literal["binary", "large", "secret", "not_saved", "expired", "permissions"]
+OMISSIONS: dict[Omission, str] = {
+    "binary": "it is binary",
+    "large": "it is too large to compare",
+    "secret": "it is a secret file",
+    "not_saved": "its content was not saved, so it cannot be restored",
+    "expired": "its content has expired",
+    "permissions": "only its permissions changed",
+}
+_KINDS = ("created", "modified", "deleted")
+
+
+class NetChange(Struct, frozen=True):
+    path: str
+    # created, modified or deleted.
+    kind: str
+    before: FileState | None
+    after: FileState | None
+    # The ids of the entries that changed it, oldest first.
+    entries: tuple[str, ...]
+
+
+class NetChanges(Struct, frozen=True):
+    files: tuple[NetChange, ...]
+    # A patch can hold none of git's own files.
+    git_files: int
+    # How many files changed in each rebuilt folder.
+    rebuilt: dict[str, int]
+    is_complete: bool
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.files or self.git_files or self.rebuilt)
+
+
+class Concealment(Struct, frozen=True):
+    """For every reader but the person at their own terminal."""
+
+    redact: Callable[[str], str]
+    # Takes a path relative to the workspace.
+    is_secret: Callable[[str], bool]
+
+
+def net_changes(
+    entries: Iterable[HistoryEntry], store: FileStore, paths: Sequence[str] = ()
+) -> NetChanges:
+    """`paths` are files, folders or globs, relative to the workspace."""
+
+    def is_wanted(path: str) -> bool:
+        return not paths or any(selects(wanted, path) for wanted in paths)
+
+    changes: list[FileChange] = []
+    made_by: dict[tuple[str, int], str] = {}
+    rebuilt_files: set[str] = set()
+    is_complete = True
+    for entry in entries:
+        if (manifest := entry.manifest()) is None:
+            continue
+        for change in true_changes(manifest, store):
+            if is_wanted(change.path):
+                changes.append(change)
+                made_by[change.path, change.step] = entry.id
+        names = (f"{folder.path}/{name}" for folder in manifest.rebuilt for name in folder.names)
+        rebuilt_files.update(filter(is_wanted, map(original, names)))
+        is_complete &= manifest.complete
+    files, git_files = [], 0
+    for path, chain in by_path(changes).items():
+        before, after = chain[0].before, chain[-1].after
+        if (kind := kind_of_change(before, after)) is None:
+            continue
+        if inside_git(path) is None:
+            makers = tuple(dict.fromkeys(made_by[path, change.step] for change in chain))
+            files.append(NetChange(path, _KINDS[kind], before, after, makers))
+        else:
+            git_files += 1
+    rebuilt: dict[str, int] = {}
+    for folder in sorted(map(through_rebuilt_folder, rebuilt_files)):
+        rebuilt[folder] = rebuilt.get(folder, 0) + 1
+    return NetChanges(tuple(files), git_files, rebuilt, is_complete)
+
+
+def patch_of(
+    change: NetChange, store: FileStore, concealment: Concealment | None = None
+) -> Patch | Omission:
+    states = [None if is_a_folder(state) else state for state in (change.before, change.after)]
+    present = [state for state in states if state]
+    if concealment and (any(s.keyed for s in present) or concealment.is_secret(change.path)):
+        return "secret"
+    if not all(state.blake3 for state in present):
+        return "not_saved"
+    if any(state.size > MAX_DIFFED_BYTES for state in present):
+        return "large"
+    try:
+        old, new = (
+            Version.of(store.content(s), is_link=s.kind == "link", permissions=s.mode)
+            if s
+            else None
+            for s in states
+        )
+    except ContentMissing:
+        return "expired"
+    return compare(change.path, old, new, concealment)
+
+
+def compare(
+    path: str, old: Version | None, new: Version | None, concealment: Concealment | None = None
+) -> Patch | Omission:
+    """For contents from anywhere. The caller leaves out the files that it knows to be secret."""
+    if old == new:
+        return "permissions"
+    if any(version and b"\0" in version.data[:_BINARY_WITHIN_BYTES] for version in (old, new)):
+        return "binary"
+    if concealment is None:
+        return patch(path, old, new)
+    # Whole contents are redacted, because a hunk may hold only the middle of a key.
+    old, new = (version and _redacted(version, concealment.redact) for version in (old, new))
+    return "secret" if old == new else patch(concealment.redact(path), old, new)
+
+
+def notes(changes: NetChanges) -> Iterator[str]:
+    """Sentences on what changed besides the files."""
+    for folder, count in changes.rebuilt.items():
+        yield f"{count:,} changed in {folder}/, which a tool rebuilds: not saved, not restorable."
+    if changes.git_files:
+        yield f"{changes.git_files:,} of git's own files changed, which undo restores."
+    if not changes.is_complete:
+        yield "Part of the workspace could not be examined, so changes may be missing."
+
+
+def _redacted(version: Version, redact: Callable[[str], str]) -> Version:
+    return version._replace(data=redact(version.data.decode(errors="replace")).encode())
