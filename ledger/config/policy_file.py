@@ -1,12 +1,14 @@
 """The operator's `policy.toml`.
 
-`_FileKeys` and `_RuleKeys` declare what the file may hold. To add a key, add a field there, with a
-type whose description completes the sentence "`key` must be ...".
+`FileKeys` and `_RuleKeys` declare what the file may hold. To add a key, add a field there, with a
+type whose description completes the sentence "`key` must be ...". Give OperatorPolicy a tuple of
+the same name, and the administrator's policy can limit it.
 """
 
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,6 +18,7 @@ from msgspec import Meta, Struct
 from ledger.config.settings import PARSERS, Settings
 from ledger.errors import BadInput
 from ledger.files import read_user_text
+from ledger.format.codec import map_text
 from ledger.network.hosts import PROXY_PORT, HostPattern, local_ports, parse_pattern
 
 MAX_POLICY_BYTES = 1 << 20
@@ -41,7 +44,7 @@ _Tables = Annotated[
 ]
 
 
-class _FileKeys(Struct, frozen=True):
+class FileKeys(Struct, frozen=True):
     readable: _Strings = ()
     secret_files: _Strings = ()
     pass_variables: _Strings = ()
@@ -61,6 +64,7 @@ class _RuleKeys(Struct, frozen=True):
 
 
 _Keys = TypeVar("_Keys", bound=Struct)
+_PolicyKeys = TypeVar("_PolicyKeys", bound=FileKeys)
 
 
 class OperatorRule(Struct, frozen=True, kw_only=True):
@@ -132,10 +136,12 @@ class OperatorPolicy(Struct, frozen=True, kw_only=True):
 
 
 def load_operator_policy(settings: Settings) -> OperatorPolicy:
+    """The user's policy, within the administrator's if there is one."""
     path, home = settings.policy_file, settings.term_mcp_home
-    if path == home / "policy.toml" and not os.path.lexists(path):
-        return OperatorPolicy()
-    policy = read_operator_policy(path)
+    is_absent = path == home / "policy.toml" and not os.path.lexists(path)
+    policy = OperatorPolicy() if is_absent else read_operator_policy(path)
+    if settings.administrator:
+        policy = settings.administrator.limit_policy(policy)
     for readable in policy.readable:
         if home.is_relative_to(readable) or readable.is_relative_to(home):
             raise BadInput(
@@ -146,6 +152,13 @@ def load_operator_policy(settings: Settings) -> OperatorPolicy:
 
 
 def read_operator_policy(path: Path) -> OperatorPolicy:
+    return read_policy(path, FileKeys)[2]
+
+
+def read_policy(
+    path: Path, allowed: type[_PolicyKeys], prepare: Callable[[str], str] = str
+) -> tuple[_PolicyKeys, frozenset[str], OperatorPolicy]:
+    """The keys, the names of those that the file gives, and the policy that they make."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -153,15 +166,16 @@ def read_operator_policy(path: Path) -> OperatorPolicy:
 
     text = read_user_text(path, "policy file", MAX_POLICY_BYTES)
     try:
-        return _policy(text, tomllib.loads(text))
+        table = tomllib.loads(text)
+        keys = _checked(table, allowed)
+        return keys, frozenset(table), _policy(text, map_text(keys, prepare))
     except RecursionError:
         raise BadInput(f"The policy file {path} nests too deeply. Use flat lists.") from None
     except ValueError as error:
         raise BadInput(f"The policy file {path} is not valid: {error}") from None
 
 
-def _policy(text: str, table: dict[str, Any]) -> OperatorPolicy:
-    keys = _checked(table, _FileKeys)
+def _policy(text: str, keys: FileKeys) -> OperatorPolicy:
     rules = []
     for number, item in enumerate(keys.rule, 1):
         try:
@@ -185,7 +199,7 @@ def _checked(table: dict[str, Any], keys: type[_Keys]) -> _Keys:
     types = {field.name: field.type for field in msgspec.structs.fields(keys)}
     values = {}
     for key, value in table.items():
-        if key not in types and key in _FileKeys.__struct_fields__:
+        if key not in types and key in FileKeys.__struct_fields__:
             raise ValueError(f"`{key}` is out of place. Move it above the first [[rule]].")
         if key not in types:
             raise ValueError(f"the key {key!r} is unknown. Use {', '.join(types)}.")

@@ -5,14 +5,20 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec import Struct
 
 from ledger.config.durations import parse_duration_ms
 from ledger.errors import BadInput
+from ledger.files import unreadable_file
 from ledger.format.vocabulary import ApprovalChannel, Mode, SandboxChoice
 
+if TYPE_CHECKING:
+    from ledger.config.administrator import AdministratorPolicy
+
+# No setting moves this.
+ADMINISTRATOR_FILE = Path("/etc/term-mcp/policy.toml")
 MIN_TOKEN_LENGTH = 32
 MAX_SECONDS = 366 * 86_400
 # In a settings file, these start from the file's folder. The current one is usually the workspace,
@@ -65,8 +71,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     deepseek_timeout: float = 20
     deepseek_max_retries: int = 2
     deepseek_max_tokens: int = 1024
-    # Not a variable: the files that these settings came from, which commands must not touch.
+    # The rest are not variables. These files, which commands must not touch, gave the settings.
     env_files: tuple[Path, ...] = ()
+    # False where the workspace is merely the current folder.
+    names_workspace: bool = False
+    administrator: "AdministratorPolicy | None" = None
 
     def secrets(self) -> tuple[str, ...]:
         return tuple(value for name in SECRET_NAMES if (value := getattr(self, name.lower())))
@@ -252,6 +261,9 @@ def load_settings(
             f"{own_file} cannot move TERM_MCP_HOME, which is where it is looked for. Set that in "
             "the environment, or in a file that --env-file names."
         )
+    values["names_workspace"] = "workspace_root" in values and (
+        bool(flags and flags.get("WORKSPACE_ROOT")) or environ.get("WORKSPACE_ROOT") != "."
+    )
     if "workspace_root" not in values:
         values["workspace_root"] = _resolved(".")
     values.setdefault("policy_file", home / "policy.toml")
@@ -261,7 +273,7 @@ def load_settings(
         values["command_timeout"] = min(20, values["max_command_timeout"])
     settings = Settings(**values, env_files=env_files)
     _check_together(settings)
-    return settings
+    return _within_administrators_policy(settings)
 
 
 def check_workspace(settings: Settings) -> None:
@@ -275,6 +287,19 @@ def check_workspace(settings: Settings) -> None:
             "the ledger and its keys. Set WORKSPACE_ROOT to a project's folder, or move "
             "TERM_MCP_HOME."
         )
+
+
+def _within_administrators_policy(settings: Settings) -> Settings:
+    """A policy that is there but cannot be read stops everything."""
+    try:
+        os.lstat(ADMINISTRATOR_FILE)
+    except FileNotFoundError:
+        return settings
+    except OSError as error:
+        raise unreadable_file("administrator's policy", ADMINISTRATOR_FILE, error) from error
+    from ledger.config.administrator import read_administrator_policy
+
+    return read_administrator_policy(ADMINISTRATOR_FILE).limit_settings(settings)
 
 
 def _add_missing(

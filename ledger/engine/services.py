@@ -74,6 +74,8 @@ async def _open_watcher(settings: Settings) -> AsyncIterator[tuple[Reader, Watch
 async def _open_sandbox(settings: Settings, boundary: Boundary) -> AsyncIterator[Sandbox]:
     sandbox = await Sandbox.open(settings, boundary)
     try:
+        if settings.administrator:
+            settings.administrator.check_sandbox(sandbox.level, sandbox.advice)
         yield sandbox
     finally:
         with anyio.CancelScope(shield=True):

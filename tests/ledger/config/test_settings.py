@@ -26,7 +26,8 @@ def from_file(tmp_path):
 
 
 def test_each_field_has_a_variable():
-    assert {name.lower() for name in PARSERS} == set(Settings.__struct_fields__) - {"env_files"}
+    derived = {"env_files", "names_workspace", "administrator"}
+    assert {name.lower() for name in PARSERS} == set(Settings.__struct_fields__) - derived
 
 
 def test_the_defaults_are_the_safe_ones(home):
