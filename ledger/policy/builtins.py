@@ -48,7 +48,7 @@ def is_like_its_program(argv: Argv) -> bool:
     return not pattern or bool(pattern.fullmatch("".join(word + "\0" for word in argv[1:])))
 
 
-def is_harmless(words: Sequence[Word], notes: Notes, declared: set[str]) -> bool:
+def is_harmless(words: Sequence[Word], notes: Notes) -> bool:
     """Whether a builtin runs no command. The variables that it sets are added to `notes`."""
     name, arguments = words[0].text, words[1:]
     if name in _HARMLESS:
@@ -62,10 +62,9 @@ def is_harmless(words: Sequence[Word], notes: Notes, declared: set[str]) -> bool
             variable, equals, _ = word.text.partition("=")
             value = assigned_value(word) if equals else literal("")
             # Bash splits a value into further names unless its own name is typed without quotes.
-            notes.bindings.append(
-                (variable if word.is_assignment or word.is_literal else "?", value)
-            )
-            declared.add(variable)
+            is_one = word.is_assignment or word.is_literal
+            notes.bindings.append((variable if is_one else UNKNOWN, value))
+            notes.declared.add(variable)
             if name == "export":
                 notes.exported.add(variable)
         return True

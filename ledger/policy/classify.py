@@ -15,7 +15,7 @@ from ledger.config.boundary import Boundary, git_folders_at
 from ledger.config.environment import Environment
 from ledger.files import within
 from ledger.format.bodies import Stage
-from ledger.policy.paths import Paths, resolve
+from ledger.policy.paths import OUTPUT_STREAMS, Paths, resolve
 from ledger.policy.programs.archives import ARCHIVES
 from ledger.policy.programs.find import read_find
 from ledger.policy.programs.git import read_git
@@ -27,7 +27,7 @@ from ledger.shell.budget import COMMAND_STEPS, LOOKUP_STEPS, PATH_STEPS, Budget
 
 MAX_STAGE_PATHS = 256
 RULES = {name: rule for rule in (*READS, *ARCHIVES, *CHANGES) for name in rule.programs.split()}
-_OPERATORS = {"read": "<", "write": ">", "append": ">>"}
+_OPERATORS = {"read": "<", "write": ">", "append": ">>", "duplicate": ">&"}
 _INSTALLED_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin", "/opt/homebrew/bin")
 
 
@@ -90,16 +90,19 @@ class Classifier:
         action, target = redirection.action, redirection.target
         if action == "data":
             return self.stage(("<<", target.shown), Effects("read", "shell.input"), cwd, budget)
-        if action == "duplicate" or target.text in ("/dev/null", "/dev/stdout", "/dev/stderr"):
+        if target.text in (("1", "2", "-") if action == "duplicate" else OUTPUT_STREAMS):
             return None
         effects = Effects("write", "write.redirect", [(target.text, "output")])
-        if action == "read":
+        if action == "duplicate":
+            effects = Effects("read", "shell.input")
+        elif action == "read":
             effects = Effects("read", "shell.input", [(target.text, "read")])
             if cwd and os.path.isdir(os.path.join(cwd, target.text)):
                 effects.kind, effects.why = "project", "a program could walk the folder unseen"
         argv = ("2" * (redirection.fd == 2) + _OPERATORS[action], target.shown)
         found = self.stage(argv, effects, cwd, budget)
-        found.is_open |= target.globs
+        # Once an input file stands in for the output, writing to /dev/stdout would change it.
+        found.is_open |= target.globs or (effects.kind == "read" and redirection.fd != 0)
         return found
 
     def stage(
@@ -122,7 +125,7 @@ class Classifier:
             if UNKNOWN in text:
                 # Only the folder before the first computed part is known.
                 is_open = True
-                text, access = re.sub(r"[^/]*\0.*", "", text, flags=re.S), "mention"
+                text, access = re.sub(r"(^/)?[^/]*\0.*", "", text, flags=re.S), "mention"
             if cwd is None and not text.startswith("/"):
                 is_open = True
                 continue

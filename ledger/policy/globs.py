@@ -15,12 +15,11 @@ MAX_ENTRIES = 500_000
 
 
 def expand(paths: Paths, environment: Mapping[str, str], cwd: str, pattern: str) -> list[str]:
-    def listed(folder: str) -> list[os.DirEntry[str]]:
-        if not os.path.lexists(os.path.join(cwd, folder)):
-            return []
-        if not paths.may_read(real := resolve(cwd, folder)):
+    def checked(folder: str) -> str:
+        real = resolve(cwd, folder)
+        if not paths.may_read(real) and os.path.lexists(os.path.join(cwd, folder)):
             raise paths.outside(folder)
-        return entries(real)
+        return real
 
     found, scanned = [""], 0
     for index, name in enumerate(pattern.split("/")):
@@ -31,7 +30,7 @@ def expand(paths: Paths, environment: Mapping[str, str], cwd: str, pattern: str)
         matches = re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", name))).match
         folders, found = found, []
         for folder in folders:
-            listing = listed(folder)
+            listing = entries(checked(folder)) if os.path.isdir(os.path.join(cwd, folder)) else []
             if (scanned := scanned + len(listing) + 1) > MAX_ENTRIES:
                 raise too_large(f"The glob {quoted(pattern)} visits over {MAX_ENTRIES:,} files")
             found += (
@@ -41,10 +40,7 @@ def expand(paths: Paths, environment: Mapping[str, str], cwd: str, pattern: str)
             )
     if "*" not in name:
         for folder in {path[: path.rfind("/") + 1] for path in found}:
-            if os.path.isdir(os.path.join(cwd, folder)) and not paths.may_read(
-                resolve(cwd, folder)
-            ):
-                raise paths.outside(folder)
+            checked(folder)
         found = [path for path in found if os.path.lexists(os.path.join(cwd, path))]
     collation = next(filter(None, map(environment.get, ("LC_ALL", "LC_COLLATE", "LANG"))), "")
     if collation.partition(".")[0] not in ("", "C", "POSIX"):

@@ -45,6 +45,7 @@ WRITING_KINDS = ("project", "write", "network")
 # A guarded find may start only these, as no argument makes them start anything else.
 STARTED_BY_FIND = names("cat head tail wc grep ls stat du echo basename dirname md5sum sha256sum")
 _PRINTERS = names("printenv env echo printf true false")
+_LOGIN_OPTION = re.compile(r"-\w*l|--login")
 _WORKING_FOLDER = re.compile(r'"?\$(PWD|\{PWD\}|\(pwd\))')
 
 
@@ -80,7 +81,6 @@ class LineWalk:
         self._bash = BashLine(classifier.system_program("bash"), text)
         self._plain = PlainLine([])
         self._functions: set[str] = set()
-        self._declared: set[str] = set()
         self._started_by_find: set[str] = set()
         self._moves = self._depth = 0
 
@@ -97,9 +97,8 @@ class LineWalk:
             return self._plain
         doubt = next(iter(self._doubts(cwd, level)), "")
         effects = Effects("project" if doubt else "read", "shell.bash", why=doubt)
-        self.stages.insert(
-            0, self._classifier.stage((), effects, cwd, self._budget, self._bash.bash)
-        )
+        bash = self._classifier.stage((), effects, cwd, self._budget, self._bash.bash)
+        self.stages.insert(0, bash)
         return self._bash
 
     def _doubts(self, cwd: str, level: SandboxLevel) -> list[str]:
@@ -107,17 +106,13 @@ class LineWalk:
         programs = [found.stage for found in self.stages if found.stage.program]
         only_prints = all(stage.argv[0] in _PRINTERS for stage in programs)
         doubts = [*notes.doubts, *doubts_about(notes, self._environment, only_prints=only_prints)]
-        if self._declared & notes.arrays:
-            doubts.append("bash may run commands in a value that is declared as an array")
         if "find" in self._bash.guarded and self._started_by_find - STARTED_BY_FIND:
             doubts.append("find has computed arguments, and starts a program that can start others")
         if level == "none":
             doubts.append("there is no sandbox here to confine bash. Write a plain line instead")
         open_kinds = {found.stage.kind for found in self.stages if found.is_open}
         if level == "partial" and open_kinds & {"read", "long", "write"}:
-            doubts.append(
-                "only the full sandbox keeps a computed name from secret and protected files"
-            )
+            doubts.append("only a full sandbox hides secret files from a computed name")
         if not kinds.isdisjoint(WRITING_KINDS):
             if open_kinds & {"read", "long"} or self._bash.guarded or self._bash.disabled_builtins:
                 doubts.append("it may also write, so nothing holds its reads to reading")
@@ -149,12 +144,15 @@ class LineWalk:
         for word in (*values, *command.words, *(each.target for each in redirections)):
             for script in word.scripts:
                 self._script(script, cwd)
-        self._notes.bindings += command.assignments
         if command.form == "function":
             self._define(command.words[0].text)
         elif command.form == "simple" and command.words:
             after = self._call(command.words, cwd, by_shell=True)
-            self._pass(command.assignments, cwd)
+            self._notes.exported.update(name for name, _ in command.assignments if name != "IFS")
+        if command.assignments:
+            self._notes.bindings += command.assignments
+            shown = [literal(f"{name}={value.shown}") for name, value in command.assignments]
+            self._add(shown, Effects("read", "shell.variables"), cwd)
         if redirections and (not command.words or command.words[0].text == "cd"):
             self._notes.is_plain = False
         for redirection in redirections:
@@ -181,12 +179,6 @@ class LineWalk:
         else:
             self._functions.add(name)
 
-    def _pass(self, variables: Sequence[tuple[str, Word]], cwd: str | None) -> None:
-        """Record the variables that are set for one command."""
-        self._notes.exported.update(name for name, _ in variables if name != "IFS")
-        if shown := [literal(f"{name}={value.shown}") for name, value in variables]:
-            self._add(shown, Effects("read", "shell.variables"), cwd)
-
     def _call(self, words: Sequence[Word], cwd: str | None, *, by_shell: bool) -> str | None:
         """`by_shell` is false below a wrapper, which knows no functions."""
         self._budget.spend(sum(WORD_STEPS + len(word.text) // 16 for word in words))
@@ -198,20 +190,16 @@ class LineWalk:
             self._notes.is_plain = False
             self._add(words, project_code((), "the program's name is computed"), cwd)
         elif name in WRAPPERS and (wrapped := unwrap(name, words)):
-            self._add(wrapped.own, _wrapper(wrapped.doubt), cwd)
-            own = wrapped.own if name == "env" else ()
-            variables = [
-                (w.text.partition("=")[0], assigned_value(w)) for w in own if "=" in w.text
-            ]
-            self._notes.bindings += variables
-            self._notes.exported.update(variable for variable, _ in variables)
+            self._wrapper(name, wrapped.own, wrapped.doubt, cwd)
+            for word in wrapped.own if name == "env" else ():
+                if "=" in word.text:
+                    self._notes.exported.add(variable := word.text.partition("=")[0])
+                    self._notes.bindings.append((variable, assigned_value(word)))
             self._start(wrapped.inner, cwd)
         elif name in SHELLS and (inline := inline_script(name, words)):
             script, doubt = inline
-            self._add(words, _wrapper(doubt), cwd)
-            if any(
-                re.match(r"-\w*l|--login", word.text) for word in words[1 : words.index(script)]
-            ):
+            self._wrapper(name, words, doubt, cwd)
+            if any(_LOGIN_OPTION.match(word.text) for word in words[1 : words.index(script)]):
                 self._guard(first)
             if script.is_literal:
                 self._descend(1)
@@ -220,8 +208,13 @@ class LineWalk:
         elif first.text in builtins.BUILTINS:
             return self._builtin(words, cwd, by_shell)
         else:
-            self._program(name, words, cwd, by_shell)
+            self._program(name, words, cwd)
         return cwd
+
+    def _wrapper(self, name: str, words: Sequence[Word], doubt: str, cwd: str | None) -> None:
+        effects = Effects("project" if doubt else "read", "wrapper", why=doubt)
+        program = self._classifier.system_program(name)
+        self._show(self._classifier.stage((), effects, cwd, self._budget, program), words)
 
     def _start(self, words: Sequence[Word], cwd: str | None) -> None:
         self._descend(1)
@@ -238,14 +231,12 @@ class LineWalk:
     def _builtin(self, words: Sequence[Word], cwd: str | None, by_shell: bool) -> str | None:
         name, argv = words[0].text, tuple(word.text for word in words)
         effects = Effects("read", "shell.builtin")
-        if not (by_shell and builtins.is_harmless(words, self._notes, self._declared)):
+        if not (by_shell and builtins.is_harmless(words, self._notes)):
             effects = project_code(argv, "policy cannot see what this builtin makes bash do")
         elif name in ("type", "command"):
             self._bash.lookups[name] = f"builtin {name}"
         target = words[-1]
-        moves = (
-            name == "cd" and len(words) == 2 and target.is_literal and target.text[:1] not in "-"
-        )
+        moves = argv[:-1] == ("cd",) and target.is_literal and target.text[:1] not in "-"
         effects.paths += [(target.text, "read")] * moves
         self._add(words, effects, cwd)
         self._moves += name in ("cd", "pushd", "popd")
@@ -260,7 +251,7 @@ class LineWalk:
             self._notes.is_plain &= is_direct and not may_appear
         return typed if is_direct else None
 
-    def _program(self, name: str, words: Sequence[Word], cwd: str | None, by_shell: bool) -> None:
+    def _program(self, name: str, words: Sequence[Word], cwd: str | None) -> None:
         argv = tuple(UNKNOWN if word.text == "-" + UNKNOWN else word.text for word in words)
         if name == "rm":
             pairs = zip(words, argv, strict=True)
@@ -307,7 +298,3 @@ class LineWalk:
         argv = tuple([word.shown for word in words])
         found.stage = structs.replace(found.stage, argv=argv, patterns=patterns, computed=computed)
         self.stages.append(found)
-
-
-def _wrapper(doubt: str) -> Effects:
-    return Effects("project" if doubt else "read", "wrapper", why=doubt)

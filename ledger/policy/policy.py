@@ -141,9 +141,8 @@ class Policy:
         argv: list[str] = []
         for word in words:
             expands = word.globs and not literal_globs
-            argv += (
-                expands and globs.expand(self.paths, self.environment.read, cwd, word.text)
-            ) or [word.text]
+            found = expands and globs.expand(self.paths, self.environment.read, cwd, word.text)
+            argv += found or [word.text]
         if argv[0] == "cd":
             effects = Effects("read", "shell.builtin", [(argv[1], "read")])
             own = classifier.stage(tuple(argv), effects, cwd, budget)
@@ -165,9 +164,7 @@ class Policy:
         """Why a run ended before one of its commands."""
         found = refused((), cause) if isinstance(cause, Refused) else cause.found
         late = self._decide([found], plan.cwd, 0, plan.words)
-        reason = (
-            "The run stopped here: once its arguments were known, a stage went beyond the plan."
-        )
+        reason = "The run stopped here: once expanded, a stage went beyond the plan."
         if late.verdict != "block":
             reason += " Plan it again with its folder and arguments written out."
         return structs.replace(

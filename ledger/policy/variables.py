@@ -21,6 +21,7 @@ _HARMLESS_VARIABLE = re.compile(
     r"|(NODE|RAILS|APP)_ENV|RUST_(LOG|BACKTRACE)|CARGO_TERM_COLOR|GIT_OPTIONAL_LOCKS"
     r"|PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
 )
+_LOCALE = re.compile(r"LANG|LC_\w+")
 _PLAIN_LOCALE = re.compile(r"|C|POSIX|(\w+\.)?UTF-?8", re.I | re.A)
 _HARMLESS_VALUE = re.compile(r"(?![/:])(?!.*\.\.)[\w.,:@=+*/ -]*")
 _NAME = re.compile(r"(?<![\w#])[A-Za-z_]\w*", re.A)
@@ -34,12 +35,12 @@ def doubts_about(notes: Notes, environment: Container[str], *, only_prints: bool
     holds_text = set()
     copied_to: dict[str, list[str]] = {}
     for name, value in notes.bindings:
-        is_passed = name in notes.exported or name in environment or name.startswith("LC_")
+        is_passed = name in notes.exported or name in environment or _LOCALE.fullmatch(name)
         steers = _STEERS_BASH.fullmatch(name) or not (name.isascii() and name.isidentifier())
-        if steers or (
-            (is_passed or name == "LANG") and not _is_harmless(name, value.text, only_prints)
-        ):
+        if steers or (is_passed and not _is_harmless(name, value.text, only_prints)):
             yield f"{quoted(name)} may change what a program loads or runs"
+        if name in notes.declared and name in notes.arrays:
+            yield f"bash may run commands in a value that is declared for the array {quoted(name)}"
         if not _NUMBER.fullmatch(value.formula):
             holds_text.add(name)
         for source in _NAME.findall(value.formula):
@@ -55,20 +56,15 @@ def doubts_about(notes: Notes, environment: Container[str], *, only_prints: bool
         holds_text.add(name := pending.pop())
         pending += copied_to.pop(name, ())
     for word in notes.evaluated:
-        names = _NAME.findall(word.formula)
-        if not _ARITHMETIC.fullmatch(word.formula) or any(
-            name in holds_text or starts_as_text(name) for name in names
-        ):
-            yield (
-                f"{quoted(word.shown.strip())} is arithmetic on what may not be a number, and "
-                "bash would run commands hidden there. `expr` and `[ a -lt b ]` do not"
-            )
+        has_text = any(n in holds_text or starts_as_text(n) for n in _NAME.findall(word.formula))
+        if has_text or not _ARITHMETIC.fullmatch(word.formula):
+            yield f"arithmetic on {quoted(word.shown)} can run commands; `expr` and `test` cannot"
 
 
 def _is_harmless(name: str, value: str, only_prints: bool) -> bool:
     if name in ("PAGER", "GIT_PAGER"):
         return value in ("", "cat")
-    if name == "LANG" or name.startswith("LC_"):
+    if _LOCALE.fullmatch(name):
         # In encodings such as GBK, a script would split into other characters than we read.
         return bool(_PLAIN_LOCALE.fullmatch(value))
     if only_prints:

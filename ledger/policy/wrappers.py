@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from ledger.policy.builtins import SHELL_OPTIONS
 from ledger.policy.programs.options import parse
-from ledger.shell.ast import ANY_WORD, UNKNOWN, Word, literal, quoted
+from ledger.shell.ast import ANY_TEXT, ANY_WORD, UNKNOWN, Word, literal, quoted
 
 SHELLS = ("bash", "sh", "zsh", "dash")
 WRAPPERS = {
@@ -57,12 +57,12 @@ def unwrap(name: str, words: Sequence[Word]) -> Wrapped | None:
 
 def with_names(words: Sequence[Word], mark: str, *, several: bool = False) -> list[Word]:
     """The words, once xargs or find has put names in the place of `mark`."""
-    return [
-        Word(word.shown, word.text.replace(mark, UNKNOWN), ANY_WORD.formula, several or word.splits)
-        if mark in word.text
-        else word
-        for word in words
-    ]
+    found = list(words)
+    for index, word in enumerate(words):
+        if mark in word.text:
+            splits = several or word.splits or word.globs
+            found[index] = Word(word.shown, word.text.replace(mark, UNKNOWN), ANY_TEXT, splits)
+    return found
 
 
 def inline_script(name: str, words: Sequence[Word]) -> tuple[Word, str] | None:

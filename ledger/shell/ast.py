@@ -90,6 +90,8 @@ class Notes(Struct):
     bindings: list[tuple[str, Word]] = []
     exported: set[str] = set()
     arrays: set[str] = set()
+    # Those that `local`, `declare` or their kin set.
+    declared: set[str] = set()
     # What bash evaluates as arithmetic.
     evaluated: list[Word] = []
     # Why the line may run commands that cannot be seen, if it may.

@@ -10,19 +10,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from ledger.shell.ast import (
-    ANY_TEXT,
-    ANY_WORD,
-    UNKNOWN,
-    Command,
-    Notes,
-    Pipeline,
-    Redirection,
-    Refused,
-    Script,
-    Word,
-    literal,
-)
+from ledger.shell import ast
+from ledger.shell.ast import Command, Notes, Pipeline, Redirection, Refused, Script, Word, literal
 from ledger.shell.budget import WORD_STEPS, Budget
 from ledger.shell.words import Unreadable, WordReader
 
@@ -42,9 +31,7 @@ _SPLIT_EXPANSION = re.compile(r"[$(]\\\n|\$\w+(?:\\\n)+\w")
 _HEREDOC_LINE = re.compile(r"([^\n]*)(?:\n|\Z)")
 _CONTINUED_HEREDOC_LINE = re.compile(r"((?:[^\\\n]|\\.?)*)(?:\n|\Z)", re.S)
 _ENDS_CASE = (";;", ";&", ";;&")
-_CLOSERS = frozenset(
-    ("", ")", "}", "then", "elif", "else", "fi", "do", "done", "esac", *_ENDS_CASE)
-)
+_CLOSERS = {"", ")", "}", "then", "elif", "else", "fi", "do", "done", "esac", *_ENDS_CASE}
 _OPENERS = ("(", "{", "((", "[[", "if", "while", "until", "for", "case", "function")
 _COMPARES_NUMBERS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge", "-v")
 
@@ -161,10 +148,9 @@ class _Parser(WordReader):
         else:
             # Bash takes the end of the text for the delimiter, and prints a warning.
             self.notes.is_plain = False
-        body = "".join(lines)
-        redirection.target = (
-            literal(body) if is_literal else self.reader_of(body).read_heredoc_text()
-        )
+        redirection.target = literal(body := "".join(lines))
+        if not is_literal:
+            redirection.target = self.reader_of(body).read_heredoc_text()
 
     def accept(self, *tokens: str) -> bool:
         if found := self.token in tokens:
@@ -300,8 +286,8 @@ class _Parser(WordReader):
         else:
             name = self.take_word().text
             self.skip_newlines()
-            words = [] if self.accept("in") else [ANY_WORD]
-            while self.word and words != [ANY_WORD]:
+            words = [] if self.accept("in") else [ast.ANY_WORD]
+            while self.word and words != [ast.ANY_WORD]:
                 words.append(self.take_word())
             self.notes.bindings += [(name, word) for word in words]
         self.accept(";")
@@ -345,7 +331,7 @@ class _Parser(WordReader):
         self.notes.is_plain = False
         name, subscript, appends = start.groups("")
         is_list = self.token == start[0] and self.source.startswith("(", self.at)
-        values = [assigned_value(self.take_word(), UNKNOWN * len(appends))]
+        values = [assigned_value(self.take_word(), ast.UNKNOWN * len(appends))]
         if subscript or is_list:
             self.notes.arrays.add(name)
             self.notes.evaluated.append(literal(re.sub(r"\$([A-Za-z]\w*)", r"(\1)", subscript)))
@@ -393,6 +379,5 @@ class _Parser(WordReader):
 def assigned_value(word: Word, before: str = "") -> Word:
     """What follows the `=` in `NAME=value`."""
     shown, text, formula = (s.partition("=")[2] for s in (word.shown, word.text, word.formula))
-    return Word(
-        shown, before + text, formula if "=" in word.formula else ANY_TEXT, scripts=word.scripts
-    )
+    formula = formula if "=" in word.formula else ast.ANY_TEXT
+    return Word(shown, before + text, formula, scripts=word.scripts)

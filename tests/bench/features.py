@@ -1,6 +1,7 @@
 """What the peers do not have, against fixed targets."""
 
 import statistics
+import subprocess
 import time
 from contextlib import closing
 from functools import partial
@@ -45,6 +46,33 @@ def policy(bench):
 def redaction(bench):
     rate = bench.worker("term-mcp", "redaction", bench.count(11))
     yield alone("the standard library's source", rate, "MB/s", at_least=300)
+
+
+def bash(bench):
+    """A read in bash beside bare bash. The first row leaves out what any call costs."""
+    with bench.stdio() as server:
+        server.handshake()
+
+        def bare(*argv):
+            subprocess.run(argv, cwd=bench.repository, capture_output=True, check=True)
+
+        for line, output in (
+            ("for f in src/part0/*.py; do wc -l $f; done", "module0.py"),
+            ("find src -name '*0.py' | xargs grep -c TODO", "module0.py:1"),
+            ("wc -l $(git ls-files)", "total"),
+            ("git status --short | while read state f; do echo $f; done", "module1.py"),
+        ):
+            samplers = {
+                "line": partial(timed, server.run, line, output),
+                "call": partial(timed, server.run, "pwd", str(bench.repository)),
+                "bare line": partial(timed, bare, "bash", "--norc", "-c", line),
+                "bare call": partial(timed, bare, "pwd"),
+            }
+            ms = interleaved(samplers, bench.count(30), block=5, warm_up=5)
+            figures = {"ours": ms["line"] - ms["call"], "bash": ms["bare line"] - ms["bare call"]}
+            yield added(line[:42], figures, "ms", at_most=2)
+            whole = {"whole call": ms["line"], "bash": ms["bare line"]}
+            yield added("  with the ledger's commits", whole, "ms", at_most=2)
 
 
 def confinement(bench):

@@ -41,6 +41,7 @@ SECTIONS = {
     "cli": features.cli,
     "policy": features.policy,
     "redaction": features.redaction,
+    "bash": features.bash,
     "confinement": features.confinement,
     "http": features.http,
     "approval": features.approval,

@@ -54,11 +54,8 @@ def read_find(argv: Argv) -> Effects:
         effects.paths += [(start, "guess" if narrows else "remove") for start in starts]
     effects.needs_bash = bool(effects.starts) or "-delete" in primaries
     if unknown:
-        effects.kind, effects.rule, effects.why = (
-            "project",
-            "project",
-            unknown_option(argv, unknown).why,
-        )
+        effects.kind, effects.rule = "project", "project"
+        effects.why = unknown_option(argv, unknown).why
     return effects
 
 

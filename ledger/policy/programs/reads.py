@@ -7,6 +7,7 @@ from ledger.policy.programs.awk import refine_awk
 from ledger.policy.programs.options import IS_BSD, Parsed
 from ledger.policy.programs.rule import Effects, Rule, guesses, names
 from ledger.policy.programs.sed import refine_sed
+from ledger.shell.ast import UNKNOWN
 
 _FILE_TESTS = frozenset(f"-{letter}" for letter in "abcdefgGhkLNOprsSuwx")
 _FILE_COMPARISONS = ("-nt", "-ot", "-ef")
@@ -54,7 +55,7 @@ def _diff(effects: Effects, parsed: Parsed, cwd: str) -> None:
 
 
 def _date(effects: Effects, parsed: Parsed, cwd: str) -> None:
-    if not all(operand.startswith("+") for operand in parsed.operands):
+    if not all(operand.startswith(("+", UNKNOWN)) for operand in parsed.operands):
         effects.kind, effects.why = "never", "sets the clock. Start a format with +"
 
 

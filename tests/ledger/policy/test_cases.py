@@ -161,11 +161,9 @@ async def test_what_changes_a_file_in_bash_does_not_run_as_a_read(
     before = snapshot(files)
     result = await terminal.run(command)
     assert result.refusal.kind != "read"
-    assert (
-        make_policy().judge(command).decision.kind != "read"
-        or "*" in command
-        or "xargs sort" in command
-    )
+    # With a sandbox, only this one stays a read, whose guard refuses the computed option.
+    is_read = make_policy().judge(command).decision.kind == "read"
+    assert is_read == (command == "echo -o made | xargs sort a")
     assert snapshot(files) == before
 
 

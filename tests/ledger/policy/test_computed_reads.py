@@ -20,7 +20,7 @@ seq 200000 | sort -S 1k $(echo --compress-prog=./spy) | head -1
 rg $(echo --pre ./spy) x a
 e=; rg -g $e -e --pre ./spy x a
 o='-ne -- --pre=./spy'; rg $o a
-(rg x --* spy)
+(rg x *=sh spy)
 /usr/bin/rg $(echo --pre ./spy) x a
 s='e ./spy #'; sed -n "1${s}p" a
 sed -n -e p $(echo --expression 1e./spy) a

@@ -85,7 +85,7 @@ echo a | xargs git log --oneline --; o=-rn; sort $o -k2 a; p=-x; rg -c -e "$p" -
 (cd src && cat ../a) | tail -1; LC_ALL=C timeout 20 sort a; env TZ=UTC date +%Z; bash -lc 'git tag'
 list=(a b.txt); printf "${#list[@]} %s\n" "${list[@]}" `echo x` $'a\tb'
 awk -v n="$#" 'NR > n' $(echo a); git stash list; git remote -v; git -c color.ui=never reflog -1
-command -v git ls absent; which git; git --version
+command -v git ls absent; which git; git --version; f=+%Y; date -d @0 "$f"; cut -d"/$e" -f1 a
 [[ 'a b' =~ ^(a|c)\ b$ ]] && echo "${BASH_REMATCH[1]}"
 """.strip().split("\n")
 WORDS = (

@@ -5,6 +5,7 @@ import pytest
 from ledger.config.policy_file import OperatorPolicy, load_operator_policy, read_operator_policy
 from ledger.errors import BadInput
 from ledger.policy.verdict import VerdictRules, rejudge
+from tests.ledger.policy.test_cases import script
 from tests.support import ROOT
 
 RULES = """
@@ -77,10 +78,15 @@ def test_a_rule_meets_commands_at_any_depth_and_arguments_that_are_computed(writ
         assert decide(command, **on).verdict == verdict, command
 
 
-def test_an_allowed_program_opens_the_workspace_to_nothing_else(write_policy, decide):
+def test_an_allowed_program_opens_the_workspace_to_nothing_else(write_policy, decide, files):
     write_policy(RULES)
     assert decide("for n in 1 2; do npm test; done; ls").verdict == "run"
-    for rest in ("find . $(echo -delete)", "cat $(echo .env)", "(git status)", "[ $1 ]"):
+    (files / "node_modules").mkdir()
+    script(files / "node_modules/.bin/nice", "")
+    for rest in (
+        *("find . $(echo -delete)", "cat $(echo .env)", "(git status)", "[ $1 ]", "nice ls"),
+        *("echo x 1< a > /dev/stdout", "tee /dev/stdout < a >&0"),
+    ):
         assert decide(f"npm test; {rest}").verdict == "block", rest
 
 
