@@ -1,39 +1,13 @@
 """Where commands may read, what they may not change, and which files are secret."""
 
 import os
-import re
-from fnmatch import translate
 from pathlib import Path
 
 from ledger.config.policy_file import OperatorPolicy
 from ledger.config.protected import GIT_FILES, HOST_FILES, NamedPaths, inner_git_folders
+from ledger.config.secret_files import SECRET_FILES as SECRET_FILES
+from ledger.config.secret_files import SecretFiles as SecretFiles
 from ledger.config.settings import Settings
-
-SECRET_FILES = (
-    ".env",
-    ".env.*",
-    ".envrc",
-    ".netrc",
-    ".pgpass",
-    ".pypirc",
-    ".git-credentials",
-    "id_rsa",
-    "id_dsa",
-    "id_ecdsa",
-    "id_ecdsa_sk",
-    "id_ed25519",
-    "id_ed25519_sk",
-    "*.key",
-    "*.p12",
-    "*.pfx",
-    "*.ppk",
-    "*.jks",
-    "*.keystore",
-    "*key.pem",
-    "*private*.pem",
-    ".aws/credentials",
-)
-_TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist", ".defaults", ".schema")
 
 
 class Boundary:
@@ -80,36 +54,6 @@ class Boundary:
     def is_secret(self, path: str) -> bool:
         """Whether a name or a path is a secret file's."""
         return self._secret_files.has(path) or path in self._env_files
-
-
-class SecretFiles:
-    def __init__(self, operators: tuple[str, ...]) -> None:
-        self._built_in = _Patterns(SECRET_FILES)
-        self._operators = _Patterns(operators) if operators else None
-
-    def has(self, path: str) -> bool:
-        """Case is ignored, as macOS ignores it."""
-        lowered = path.lower()
-        if self._operators and self._operators(lowered):
-            return True
-        return self._built_in(lowered) and not lowered.endswith(_TEMPLATE_ENDINGS)
-
-
-class _Patterns:
-    """Matches lower-case paths: a pattern fits the last names, and `folder/` all that is below."""
-
-    def __init__(self, patterns: tuple[str, ...]) -> None:
-        names = [translate(p.lower()) for p in patterns if "/" not in p]
-        paths = [
-            translate("*/" + p.lower().removeprefix("./").lstrip("/") + "*" * p.endswith("/"))
-            for p in patterns
-            if "/" in p
-        ]
-        self._name = re.compile("|".join(names) or "(?!)").match
-        self._path = re.compile("|".join(paths) or "(?!)").match
-
-    def __call__(self, path: str) -> bool:
-        return bool(self._name(path[path.rfind("/") + 1 :]) or self._path("/" + path))
 
 
 def nearest_root(start: Path) -> Path | None:

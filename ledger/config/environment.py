@@ -86,6 +86,8 @@ class Environment:
         }
         downloads = {} if settings.allow_network else DOWNLOAD_HOMES
         self._project = {
+            # Python holds back what it prints into a pipe, and loses it when it is stopped.
+            "PYTHONUNBUFFERED": "1",
             **_toolchain_homes(downloads, environ, self.user_home),
             **common,
             "HOME": f"{self.cache}/home",

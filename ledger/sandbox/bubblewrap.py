@@ -1,6 +1,7 @@
 """A description as bubblewrap's arguments."""
 
 import os
+from collections.abc import Mapping
 
 from ledger.files import within
 from ledger.sandbox.spec import SandboxSpec, identity
@@ -14,7 +15,7 @@ _ISOLATION = (
 
 
 def arguments(
-    description: SandboxSpec, *, empty_file: str, locked_file: str
+    description: SandboxSpec, *, stand_ins: Mapping[str, str], locked_file: str
 ) -> tuple[list[str], dict[str, tuple[int, int] | None]]:
     """The arguments, and the inode that each protecting or hiding mount must turn out to have."""
     mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
@@ -29,14 +30,13 @@ def arguments(
     pinned = _pins(description) if description.writes else {}
     mounts |= pinned
     sealed = ["/"] if "/" not in mounts else []
-    # An empty file keeps `grep -r` quiet. Where it could be committed or copied, an error is safer.
-    stand_in = locked_file if description.writes else empty_file
     identities = {path: identity(path) for path in pinned}
     for path in description.hidden:
         if os.path.isdir(path):
             mounts[path] = ("--tmpfs",)
             sealed.append(path)
         else:
+            stand_in = stand_ins.get(path, locked_file)
             mounts[path] = ("--ro-bind", stand_in)
             identities[path] = identity(stand_in)
     if not description.writes:

@@ -21,6 +21,7 @@ from ledger.sandbox.limits import launcher_limits
 from ledger.sandbox.repository import find_repository, user_files
 from ledger.sandbox.scratch import Scratch
 from ledger.sandbox.spec import SandboxSpec, describe
+from ledger.sandbox.stand_ins import StandIns
 
 # A file can be replaced between our look at it and its mount; the launcher then refuses to start.
 START_ATTEMPTS = 3
@@ -46,6 +47,7 @@ class LauncherPool:
         self._scratch = Scratch(environment, git_files)
         self._toolchains = toolchains.installed(environment)
         self._secrets: HiddenFiles | None = None
+        self.stand_ins = StandIns(f"{environment.temp}/stand-ins")
         self._reader: Connection | None = None
         # The few paths whose versions are compared before every read.
         self._anchors: dict[str, object] = {}
@@ -91,9 +93,11 @@ class LauncherPool:
         reader, secrets = self._reader, self._secrets
         usable = reader and not reader.problem and not self._catching_up.locked()
         if reader and usable and self._anchored() and (secrets is None or secrets.quiet()):
+            self.stand_ins.keep_true()
             return reader
         async with self._catching_up:
             self._catch_up()
+            self.stand_ins.keep_true()
             return self._reader or await self._start_reader({})
 
     async def fresh(self, writes: bool, network: bool) -> Connection:
@@ -140,6 +144,7 @@ class LauncherPool:
             if self._connections:
                 await asyncio.wait([connection.gone for connection in self._connections])
             self._forget_secrets()
+            self.stand_ins.close()
             self._scratch.remove()
 
     def _anchored(self) -> bool:
@@ -233,8 +238,11 @@ class LauncherPool:
         program = next((path for path in programs if os.access(path, os.X_OK)), None)
         if program is None:
             raise LauncherFailed("`bwrap` is not on PATH")
+        # A stand-in keeps `grep -r` quiet. Where one could be committed, an error is safer.
+        in_project = [path for path in description.hidden if not path.startswith("/etc/")]
+        stand_ins = {} if writes else self.stand_ins.for_files(in_project)
         words, pinned = bubblewrap.arguments(
-            description, empty_file=self._scratch.empty_file, locked_file=self._scratch.locked_file
+            description, stand_ins=stand_ins, locked_file=self._scratch.locked_file
         )
         checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
         wrapper = [program, *self._trap, *words]

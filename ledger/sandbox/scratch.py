@@ -19,8 +19,7 @@ class Scratch:
         self._home_files = home_files
         self._lock: int | None = None
         self._cache_prepared = False
-        # No sandbox can reach these three by name.
-        self.empty_file = f"{environment.temp}/empty"
+        # No sandbox can reach these two by name.
         self.locked_file = f"{environment.temp}/locked"
         self.canary_file = f"{environment.temp}/canary"
 
@@ -52,9 +51,8 @@ class Scratch:
             _sweep_temps(temp.parent)
         for name in ("home", "tmp"):
             (temp / name).mkdir(exist_ok=True)
-        for path, mode in ((self.empty_file, 0o444), (self.locked_file, 0)):
-            with suppress(FileExistsError):
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL, mode))
+        with suppress(FileExistsError):
+            os.close(os.open(self.locked_file, os.O_CREAT | os.O_EXCL, 0))
         for name, content in self._home_files.items():
             if not (temp / "home" / name).exists():
                 (temp / "home" / name).write_bytes(content)

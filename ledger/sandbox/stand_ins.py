@@ -9,7 +9,9 @@ that changed after we started, and has the size of another, gets a stand-in that
 """
 
 import os
+import select
 import stat
+import struct
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +23,9 @@ from ledger.files import Stamp, file_stamp
 
 MAX_READ_BYTES = 1 << 20
 # The number comes first, so that it survives in the smallest file.
-_NOTICE = b"%x [hidden by term-mcp]"
+_NOTICE = b"%x:hidden by term-mcp"
+_CLOSED_UNWRITTEN = 0x10
+_EVENT = struct.Struct("iIII")
 
 
 class StandIns:
@@ -29,17 +33,37 @@ class StandIns:
         self._folder = folder
         self._started_ns = time.time_ns()
         self._stamps: dict[str, Stamp] = {}
+        self._inotify = -1
+        self._events = select.poll()
+        self._watched: dict[int, str] = {}
+        # When each file's stand-in was last seen to have been read, by `time.monotonic`.
+        self._read_at: dict[str, float] = {}
 
     def for_files(self, paths: Sequence[str]) -> dict[str, str]:
-        """Each file's stand-in, by the file's path."""
-        stand_ins = {path: self._place_of(path) for path in paths}
-        if not all(map(os.path.exists, stand_ins.values())):
-            self._stamps = {}
-        self.keep_true(paths)
-        return {path: place for path, place in stand_ins.items() if self._stamps[path]}
+        """Stand in for the files among `paths` from now on. Gives each one's stand-in."""
+        places = {path: self._place_of(path) for path in paths if os.path.isfile(path)}
+        if places.keys() != self._stamps.keys() or not all(map(os.path.exists, places.values())):
+            self._stamps = dict.fromkeys(places)
+        self.keep_true()
+        return {path: place for path, place in places.items() if self._stamps[path]}
 
-    def keep_true(self, paths: Sequence[str]) -> None:
+    def read_since(self, moment: float) -> list[str]:
+        """The files whose stand-ins a command has read since `moment`."""
+        while self._events.poll(0):
+            for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self._inotify, 1 << 16)):
+                if mask & _CLOSED_UNWRITTEN:
+                    self._read_at[self._watched[watch]] = time.monotonic()
+        return [path for path, read_at in self._read_at.items() if read_at > moment]
+
+    def close(self) -> None:
+        if self._inotify >= 0:
+            self._events.unregister(self._inotify)
+            os.close(self._inotify)
+            self._inotify = -1
+
+    def keep_true(self) -> None:
         """Follow edits, at one stat for each file. Writing in place keeps the mounts valid."""
+        paths = list(self._stamps)
         stamps = {path: file_stamp(path) for path in paths}
         if stamps == self._stamps:
             return
@@ -60,7 +84,21 @@ class StandIns:
                 known = numbers.setdefault(size, {})
                 text = _text(content, known.setdefault(blake3(content).digest(), len(known)))
             _write(self._place_of(path), text, status)
+            self._watch(path)
         self._stamps = {path: stamps[path] if path in statuses else None for path in paths}
+
+    def _watch(self, path: str) -> None:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        if self._inotify < 0:
+            self._inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            if self._inotify < 0:
+                return
+            self._events.register(self._inotify, select.POLLIN)
+        # The file is watched, not its folder, because a mount shows it under another parent.
+        place = os.fsencode(self._place_of(path))
+        self._watched[libc.inotify_add_watch(self._inotify, place, _CLOSED_UNWRITTEN)] = path
 
     def _place_of(self, path: str) -> str:
         return f"{self._folder}/{blake3(os.fsencode(path)).hexdigest(16)}"

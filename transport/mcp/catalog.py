@@ -110,6 +110,7 @@ TOOLS = [
             stdout=_TEXT,
             stderr=_TEXT,
             omitted_bytes=_INTEGER,
+            redacted=_INTEGER,
             receipt_id=_TEXT,
             approval_id=_TEXT,
             reasons=_TEXTS,

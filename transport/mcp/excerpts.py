@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.format.output import Captured, Output, omission_marker
 from ledger.text import without_terminal_escapes
+from transport.mcp.redraws import last_frames
 
 _MARKER_BYTES = 64
 # A cut moves at most this far to fall between lines.
@@ -22,6 +24,8 @@ class Excerpt(Struct, frozen=True, gc=False):
     text: str = ""
     omitted_bytes: int = 0
     omitted_from: int = 0
+    # Earlier frames of redrawn lines. They do not count as omitted.
+    redrawn_bytes: int = 0
 
 
 class Page(Struct, frozen=True):
@@ -35,6 +39,26 @@ def excerpts(output: Output, most_bytes: int) -> tuple[Excerpt, Excerpt]:
     for_stderr = max(most_bytes // 2, most_bytes - _shown_bytes(output.stdout))
     for_stdout = most_bytes - min(for_stderr, _shown_bytes(output.stderr))
     return _ends(output.stdout, for_stdout), _ends(output.stderr, for_stderr)
+
+
+def excerpts_as_drawn(output: Output, most_bytes: int, *, is_read: bool) -> tuple[Excerpt, Excerpt]:
+    """The same, with only the last frame of each redrawn line."""
+    streams = (output.stdout, output.stderr)
+    drawn, first_cuts = [], []
+    for stream in streams:
+        head, first_cut = last_frames(stream.head, is_read=is_read)
+        drawn.append(replace(stream, head=head, tail=last_frames(stream.tail, is_read=is_read)[0]))
+        first_cuts.append(first_cut)
+    stdout, stderr = (
+        replace(
+            excerpt,
+            # Offsets after the first frame that was left out are no longer the stream's.
+            omitted_from=min(excerpt.omitted_from, first_cuts[number]),
+            redrawn_bytes=streams[number].total_bytes - drawn[number].total_bytes,
+        )
+        for number, excerpt in enumerate(excerpts(Output(*drawn), most_bytes))
+    )
+    return stdout, stderr
 
 
 def page(stream: Captured, offset: int, limit: int) -> Page:

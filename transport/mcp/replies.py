@@ -10,7 +10,7 @@ from ledger.plan.plan_events import Story
 from ledger.text import storable, visible
 from projections.display.status import ending_reasons, iso_time, reasons, shown_status
 from transport.mcp.catalog import MAX_SHOWN_BYTES
-from transport.mcp.excerpts import Excerpt, Page, excerpts
+from transport.mcp.excerpts import Excerpt, Page, excerpts, excerpts_as_drawn
 from transport.mcp.wire import Json, encode
 
 # A model may poll a long run many times, and gets the whole excerpt when it ends.
@@ -20,6 +20,10 @@ _RUN_STATUS = {"lost": "failed", "paused": "running", "planned": "running", "app
 _REFUSED = frozenset({"blocked", "denied", "expired", "cancelled", "timed_out", "lost"})
 _REFUSAL_CODES = frozenset({"stage_refused", "launch_failed"})
 _STREAMS = ("stdout", "stderr")
+_REDRAWN = (
+    "Of a line with carriage returns, only the last frame is shown, as on a terminal. "
+    "terminal_output has them all."
+)
 _NEXT = {
     "blocked": "Nothing ran, and the same command would be blocked again. Change it as the "
     "reasons say, or tell the user what you need.",
@@ -95,11 +99,17 @@ def run_reply(story: Story, output: Output | None) -> Json:
     if output is None:
         notes.append("Its output has been deleted from the ledger.")
     elif plan.start:
-        shown = excerpts(output, MAX_SHOWN_BYTES if end else MAX_LIVE_BYTES)
+        is_read = bool(plan.decision and not plan.decision.writes)
+        most_bytes = MAX_SHOWN_BYTES if end else MAX_LIVE_BYTES
+        shown = excerpts_as_drawn(output, most_bytes, is_read=is_read)
         fields["stdout"], fields["stderr"] = shown[0].text, shown[1].text
         if omitted_bytes := shown[0].omitted_bytes + shown[1].omitted_bytes:
             fields["omitted_bytes"] = omitted_bytes
             steps.append(_how_to_read_on(shown))
+        if redacted := output.stdout.redacted + output.stderr.redacted:
+            fields["redacted"] = redacted
+        if shown[0].redrawn_bytes or shown[1].redrawn_bytes:
+            notes.append(_REDRAWN)
     if notes:
         fields["reasons"] = notes
     if step := " ".join(steps).strip():

@@ -44,11 +44,11 @@ def sprinkled(text, generator, choices):
     return "".join(pieces)
 
 
-def shows_part_of(secret, text):
-    """Whether five characters in a row survive, once the escapes between them are dropped."""
+def shows_part_of(secret, text, size=5):
+    """Whether a few characters in a row survive, once the escapes between them are dropped."""
     for escape in (*ESCAPES, *sorted(BACKWARDS, key=len, reverse=True)):
         text = text.replace(escape, "")
-    return any(secret[start : start + 5] in text for start in range(len(secret) - 4))
+    return any(secret[start : start + size] in text for start in range(len(secret) - size + 1))
 
 
 def test_no_escape_inside_a_secret_hides_it_from_redaction(redactor):

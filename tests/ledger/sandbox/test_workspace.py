@@ -45,13 +45,13 @@ async def test_secrets_stay_hidden_as_files_change(start, workspace, monkeypatch
         monkeypatch.setattr(hidden_files, "sys", SimpleNamespace(platform="without inotify"))
     box = await start()
     plant(workspace / ".env")
-    plant(workspace / "new" / "deep" / "server.key")
+    plant(workspace / "new" / "deep" / "server.key", "canary key")
     assert await showing_canary(box) == []
     for _ in range(2):
         os.replace(plant(workspace / "draft"), workspace / ".env")
     assert await showing_canary(box) == []
     (workspace / "new").rename(workspace / "renamed")
-    plant(workspace / "renamed" / "deep" / ".env")
+    plant(workspace / "renamed" / "deep" / ".env", "another canary")
     assert await showing_canary(box) == []
     git(workspace, "add", ".env")
     assert await showing_canary(box) == ["./.env"]
@@ -131,7 +131,7 @@ async def test_git_reads_work_where_the_git_folder_is_outside(start, backend, wo
     assert result.stdout == git(folder, "status", "--short") + "First commit\n"
     assert (await box.sh(f"cat {workspace}/README.md", writes=True)).code == 1
     if backend == "bubblewrap":
-        assert (await box.sh(f"cat {workspace}/.env")).stdout == ""
+        assert (await box.sh(f"cat {workspace}/.env")).stdout.startswith("0:hid")
 
 
 @confined
