@@ -8,8 +8,9 @@ import typer
 
 from cli import context
 from cli.terminal.output import JsonFlag, print_json
-from ledger.config.boundary import SECRET_FILES, Boundary
+from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
+from ledger.config.secret_files import SECRET_FILES
 from ledger.config.settings import Settings, check_workspace
 from ledger.format.codec import map_text
 from ledger.policy.decision import Decision

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from ledger.config.policy_file import OperatorPolicy
 from ledger.config.protected import GIT_FILES, HOST_FILES, NamedPaths, inner_git_folders
-from ledger.config.secret_files import SECRET_FILES as SECRET_FILES
-from ledger.config.secret_files import SecretFiles as SecretFiles
+from ledger.config.secret_files import SecretFiles
 from ledger.config.settings import Settings
 
 

@@ -1,7 +1,9 @@
 """Judges a request when it is planned, and again if it starts later."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ledger.engine.mark_guard import guarded
 from ledger.engine.proposal import proposal, redacted_folder, ruling_for
 from ledger.engine.request import Request
 from ledger.engine.services import Services
@@ -102,10 +104,11 @@ class Planning:
 
     def _check(self, request: Request) -> CheckedScript:
         self._services.redactor.refresh()
-        return self._services.policy.judge(
+        script = self._services.policy.judge(
             request.command,
             cwd=request.cwd,
             stdin=request.stdin,
             timeout_seconds=request.timeout_seconds,
             literal_globs=request.literal_globs,
         )
+        return replace(script, decision=guarded(script.decision, request, self._services.redactor))

@@ -1,6 +1,7 @@
 """One started plan: its processes, its timeout, its output, and the outcome that they make."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,12 +21,13 @@ from ledger.format.output import Changes, Output
 from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
-from ledger.sandbox import file_changes
+from ledger.sandbox import file_changes, stand_ins
 from ledger.sandbox.capture import Capture
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
 from ledger.store.transaction import Transaction
 
-Listener = Callable[[OutputStream, bytes], None]
+# A listener that returns True only samples the output, and may miss the middle of a flood.
+Listener = Callable[[OutputStream, bytes], bool | None]
 StopCause = Literal["timeout", "cancelled", "server_stopped"]
 _STDERR_BYTES_TO_EXPLAIN = 8192
 
@@ -33,6 +35,7 @@ _STDERR_BYTES_TO_EXPLAIN = 8192
 class Run:
     def __init__(self, services: Services, runnable: Runnable, listener: Listener | None) -> None:
         self._listener = listener
+        self._may_skip = listener is None
         self._services = services
         self._script = runnable.script
         self._decision = decision = runnable.script.decision
@@ -80,6 +83,8 @@ class Run:
         began = time.monotonic()
         execution = await self._run_line()
         duration_ms = round((time.monotonic() - began) * 1000)
+        if not self._decision.writes:
+            self._note_hidden_files(began, execution)
         changed = None
         if before is not None:
             changed = await to_thread.run_sync(
@@ -108,12 +113,23 @@ class Run:
             self._pass_on("stdout", self._captures["stdout"].finish())
             self._pass_on("stderr", self._captures["stderr"].finish())
 
+    def _note_hidden_files(self, began: float, execution: Execution | None) -> None:
+        if not (paths := self._services.sandbox.stand_ins.read_since(began)):
+            return
+        searches = any(stage.argv[:1] in (("grep",), ("rg",)) for stage in self._decision.stages)
+        if searches and execution and execution.exit_code == 0:
+            # Nearly every search passes a secret file, and its hits elsewhere are true.
+            stdout = self.output().stdout.stored()
+            paths = [path for path in paths if os.fsencode(os.path.basename(path)) in stdout]
+        if paths:
+            self._notes["secret_file_hidden"] = stand_ins.note(paths, self._decision.cwd)
+
     def _receive(self, stream: OutputStream, data: bytes) -> None:
-        self._pass_on(stream, self._captures[stream].feed(data))
+        self._pass_on(stream, self._captures[stream].feed(data, may_skip=self._may_skip))
 
     def _pass_on(self, stream: OutputStream, clean: bytes) -> None:
         if clean and self._listener:
-            self._listener(stream, clean)
+            self._may_skip = bool(self._listener(stream, clean))
 
     def _finish(
         self, execution: Execution | None, duration_ms: int, changed: Changes | None

@@ -6,8 +6,8 @@ from typing import get_args
 
 from msgspec import Struct
 
-from ledger.config.boundary import SecretFiles
 from ledger.config.policy_file import OperatorPolicy, OperatorRule
+from ledger.config.secret_files import SecretFiles
 from ledger.format.bodies import Stage
 from ledger.format.vocabulary import Kind, Mode, Risk, SandboxLevel, Verdict
 
@@ -44,6 +44,7 @@ CODES = {
     "outside_workspace": "A path leads outside the workspace.",
     "secret_file": "It would read a secret file.",
     "protected_path": "It would change configuration that only the operator may change.",
+    "redaction_mark": "It would write the redaction mark over a value that the mark hid.",
     "wipes_workspace": "It would wipe the workspace.",
     "syntax_error": "It is not valid bash.",
     "empty_command": "There is nothing to run.",

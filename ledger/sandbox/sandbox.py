@@ -1,6 +1,5 @@
 """Picks a back end, proves its level, and gives each job a launcher inside it."""
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -52,6 +51,7 @@ class Sandbox:
         self._settings = settings
         self._boundary = boundary
         self._launchers = LauncherPool(settings, boundary, self.environment)
+        self.stand_ins = self._launchers.stand_ins
         self._last_job_id = 0
         self._protections: list[Protection] = []
 
@@ -99,21 +99,6 @@ class Sandbox:
             own_loopback=self.backend == "bubblewrap",
         )
         return explainer.explain(stderr, partial(self._launchers.describe, writes, network))
-
-    def note_on_hidden(self, began: float, stdout: bytes, *, is_search_hit: bool) -> str | None:
-        """If a read that `began` then met stand-ins: which of its answers are not the files'."""
-        paths = self._launchers.stand_ins.read_since(began)
-        if is_search_hit:
-            # Nearly every search passes a secret file, and its hits elsewhere are true.
-            paths = [path for path in paths if os.fsencode(os.path.basename(path)) in stdout]
-        if not paths:
-            return None
-        names = ", ".join(os.path.relpath(path, self._boundary.workspace) for path in paths[:5])
-        return (
-            f"Secret files were read as stand-ins: {names}{', ...' * (len(paths) > 5)}. Their "
-            "sizes, line counts and whether they differ are true. Their text, and any match, "
-            "count or checksum of it, says nothing about the real files."
-        )
 
     async def close(self) -> None:
         await self._launchers.close()

@@ -104,6 +104,16 @@ class StandIns:
         return f"{self._folder}/{blake3(os.fsencode(path)).hexdigest(16)}"
 
 
+def note(paths: list[str], cwd: str) -> str:
+    """For the reply of a command that read these files' stand-ins."""
+    names = ", ".join(os.path.relpath(path, cwd) for path in paths[:5])
+    return (
+        f"Secret files were read as stand-ins: {names}{', ...' * (len(paths) > 5)}. Their sizes, "
+        "line counts and whether they differ are true. Their text, and any match, count or "
+        "checksum of it, says nothing about the real files."
+    )
+
+
 def _content(path: str) -> bytes | None:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:

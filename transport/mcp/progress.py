@@ -31,8 +31,9 @@ class ProgressNotifier:
         if self._timer:
             self._timer.cancel()
 
-    def listener(self, _: OutputStream, data: bytes) -> None:
+    def listener(self, _: OutputStream, data: bytes) -> bool:
         self._latest = data[-_LAST_LINE_BYTES:]
+        return True
 
     def _report(self) -> None:
         self._seconds += INTERVAL_S

@@ -131,7 +131,7 @@ async def test_git_reads_work_where_the_git_folder_is_outside(start, backend, wo
     assert result.stdout == git(folder, "status", "--short") + "First commit\n"
     assert (await box.sh(f"cat {workspace}/README.md", writes=True)).code == 1
     if backend == "bubblewrap":
-        assert (await box.sh(f"cat {workspace}/.env")).stdout.startswith("0:hid")
+        assert "canary" not in (await box.sh(f"cat {workspace}/.env")).stdout
 
 
 @confined

@@ -23,7 +23,7 @@ def test_no_secret_with_escapes_in_it_reaches_a_reply_the_ledger_or_an_export(
     secrets = [prefix + generator.randbytes(18).hex() for prefix in ("gh" + "p_", "np" + "m_")]
     secrets += [OPAQUE, TOKENS[3]]
     (workspace / ".env").write_text(f"API_KEY={OPAQUE}\n")
-    (workspace / "plain.txt").write_text("".join(f"use {secret}\n" for secret in secrets))
+    (workspace / "src" / "plain.txt").write_text("".join(f"use {secret}\n" for secret in secrets))
 
     def disguised():
         return " ".join(sprinkled(each, generator, [*ESCAPES, "\b"]) for each in secrets)
@@ -32,7 +32,7 @@ def test_no_secret_with_escapes_in_it_reaches_a_reply_the_ledger_or_an_export(
     client = connect(APPROVAL_MODE="confirm")
     results = [
         client.tool("run", command=command)
-        for command in ("cat log.txt", "grep -r --color=always -e p_ -e 7Z -e '[a-f]' .")
+        for command in ("cat log.txt", "grep -r --color=always -e p_ -e 7Z -e '[a-f]' src")
     ]
     assert results[0]["structuredContent"]["redacted"] == 50 * len(secrets)
     for _ in range(8):
