@@ -5,7 +5,11 @@ import re
 import stat
 from fnmatch import translate
 
-ENV_FILES = (".env[-._0-9]*", ".envrc*", "*.env", "*.env.local", ".flaskenv", ".dev.vars*")
+ENV_FILES = (
+    *(".env", ".env[-._0-9]*", ".envrc*", ".flaskenv", ".dev.vars*", "*.env.local"),
+    # Not `:!.env` or `:(exclude).env`, with which git is told to leave the file out.
+    "*[!)!^].env",
+)
 SECRET_FILES = (
     *ENV_FILES,
     *(".netrc", "_netrc", ".pgpass", ".pypirc", ".git-credentials", ".aws/credentials"),

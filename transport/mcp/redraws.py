@@ -15,7 +15,8 @@ _ERASE = rb"\x1b\[[02]?K"
 
 def last_frames(data: bytes, *, is_read: bool) -> tuple[bytes, int]:
     """The shortened bytes, and the offset of the first that was left out, or their length."""
-    pieces, done, first_cut = [], 0, len(data)
+    pieces: list[bytes] = []
+    done, first_cut = 0, len(data)
     find = re.compile(_RETURN).search if b"\r" in data or b"\x1b" in data else None
     while find and (move := find(data, done)):
         start = data.rfind(b"\n", done, move.start()) + 1 or done
