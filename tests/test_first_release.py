@@ -1,0 +1,80 @@
+"""Release 0.1.0, taken from git's history, beside this one on one ledger."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from ledger.format import codec
+from ledger.store.writer import Writer
+from tests import golden, later_release
+from tests.support import ROOT, term_mcp
+from tests.transport.mcp.harness import Stdio
+
+RELEASE = "de92aec"
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """The command that runs it."""
+    folder = tmp_path_factory.mktemp("release")
+    parts = ("cli", "ledger", "projections", "recipes", "transport", "requirements.lock")
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, *parts], capture_output=True)
+    assert not archive.returncode, f"This needs the whole of git's history: {archive.stderr}"
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    # The libraries whose versions have parted since.
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    locked = ["--constraint", folder / "requirements.lock", "typer", "aiosqlite"]
+    subprocess.run([*pip, *locked], check=True)
+    start = f"import sys; sys.path.insert(0, {str(folder)!r}); from cli.main import main; main()"
+    return [sys.executable, "-c", start]
+
+
+@pytest.fixture
+def old(first_release):
+    def run(*arguments, **variables):
+        command, env = [*first_release, *map(str, arguments)], os.environ | variables
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def out(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_both_write_to_one_ledger_and_agree_on_it(old, workspace, tmp_path):
+    assert "0.1.0" in out(old("version"))
+    first = json.loads(out(old("run", "--json", "cat README.md")))
+    with closing(Stdio(APPROVAL_MODE="confirm")) as client:
+        read = client.fields("run", command="cat README.md")["plan_id"]
+        assert out(old("run", "ls src")) == "app.py\n"
+        assert client.fields("receipt", plan_id=first["id"])["receipt"] == first
+        asked = client.fields("run", command="touch made", wait_seconds=0)
+        out(old("approve", asked["approval_id"]))
+        assert client.fields("run", plan_id=asked["plan_id"])["status"] == "succeeded"
+    ours, theirs = (json.loads(out(run("ledger", "verify", "--json"))) for run in (term_mcp, old))
+    assert (ours["head"], ours["unsigned"]) == (theirs["head"], 0)
+    receipts, old_receipts = (out(run("export")).splitlines() for run in (term_mcp, old))
+    # The write may hold types that 0.1.0 does not know, and then it gives no receipt for it.
+    assert len(receipts) == 4 and old_receipts in (receipts, receipts[:3]) and read in receipts[1]
+    out(old("export", "--format", "bundle", "-o", tmp_path / "bundle"))
+    out(term_mcp("verify", tmp_path / "bundle"))
+
+
+def test_it_verifies_every_type_of_this_release(old, home):
+    golden.write_ledger(home)
+    assert json.loads(out(old("ledger", "verify", "--json")))["unknown"]
+
+
+def test_it_does_not_act_on_a_plan_that_requires_a_feature(old, home, monkeypatch):
+    monkeypatch.setattr(codec, "FEATURES", frozenset(later_release.FEATURE))
+    with Writer(home) as writer:
+        plan_id = later_release.add_run_with_feature(writer)
+    refused = old("ledger", "erase", plan_id, "--yes")
+    assert refused.returncode == 1 and "newer term-mcp" in refused.stderr
+    assert out(old("export")) == ""
