@@ -53,7 +53,7 @@ def test_both_write_to_one_ledger_and_agree_on_it(old, workspace, tmp_path):
     with closing(Stdio(APPROVAL_MODE="confirm")) as client:
         read = client.fields("run", command="cat README.md")["plan_id"]
         assert out(old("run", "ls src")) == "app.py\n"
-        assert client.fields("receipt", plan_id=first["id"])["receipt"] == first
+        assert client.fields("receipt", plan_id=first["id"]) == first
         asked = client.fields("run", command="touch made", wait_seconds=0)
         out(old("approve", asked["approval_id"]))
         assert client.fields("run", plan_id=asked["plan_id"])["status"] == "succeeded"

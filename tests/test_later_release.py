@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from ledger.config.policy_file import OperatorPolicy
+from ledger.engine import answers
 from ledger.errors import LedgerDamaged, Refusal
 from ledger.format import codec
 from ledger.format.bodies import Private
@@ -32,7 +33,7 @@ from tests.later_release import FEATURE, NOT_A_PLAN, TEXT, WITH_RECEIPT, annotat
 from tests.ledger import samples
 from tests.ledger.samples import PERSON
 from tests.ledger.upkeep.test_deletion import holders
-from tests.projections.audited import sql
+from tests.projections.audited import approve, sql
 from tests.projections.exports import stranger
 from tests.projections.exports.samples import FORMATS, checked, exported, key_of, parsed
 from tests.support import eventually, term_mcp
@@ -168,6 +169,23 @@ def test_an_owner_stops_its_run_and_records_the_outcome(home, workspace, kind, f
         append(home, plan_id, kind, later_release.ACT, **fields)
         assert eventually(lambda: story(plan_id).plan.end).status == "cancelled"
     assert verify_ledger(home).ok
+
+
+def test_an_annotation_neither_lifts_a_pause_nor_ends_a_grant(home):
+    with Writer(home) as writer:
+
+        def begin(t):
+            asked = approve(t, samples.add_plan(t, writer.id, "make", "ask"), remember_ms=60_000)
+            return t.apply(t.apply(asked, samples.start(writer.id)), c.Pause(PERSON)).plan.id
+
+        plan_id = writer.transact(begin)
+        (grant,) = History(writer.reader).grants(0)
+        for stream in (plan_id, grant.created.stream):
+            annotate(home, stream)
+        assert History(writer.reader).grants(0)[0].created == grant.created
+        resume = c.Resume(samples.AGENT, only_own_pause=True)
+        with pytest.raises(Refusal, match="Someone else paused"):
+            writer.transact(lambda t: answers.record(t, plan_id, resume))
 
 
 def test_a_receipt_that_cannot_be_recomputed_is_never_accepted(home, plans):

@@ -63,10 +63,10 @@ def revoke_alone(settings: Settings, grant_id: str, by: Caller) -> None:
 
 
 def paused_by_another(story: Story, by: Caller) -> bool:
-    last = story.events[-1].public
-    if not isinstance(last, RunPaused):
+    pauses = [event.public for event in story.events if isinstance(event.public, RunPaused)]
+    if story.plan.status != "paused" or not pauses:
         return False
-    act = story.private(last)
+    act = story.private(pauses[-1])
     return act is None or act.actor != by.actor
 
 

@@ -11,7 +11,7 @@ import msgspec
 from ledger.errors import BadInput, NotFound, Refusal
 from ledger.format.bodies import Act, Draft, Ruling
 from ledger.format.codec import Event, decode_private, map_text
-from ledger.format.events import GrantCreated, GrantRevoked, PlanDrafted, Unknown
+from ledger.format.events import GrantCreated, GrantRevoked, PlanDrafted, Unknown, only_annotates
 from ledger.ids import id_from
 from ledger.plan.actions import Approve, Caller, Cancel
 from ledger.plan.lifecycle import Plan
@@ -36,6 +36,7 @@ def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> st
 
 def standing(events: list[Event]) -> tuple[GrantCreated, str] | None:
     """The fold of a grant's stream: the grant and its giver, unless it was revoked."""
+    events = [event for event in events if not only_annotates(event.public)]
     if not events or any(isinstance(event.public, Unknown) for event in events):
         return None
     last = events[-1]

@@ -19,7 +19,7 @@ from msgspec.structs import asdict, replace
 
 from ledger.errors import LedgerDamaged
 from ledger.format.bodies import Private
-from ledger.format.events import FEATURES, Body, Entry, Public, Unknown
+from ledger.format.events import FEATURES, Body, Entry, PlanErased, Public, Unknown
 from ledger.format.words import decoder_for_any_words, has_new_word
 from ledger.text import storable
 
@@ -154,5 +154,6 @@ def _decode_later(data: bytes) -> Public[Any]:
         raise LedgerDamaged(f"the public body is malformed ({error})") from error
     fields = asdict(envelope)
     listed = fields.pop("indexes")
-    indexes = tuple(i for i in listed if type(i) is int) if isinstance(listed, list) else ()
+    is_erasure = TYPES.get(envelope.type) is PlanErased and isinstance(listed, list)
+    indexes = tuple(index for index in listed if type(index) is int) if is_erasure else ()
     return Unknown(name=fields.pop("type"), indexes=indexes, **fields)

@@ -173,3 +173,6 @@ def test_a_server_refuses_its_own_plan_once_it_is_edited(home, workspace):
                     assert (shown.returncode, shown.stdout) == (1, "") and event in shown.stderr
                 sound.backup(db)
         assert "signature" in json.dumps(client.tool("receipt", plan_id=plan_id))
+        client.process.terminate()
+        # The server's own work between calls may meet an edit too, and logs that.
+        assert b"Traceback" not in client.process.stderr.read()
