@@ -69,7 +69,7 @@ class AsyncWriter:
     async def commit_until_closed(self) -> None:
         with anyio.CancelScope(shield=True):
             while self._batch.works or not self._is_closing:
-                if self.writer.has_unsigned:
+                if self.writer.has_unsigned and not self._is_signing_due:
                     self._has_unsigned.set()
                 if self._is_signing_due:
                     await self._sign()
