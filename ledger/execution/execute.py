@@ -6,6 +6,7 @@ import shlex
 from msgspec import Struct
 
 from ledger.config.environment import Environment
+from ledger.execution.git_guard import probe
 from ledger.execution.guards import install_guard
 from ledger.execution.plain import PlainRun
 from ledger.format.bodies import StageEnd
@@ -33,12 +34,11 @@ async def execute(checked: CheckedScript, runner: Runner) -> Execution:
     decision, line = checked.decision, checked.line
     if line is None or decision.verdict == "block":
         return Execution(REFUSED, (), decision)
-    if isinstance(line, BashLine):
-        spawn = await _bash(checked, line, runner)
-        (exit_code,) = (await runner.pipeline([spawn])).exit_codes
-        return Execution(exit_code, (StageEnd(("bash",), decision.cwd, exit_code),))
     run = PlainRun(checked, runner)
     try:
+        if isinstance(line, BashLine):
+            (code,) = (await runner.pipeline([await _bash(checked, line, runner)])).exit_codes
+            return Execution(code, (StageEnd(("bash",), decision.cwd, code),))
         return Execution(await run.run(line), tuple(run.ends))
     except (BeyondPlan, Refused) as cause:
         return Execution(REFUSED, tuple(run.ends), checked.policy.stopped(decision, cause))
@@ -54,13 +54,16 @@ async def _bash(checked: CheckedScript, line: BashLine, runner: Runner) -> Spawn
             await runner.pipeline([])
         folders = [install_guard(home, *guarded) for guarded in sorted(line.guarded.items())]
         variables = (("PATH", ":".join((*folders, environment.read["PATH"]))),)
+        top, git = str(environment.workspace), line.guarded.get("git")
+        if git and not await probe(runner, git, ("git",), top, home):
+            # git's guard need not look for filters in this folder.
+            variables += (("TERM_MCP_NO_FILTERS", top),)
         text = _preamble(line, environment) + text
     redirects: tuple[Redirect, ...] = ()
     if len(data := os.fsencode(text)) > _MAX_ARGUMENT_BYTES:
         text, redirects = _READS_LINE, (Redirect(99, "data", data),)
     argv = ("bash", "--noprofile", "--norc", "-fc" if checked.literal_globs else "-c", "--", text)
-    cwd = checked.decision.cwd
-    program = line.bash or "/bin/bash"
+    program, cwd = line.bash or "/bin/bash", checked.decision.cwd
     return Spawn(program=program, argv=argv, cwd=cwd, variables=variables, redirects=redirects)
 
 

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from ledger.config.boundary import git_folders, nearest_root
-from ledger.format.bodies import Stage
 from ledger.policy.paths import Paths, resolve
 from ledger.policy.programs.rule import Argv, GitCall, names
 from ledger.sandbox.spawn import Redirect, Runner, Spawn
@@ -51,17 +50,14 @@ OPTIONS = {
 _usual_answers: dict[tuple[str, str], bytes] = {}
 
 
-async def probe(runner: Runner, stage: Stage, git: GitCall, cwd: str, home: str | None) -> bytes:
-    """This doubles the cost of a git read, so the usual answer is kept if `home` is given."""
-    if git.subcommand not in READS_WORK_TREE:
-        return b""
-    key = (home or "", stage.program)
-    is_usual = home and git.subcommand_index == 1 and _adds_nothing_to_probe(cwd)
+async def probe(runner: Runner, program: str, start: Argv, cwd: str, home: str | None) -> bytes:
+    """`start` comes before the subcommand. Given `home`, the usual answer is kept, for speed."""
+    key = (home or "", program)
+    is_usual = home and len(start) == 1 and _adds_nothing_to_probe(cwd)
     if is_usual and key in _usual_answers:
         return _usual_answers[key]
-    argv = (*stage.argv[: git.subcommand_index], *PROBE)
     quiet = (Redirect(0, "read", "/dev/null"), Redirect(2, "append", "/dev/null"))
-    spawn = Spawn(program=stage.program, argv=argv, cwd=cwd, redirects=quiet)
+    spawn = Spawn(program=program, argv=(*start, *PROBE), cwd=cwd, redirects=quiet)
     end = await runner.pipeline([spawn], capture_bytes=_MAX_PROBED_BYTES)
     # 1 is no match. 128 is a fault, which the real call will meet and report.
     is_whole = end.exit_codes[0] in (0, 1, 128) and len(end.captured) < _MAX_PROBED_BYTES

@@ -70,7 +70,7 @@ case $name.$action in stash.show)
   stat=--stat; for word do case $word in {stash_options}) ;; -*) stat=;; esac; done
   options="$options$IFS$stat";;
 esac
-case "$name $*" in ls-files*-*m*|{reads_work_tree})
+[ "$PWD" = "${{TERM_MCP_NO_FILTERS-}}" ] || case "$name $*" in ls-files*-*m*|{reads_work_tree})
   for key in $({git} config --name-only --get-regexp '^filter\\.' 2>/dev/null); do
     case $key in *=*) refuse "$key";; esac
     for part in {filter_parts}; do settings="$settings$IFS-c$IFS${{key%.*}}.$part="; done

@@ -86,9 +86,11 @@ class PlainRun:
         argv, variables = stage.argv, self._search_path(stage)
         if (git := found.effects.git) and stage.kind == "read" and stage.program:
             folder = resolve(self._cwd, git.folder)
-            may_reuse = not self._writes and self._cwd == self._paths.workspace
-            home = self._environment.read["HOME"] if may_reuse else None
-            probed = await git_guard.probe(self._runner, stage, git, self._cwd, home)
+            probed, start = b"", argv[: git.subcommand_index]
+            if git.subcommand in git_guard.READS_WORK_TREE:
+                may_reuse = not self._writes and self._cwd == self._paths.workspace
+                home = self._environment.read["HOME"] if may_reuse else None
+                probed = await git_guard.probe(self._runner, stage.program, start, self._cwd, home)
             argv, guards = git_guard.harmless(argv, git, folder, probed, self._paths)
             variables += guards
             if git.subcommand == "diff" and self._policy.sandbox_level == "none":

@@ -84,7 +84,7 @@ def may_name_variable(words: Sequence[Word]) -> bool:
         formats = [word for word in words[1:3] if word.text != "--"][:1]
         return any(not f.is_literal or _SETS_VARIABLE.search(f.text) for f in formats)
     may_be_v = (word.text.startswith(("-v", "-" + UNKNOWN, UNKNOWN)) for word in words)
-    return words[0].text in ("test", "[") and any(
+    return any(
         word.splits or word.globs or (after_v and ("[" in word.text or UNKNOWN in word.text))
         for after_v, word in zip(may_be_v, words[1:], strict=False)
     )

@@ -26,7 +26,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.files import within
 from ledger.format.vocabulary import SandboxLevel
@@ -181,7 +182,7 @@ class LineWalk:
 
     def _call(self, words: Sequence[Word], cwd: str | None, *, by_shell: bool) -> str | None:
         """`by_shell` is false below a wrapper, which knows no functions."""
-        self._budget.spend(sum(WORD_STEPS + len(word.text) // 16 for word in words))
+        self._budget.spend(sum([WORD_STEPS + len(word.text) // 16 for word in words]))
         first = words[0]
         name = self._classifier.system_name(first.text)
         if by_shell and first.text in self._functions:
@@ -252,7 +253,7 @@ class LineWalk:
         return typed if is_direct else None
 
     def _program(self, name: str, words: Sequence[Word], cwd: str | None) -> None:
-        argv = tuple(UNKNOWN if word.text == "-" + UNKNOWN else word.text for word in words)
+        argv = tuple([UNKNOWN if word.text == "-" + UNKNOWN else word.text for word in words])
         if name == "rm":
             pairs = zip(words, argv, strict=True)
             argv = tuple("." + t[1:] if _WORKING_FOLDER.match(w.shown) else t for w, t in pairs)
@@ -264,7 +265,7 @@ class LineWalk:
         self._notes.is_plain &= builtins.is_like_its_program(argv) and not effects.needs_bash
         if name == "which" and found.stage.program:
             self._bash.lookups[name] = shlex.quote(found.stage.program)
-        if builtins.may_name_variable(words):
+        if name in ("test", "[", "printf") and builtins.may_name_variable(words):
             self._bash.disabled_builtins.add(name)
             # The program can take the builtin's place only in the outermost shell, and without -v.
             if self._depth or any(word.startswith("-v") for word in argv):
@@ -272,7 +273,7 @@ class LineWalk:
         varies = not all(words[n].is_literal for n in found.stage.patterns)
         found.is_open |= effects.needs_bash and effects.kind == "write"
         found.is_open |= varies and not (rule and rule.any_option and rule.operands is None)
-        if any(word.splits or word.globs for word in words[: effects.script_end]):
+        if varies and any(word.splits or word.globs for word in words[: effects.script_end]):
             self._notes.doubts.append(f"a computed argument may give {name} another script")
         can_launch = name == "find" or (rule and rule.can_launch)
         if effects.kind == "read" and (name == "git" or (varies and can_launch)):
@@ -293,8 +294,9 @@ class LineWalk:
 
     def _show(self, found: ClassifiedStage, words: Sequence[Word]) -> None:
         """Add a stage with its words as typed, which are the same in every process."""
-        patterns = tuple([n for n, w in enumerate(words) if w.globs or w.shown != w.text])
-        computed = tuple([n for n in patterns if UNKNOWN in words[n].text])
         argv = tuple([word.shown for word in words])
-        found.stage = structs.replace(found.stage, argv=argv, patterns=patterns, computed=computed)
+        patterns = tuple([n for n, w in enumerate(words) if w.globs or w.shown != w.text])
+        if patterns or argv != found.stage.argv:
+            computed = tuple([n for n in patterns if UNKNOWN in words[n].text])
+            found.stage = replace(found.stage, argv=argv, patterns=patterns, computed=computed)
         self.stages.append(found)

@@ -136,6 +136,10 @@ class Policy:
         What runs unasked may vary within its class. What needed approval must run where it was
         shown, and only its globs may stand for other text.
         """
+        own, *others = planned.stages
+        varies = others or own.stage.patterns or own.effects.paths or own.effects.git
+        if own.stage.kind == "read" and not varies and cwd == planned.cwd:
+            return own
         self.paths.look_again()
         classifier, budget, words = self._classifier, Budget(START_STEPS), planned.command.words
         argv: list[str] = []
@@ -149,8 +153,8 @@ class Policy:
         else:
             expanded = any(word.globs for word in words)
             own = classifier.command(tuple(argv), cwd, budget, expanded=expanded)
-        others = (classifier.redirection(one, cwd, budget) for one in planned.command.redirections)
-        for now, shown in zip((own, *filter(None, others)), planned.stages, strict=True):
+        files = (classifier.redirection(one, cwd, budget) for one in planned.command.redirections)
+        for now, shown in zip((own, *filter(None, files)), planned.stages, strict=True):
             kind = now.stage.kind
             verdict = self._rules.decide(kind, now.stage)[0]
             is_cleared = verdict == "run" and kind in ("read", shown.stage.kind)

@@ -1,5 +1,6 @@
 """What the peers do not have, against fixed targets."""
 
+import os
 import statistics
 import subprocess
 import time
@@ -49,12 +50,13 @@ def redaction(bench):
 
 
 def bash(bench):
-    """A read in bash beside bare bash. The first row leaves out what any call costs."""
+    """A read in bash beside bare bash. Each is less what its `pwd` costs, such as the commits."""
+    env = {"PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
     with bench.stdio() as server:
         server.handshake()
 
         def bare(*argv):
-            subprocess.run(argv, cwd=bench.repository, capture_output=True, check=True)
+            subprocess.run(argv, cwd=bench.repository, env=env, capture_output=True, check=True)
 
         for line, output in (
             ("for f in src/part0/*.py; do wc -l $f; done", "module0.py"),
@@ -69,10 +71,9 @@ def bash(bench):
                 "bare call": partial(timed, bare, "pwd"),
             }
             ms = interleaved(samplers, bench.count(30), block=5, warm_up=5)
-            figures = {"ours": ms["line"] - ms["call"], "bash": ms["bare line"] - ms["bare call"]}
-            yield added(line[:42], figures, "ms", at_most=2)
-            whole = {"whole call": ms["line"], "bash": ms["bare line"]}
-            yield added("  with the ledger's commits", whole, "ms", at_most=2)
+            ours, theirs = ms["line"] - ms["call"], ms["bare line"] - ms["bare call"]
+            note = f"bare {ms['bare line']:.2f} ms; the whole call {ms['line']:.2f} ms"
+            yield alone(line[:42], ours - theirs, "ms", at_most=2, note=note)
 
 
 def confinement(bench):

@@ -165,6 +165,7 @@ async def test_every_git_that_a_read_starts_is_guarded(confined, files, setting,
         await confined.run(f"git {read} $(echo {option})")
     for command in (f"(/usr/bin/git {read})", f"command -p git {read}", f"sh -lc 'git {read}'"):
         assert (await confined.run(command)).refusal, command
+    assert (await confined.run(f"TERM_MCP_NO_FILTERS=$PWD; git {read}")).refusal
     assert not os.path.exists(mark)
     confined.bash(f"git {read}")
     assert os.path.exists(mark)
