@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from ledger.config.policy_file import load_operator_policy
 from ledger.config.settings import Settings, check_workspace
-from ledger.errors import LedgerUnavailable, Problem
+from ledger.errors import BadInput, LedgerUnavailable, Problem
+from transport.hosts.project import check_project
 
 if TYPE_CHECKING:
     from ledger.engine.engine import Engine
+    from ledger.engine.sessions import Session
 
 
 def new_engine(settings: Settings) -> "AbstractAsyncContextManager[Engine]":
@@ -27,9 +29,14 @@ class EngineLoader:
     This uses asyncio alone, because importing anyio is part of what it puts off.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        _check_setup(settings)
+    def __init__(self, settings: Settings, *, started_by_host: bool = False) -> None:
+        # Where a host starts us is no fault in the settings, and a host hides why a server died.
+        self.refusal = _why_no_project(settings) if started_by_host else None
+        if self.refusal is None:
+            _check_setup(settings)
         self.settings = settings
+        # The session of the host that started this process, for its hook's edits to join.
+        self.connection: Session | None = None
         self._engine: Engine | None = None
         self._opened: asyncio.Future[Engine] | None = None
         self._holder: asyncio.Task[None] | None = None
@@ -41,10 +48,15 @@ class EngineLoader:
         assert self._engine, "`load` comes first"
         return self._engine
 
+    def check_project(self) -> None:
+        if self.refusal:
+            raise BadInput(self.refusal)
+
     async def load(self) -> "Engine":
         """After a failure the next call tries again, since the cause may have been mended."""
         if self._engine:
             return self._engine
+        self.check_project()
         if self._is_stopped:
             raise LedgerUnavailable("term-mcp is shutting down. Nothing ran.")
         if self._opened is None or self._opened.done():
@@ -76,13 +88,23 @@ class EngineLoader:
     async def _hold(self, opened: "asyncio.Future[Engine]") -> None:
         """An engine must be closed by the task that opened it."""
         try:
-            async with new_engine(self.settings) as self._engine:
-                opened.set_result(self._engine)
+            async with new_engine(self.settings) as engine:
+                self._engine = engine
+                opened.set_result(engine)
                 await self._closing.wait()
         except Exception as error:
             if opened.done():
                 raise
             opened.set_exception(error)
+
+
+def _why_no_project(settings: Settings) -> str | None:
+    try:
+        if settings.workspace_root.is_dir():
+            check_project(settings)
+    except BadInput as refusal:
+        return str(refusal)
+    return None
 
 
 def _check_setup(settings: Settings) -> Callable[[], None] | None:

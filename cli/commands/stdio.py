@@ -10,12 +10,12 @@ from transport.mcp.stdio import serve
 
 
 def stdio() -> None:
-    """Serve MCP on standard input and output. A host starts this; `term-mcp config` shows how.
+    """Serve MCP on standard input and output. A host starts this; `term-mcp connect` sets it up.
 
     Example: WORKSPACE_ROOT=~/project APPROVAL_MODE=confirm term-mcp stdio
     """
     settings = context.settings()
-    loader = EngineLoader(settings)
+    loader = EngineLoader(settings, started_by_host=True)
     if sys.stdin.isatty():
-        say("Waiting for MCP messages. To connect a host, see `term-mcp config --help`.")
+        say("Waiting for MCP messages. To connect a host, see `term-mcp connect --help`.")
     event_loop.run(lambda stop: serve(loader, stop), settings)

@@ -1,12 +1,15 @@
 """Sessions group plans. They authenticate nobody."""
 
+from pathlib import Path
+
+from blake3 import blake3
 from msgspec import Struct
 
 from ledger.errors import NotFound
 from ledger.format.bodies import Act, SessionPlace
 from ledger.format.codec import decode_private
 from ledger.format.events import ReceiptRead, SessionOpened
-from ledger.ids import new_id
+from ledger.ids import id_from, new_id
 from ledger.plan.actions import Caller
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
@@ -24,6 +27,14 @@ class Session(Struct, frozen=True):
     def mint(cls) -> "Session":
         """A new session. It is recorded when first used."""
         return cls(new_id(), is_ours=True)
+
+    @classmethod
+    def of_host(cls, hosts_id: str, workspace: Path) -> "Session":
+        """The same in every process for one of a host's own sessions. A new one if it has no id."""
+        if not hosts_id:
+            return cls.mint()
+        name = f"{workspace}\0{hosts_id}".encode(errors="backslashreplace")
+        return cls(id_from(blake3(name).digest(16)), is_ours=True)
 
 
 def workspace_of(reader: Reader, session_id: str) -> str | None:

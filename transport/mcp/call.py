@@ -11,6 +11,7 @@ from ledger.errors import Refusal
 from ledger.format.vocabulary import ApprovalChannel
 from ledger.plan.actions import Caller, Cancel
 from transport.app import EngineLoader
+from transport.hosts.known import session_at_launch
 from transport.mcp.wire import ONLY_WITH_BATCHES, Id, Params
 
 if TYPE_CHECKING:
@@ -84,7 +85,15 @@ class Call(Struct):
         return None if self.is_modern else self.peer.session
 
     def session(self, named: str | None = None) -> Session:
-        return Session(named) if named else self.shared_session or Session.mint()
+        """The one that the caller names, else the host's own, else the connection's."""
+        if named:
+            return Session(named)
+        hosts_id = self.params.meta and self.params.meta.session_id
+        if not hosts_id and self.peer.transport == "stdio":
+            hosts_id = session_at_launch(self.by.actor.partition(" ")[0])
+        if hosts_id and isinstance(hosts_id, str):
+            return Session.of_host(hosts_id, self.loader.settings.workspace_root)
+        return self.shared_session or Session.mint()
 
     def withdraw(self) -> None:
         if self.task and not self.is_withdrawn:

@@ -198,7 +198,7 @@ def _initialize(call: Call) -> Json:
 
 
 def _about(call: Call) -> Json:
-    instructions = catalog.instructions(call.loader.settings)
+    instructions = call.loader.refusal or catalog.instructions(call.loader.settings)
     return {"capabilities": catalog.CAPABILITIES, "instructions": storable(instructions)}
 
 

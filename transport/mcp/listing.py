@@ -37,6 +37,7 @@ async def list_resources(call: Call) -> Json:
     if not cursor.startswith(_CURSOR_PREFIX):
         raise RpcError(wire.INVALID_PARAMS, "That cursor is not ours. Start again without one.")
     after = unquote(cursor.removeprefix(_CURSOR_PREFIX), errors="surrogateescape").split("/")
+    call.loader.check_project()
     paths = await asyncio.to_thread(_paths_after, call.loader.settings, tuple(after))
     listed = paths[:PAGE_FILES]
     resources = [{"uri": WORKSPACE_URI + _quoted(path), "name": visible(path)} for path in listed]

@@ -106,6 +106,7 @@ class _StdioPeer:
         self.reads = 0
         self._stop = stop
         self._peer = Peer("stdio")
+        loader.connection = self._peer.session
         self._max_bytes = loader.settings.max_request_bytes
         self._lines = _Lines(self._max_bytes, self._refuse_long)
         self._unsent = bytearray()

@@ -63,6 +63,8 @@ class Meta(Struct, gc=False):
     capabilities: Capabilities | None = field(default=None, name=f"{META_PREFIX}clientCapabilities")
     client: ClientInfo | None = field(default=None, name=f"{META_PREFIX}clientInfo")
     progress_token: Id | float | None = field(default=None, name="progressToken")
+    # Codex names its own session here. Another client may mean something else, of any type.
+    session_id: object = field(default=None, name="sessionId")
 
 
 class Params(Struct, rename="camel", gc=False):
