@@ -5,8 +5,10 @@ from ledger.redaction.redactor import Redactor
 from ledger.redaction.stream import OVERLAP_BYTES, WINDOW_BYTES
 
 _MAX_CONTINUATION_BYTES = 3
-# A stream is a flood once this much of it has needed the slow rules of redaction.
-FLOOD_BYTES = 128 * 1024
+# A stream is a flood once this much of it has needed the slow rules of redaction, and it still
+# arrives in pieces of more than a slice.
+FLOOD_BYTES = 64 * 1024
+_SLICE_BYTES = 8 * 1024
 # After a gap, this much is redacted only to learn what a secret at the tail's start belongs to.
 _LEAD_IN_BYTES = WINDOW_BYTES + OVERLAP_BYTES
 
@@ -21,27 +23,46 @@ class Capture:
         self._head = bytearray()
         self._tail = bytearray()
         self._total_bytes = 0
-        # The end of a flood, not redacted yet, and how much before it was dropped unread.
+        # A flood's ends, not redacted yet, and how much was dropped between them and where.
         self._unread = bytearray()
         self._dropped_bytes = 0
+        self._dropped_at = 0
 
     def feed(self, raw: bytes, *, may_skip: bool = False) -> bytes:
         """Returns the bytes that have now been redacted, for live output.
 
-        With `may_skip`, the middle of a flood, which would not be kept, is not redacted either.
+        With `may_skip`, a flood is put aside for `work_off`, less the middle that is never kept.
         """
-        is_flood = self._stream.examined_bytes > FLOOD_BYTES
-        if not (may_skip and is_flood and len(self._head) == self._head_limit):
-            return self._catch_up() + self._keep(self._stream.feed(raw))
+        is_flood = self._stream.examined_bytes > FLOOD_BYTES and len(raw) > _SLICE_BYTES
+        if not (self._unread or (may_skip and is_flood)):
+            return self._keep(self._stream.feed(raw))
         self._unread += raw
-        excess = max(0, len(self._unread) - self._tail_limit - _LEAD_IN_BYTES)
-        del self._unread[:excess]
-        self._dropped_bytes += excess
+        if not self._dropped_bytes:
+            self._dropped_at = self._head_limit - len(self._head)
+        excess = len(self._unread) - self._dropped_at - _LEAD_IN_BYTES - self._tail_limit
+        if excess > 0:
+            del self._unread[self._dropped_at : self._dropped_at + excess]
+            self._dropped_bytes += excess
         return b""
+
+    def work_off(self) -> bool:
+        """Redact one slice of what was put aside, so that other work can go on between slices."""
+        if self._dropped_bytes and not self._dropped_at:
+            # The line before the gap may end in half a secret, so it goes too.
+            lead_in = self._stream.finish() + self._stream.feed(self._take(_LEAD_IN_BYTES))
+            self._total_bytes += self._dropped_bytes + len(lead_in)
+            self._dropped_bytes, self._head_limit = 0, len(self._head)
+            self._tail.clear()
+        elif self._unread:
+            size = min(_SLICE_BYTES, self._dropped_at) if self._dropped_bytes else _SLICE_BYTES
+            self._dropped_at -= size
+            self._keep(self._stream.feed(self._take(size)))
+        return bool(self._unread)
 
     def finish(self) -> bytes:
         """Returns what `feed` held back."""
-        return self._catch_up() + self._keep(self._stream.finish())
+        self._catch_up()
+        return self._keep(self._stream.finish())
 
     def snapshot(self) -> Captured:
         """Until `finish`, it ends with what can safely be shown of the unfinished line."""
@@ -53,17 +74,14 @@ class Capture:
         tail = bytes(memoryview(self._tail)[_start_of_first_character(self._tail) :])
         return Captured(head, self._total_bytes - len(head) - len(tail), tail + unfinished, count)
 
-    def _catch_up(self) -> bytes:
-        if not self._unread:
-            return b""
-        unread = bytes(self._unread)
-        self._unread.clear()
-        if self._dropped_bytes:
-            lead_in = self._stream.finish() + self._stream.feed(unread[:_LEAD_IN_BYTES])
-            self._total_bytes += self._dropped_bytes + len(lead_in)
-            self._tail.clear()
-            self._dropped_bytes, unread = 0, unread[_LEAD_IN_BYTES:]
-        return self._keep(self._stream.feed(unread))
+    def _catch_up(self) -> None:
+        while self.work_off():
+            pass
+
+    def _take(self, size: int) -> bytes:
+        taken = bytes(self._unread[:size])
+        del self._unread[:size]
+        return taken
 
     def _keep(self, redacted: bytes) -> bytes:
         self._total_bytes += len(redacted)

@@ -26,7 +26,10 @@ def too_large(what: str) -> Refused:
 def quoted(text: str) -> str:
     """The user's text inside a reason."""
     text = text.replace(UNKNOWN, "...")
-    return f"`{text}`" if len(text) <= 120 else f"`{text[:120]}...`"
+    if len(text) <= 120:
+        return f"`{text}`"
+    # Redaction would not recognise the first half of a secret, so no word is cut.
+    return f"`{text[: max(text.rfind(' ', 0, 120), text.rfind('/', 0, 120)) + 1]}...`"
 
 
 class Word(Struct):

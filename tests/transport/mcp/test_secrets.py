@@ -39,7 +39,7 @@ def test_no_secret_with_escapes_in_it_reaches_a_reply_the_ledger_or_an_export(
         command = f"cat; echo {shlex.quote(disguised())} >&2"
         results.append(client.tool("run", command=command, stdin=disguised(), intent=disguised()))
         assert results[-1]["structuredContent"]["redacted"] == 2 * len(secrets)
-    waiting = client.fields("run", command="touch a", wait_seconds=0)
+    waiting = client.fields("run", command=f"touch {'a' * 90} {secrets[0]}", wait_seconds=0)
     assert term_mcp("deny", waiting["approval_id"], "--reason", disguised()).returncode == 0
     seen = [text_of(result) for result in results]
     seen += [path.read_bytes().decode("utf-8", "replace") for path in home.glob("ledger.db*")]
