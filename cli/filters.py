@@ -20,6 +20,7 @@ _OPTIONS = {
     "status": ("LIST", "Plans with one of these statuses, such as blocked,denied."),
     "grep": ("REGEX", "Plans whose command or stated intent matches."),
     "path": ("PATH", "Runs that changed this file, folder or glob, from here or the workspace."),
+    "host": ("HOST", "Runs that connected there, or tried to: example.org, *.org, localhost:5432."),
 }
 
 

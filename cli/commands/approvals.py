@@ -27,7 +27,7 @@ def approvals(
     ] = False,
     json: JsonFlag = False,
 ) -> None:
-    """List the commands that wait for a person, from every server on this ledger.
+    """List the commands and connections that wait for a person, from every server on this ledger.
 
     Example: term-mcp approvals --watch
     """
@@ -66,7 +66,7 @@ def approve(
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
     story = context.answer(plan_id, Approve(context.operator(), approval_id), remember_ms)
-    say(f"Approved {named(review(story))}")
+    say(f"Approved {named(review(story, approval_id))}")
     if remember_ms:
         say(f"Remembered for {time_left(remember_ms, 0)}. `term-mcp grants` lists it.")
 
@@ -82,7 +82,7 @@ def deny(
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
     story = context.answer(plan_id, Deny(context.operator(), approval_id, reason))
-    say(f"Denied {named(review(story))}")
+    say(f"Denied {named(review(story, approval_id))}")
 
 
 def grants(json: JsonFlag = False) -> None:

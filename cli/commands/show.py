@@ -56,10 +56,10 @@ def _last_word(story: Story, output: Output | None) -> str | None:
     plan = story.plan
     if output is None and not plan.erasure:
         return "Its output was pruned."
-    if plan.is_overdue(wall_clock_ms()):
+    if not plan.start and plan.is_overdue(wall_clock_ms()):
         return "Its time for approval has passed, so it will not run."
-    if plan.status == "pending" and plan.request:
-        short = plan.request.approval_id[:8]
+    if plan.awaited:
+        short = plan.awaited.approval_id[:8]
         return f"It waits for `term-mcp approve {short}` or `term-mcp deny {short}`."
     if plan.status in STARTABLE:
         return "It starts when its agent asks to run it."

@@ -196,8 +196,8 @@ class QueueView:
 
 
 def _approval_id(story: Story) -> str:
-    assert story.plan.request
-    return story.plan.request.approval_id
+    assert story.plan.awaited
+    return story.plan.awaited.approval_id
 
 
 def _row(text: str, style: str = "") -> Text:

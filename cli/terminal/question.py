@@ -30,7 +30,8 @@ async def is_approved(shown: Review) -> bool:
             while True:
                 say(_CLEAR_ROW + "\n".join(rows[:page]))
                 if not (rows := rows[page:]):
-                    return await prompt.ask("Run it? [y/N] ", _ANSWERS)
+                    verb = "Allow" if shown.connection else "Run"
+                    return await prompt.ask(f"{verb} it? [y/N] ", _ANSWERS)
                 more = f"{len(rows)} more lines. Enter shows them, n denies: "
                 if not await prompt.ask(more, {"": True, "n": False, "no": False}):
                     return False

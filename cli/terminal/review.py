@@ -29,7 +29,7 @@ def wrapped_lines(shown: Review, columns: int) -> list[tuple[str, str]]:
 
 def named(shown: Review) -> str:
     """How a message names a request."""
-    return f"{shown.approval_id[:8]}: {one_line(shown.command)}"
+    return f"{shown.approval_id[:8]}: {one_line(shown.summary)}"
 
 
 def one_line(command: str) -> str:

@@ -19,7 +19,7 @@ from ledger.config.settings import PARSERS, Settings
 from ledger.errors import BadInput
 from ledger.files import read_user_text
 from ledger.format.codec import map_text
-from ledger.network.hosts import PROXY_PORT, HostPattern, local_ports, parse_pattern
+from ledger.network.hosts import PROXY_PORT, HostPattern, local_ports, parse_allowed
 
 MAX_POLICY_BYTES = 1 << 20
 RuleAction = Literal["allow", "ask", "deny"]
@@ -86,12 +86,12 @@ class OperatorRule(Struct, frozen=True, kw_only=True):
             )
         return (
             os.path.basename(argv[0]).lower() == os.path.basename(self.program).lower()
-            and _may_name(self.subcommand, argv[1:])
+            and may_name(self.subcommand, argv[1:])
             and (not self.flags or any(_may_spell(f, a) for f in self.flags for a in argv[1:]))
         )
 
 
-def _may_name(subcommand: tuple[str, ...], arguments: tuple[str, ...]) -> bool:
+def may_name(subcommand: tuple[str, ...], arguments: tuple[str, ...]) -> bool:
     """Whether these are the first operands, given that any option may have taken a value."""
     wanted, after_option = list(subcommand), False
     for argument in arguments:
@@ -273,7 +273,7 @@ def _line_of_rule(text: str, number: int) -> str:
 
 def _host_pattern(text: str, item: str) -> HostPattern:
     try:
-        return parse_pattern(item)
+        return parse_allowed(item)
     except ValueError as error:
         # The search starts at the key, and passes over comments.
         before = r"""(?m)^\s*["']?allowed_hosts(?:[^#]|#.*\n)*?["']\s*"""

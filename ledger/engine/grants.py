@@ -8,6 +8,7 @@ import hmac
 
 import msgspec
 
+from ledger.config.settings import Settings
 from ledger.errors import BadInput, NotFound, Refusal
 from ledger.format.bodies import Act, Draft, Ruling
 from ledger.format.codec import Event, decode_private, map_text
@@ -17,6 +18,7 @@ from ledger.plan.actions import Approve, Caller, Cancel
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.store.home import read_key
+from ledger.store.reader import Reader
 from ledger.store.transaction import Transaction
 from ledger.text import storable
 
@@ -25,12 +27,22 @@ MAX_REMEMBERED_DAYS = 366
 
 def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> str:
     """`draft` and `ruling` are in their stored form. The command covers pipes and redirects."""
-    covered = (
+    covered: tuple[object, ...] = (
         (terms.mode, terms.sandbox, terms.allow_network),
         (draft.command, draft.stdin, draft.cwd, draft.workspace, draft.literal_globs),
         (draft.timeout_ms, draft.max_output_bytes),
         [(stage.program, stage.argv, stage.paths) for stage in ruling.stages],
     )
+    if terms.network_limit:
+        covered += (terms.network_limit, draft.allowed_hosts)
+    return _keyed_id(key, covered)
+
+
+def _connection_grant_id(key: bytes, workspace: str, connection: str) -> str:
+    return _keyed_id(key, ("connection", workspace, connection))
+
+
+def _keyed_id(key: bytes, covered: object) -> str:
     return id_from(hmac.digest(key, b"grant\n" + msgspec.json.encode(covered), "sha256"))
 
 
@@ -56,6 +68,17 @@ def find(
     return standing(reader.stream(name))
 
 
+def for_connection(
+    reader: Reader, settings: Settings, connection: str, now_ms: int
+) -> GrantCreated | None:
+    """The grant in force that lets this workspace's commands connect to a host and port."""
+    key, workspace = read_key(reader.home.receipt_key), storable(str(settings.workspace_root))
+    found = standing(reader.stream(_connection_grant_id(key, workspace, connection)))
+    if found and now_ms < found[0].expires_at_ms and found[0].channel in settings.approval_channels:
+        return found[0]
+    return None
+
+
 def revocation(transaction: Transaction, plan: Plan) -> Cancel | None:
     """What ends a plan whose grant was revoked after it was approved and before it started."""
     approval = plan.approval
@@ -70,7 +93,7 @@ def revocation(transaction: Transaction, plan: Plan) -> Cancel | None:
 def approve(
     transaction: Transaction, plan_id: str, command: Approve, remember_ms: int | None = None
 ) -> Story:
-    """Approve one version of a plan and, with `remember_ms`, its like for that long."""
+    """Approve one version of a plan or a held connection and, with `remember_ms`, its like."""
     if remember_ms and remember_ms > MAX_REMEMBERED_DAYS * 86_400_000:
         raise BadInput(
             f"An approval can be remembered for up to {MAX_REMEMBERED_DAYS} days. Nothing was "
@@ -78,7 +101,8 @@ def approve(
         )
     story = transaction.story(plan_id)
     plan, draft = story.plan, story.private(story.plan.terms)
-    if remember_ms and draft and draft.redacted:
+    question = story.private(story.question(command.approval_id))
+    if remember_ms and draft and draft.redacted and not question:
         raise Refusal(
             "cannot_remember",
             f"Plan {plan.id} holds a redacted secret, so a later one cannot be shown to be the "
@@ -88,10 +112,16 @@ def approve(
     ruling = story.private(plan.decision)
     if remember_ms and plan.terms and draft and ruling:
         reader = transaction.read()
-        name = grant_id(read_key(reader.home.receipt_key), plan.terms, draft, ruling)
-        expires_at_ms = transaction.now_ms + remember_ms
+        key = read_key(reader.home.receipt_key)
+        if question:
+            name = _connection_grant_id(key, draft.workspace, question.subject)
+        else:
+            name = grant_id(key, plan.terms, draft, ruling)
         grant = GrantCreated(
-            plan_id=plan.id, channel=command.by.channel, expires_at_ms=expires_at_ms
+            plan_id=plan.id,
+            channel=command.by.channel,
+            expires_at_ms=transaction.now_ms + remember_ms,
+            approval_id=command.approval_id if question else "",
         )
         transaction.append(name, len(reader.stream(name)), [(grant, Act(actor=command.by.actor))])
     return story

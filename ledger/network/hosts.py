@@ -11,6 +11,20 @@ LOCALHOST = "localhost"
 WEB_PORTS = (80, 443)
 # On the private loopback, and above the range from which Linux picks a port for a client.
 PROXY_PORT = 61080
+PROXY_VARIABLES = {
+    **dict.fromkeys(
+        (
+            *("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"),
+            # These tools would otherwise prefer a proxy that their settings files name.
+            *("npm_config_proxy", "npm_config_https_proxy", "PIP_PROXY", "CARGO_HTTP_PROXY"),
+            *("YARN_HTTP_PROXY", "YARN_HTTPS_PROXY"),
+        ),
+        f"http://127.0.0.1:{PROXY_PORT}",
+    ),
+    **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"),
+    # Without this, Node's own `fetch` ignores the others.
+    "NODE_USE_ENV_PROXY": "1",
+}
 _MAX_NAME_CHARACTERS = 253
 _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]+))(?::([0-9]{1,5}))?")
 # A resolver reads a name that ends in a number, such as 0x7f.1, as an address.
@@ -39,10 +53,11 @@ class HostPattern(Struct, frozen=True):
         return _bracketed(self.host) if self.port is None else str(Target(self.host, self.port))
 
     def matches(self, target: Target) -> bool:
-        if target.port not in ((self.port,) if self.port else WEB_PORTS):
-            return False
-        is_wildcard = self.host.startswith("*")
-        return target.host.endswith(self.host[1:]) if is_wildcard else target.host == self.host
+        ports = (self.port,) if self.port else WEB_PORTS
+        return target.port in ports and self.names(target.host)
+
+    def names(self, host: str) -> bool:
+        return host.endswith(self.host[1:]) if self.host.startswith("*") else host == self.host
 
 
 def local_ports(patterns: Iterable[HostPattern]) -> list[int]:
@@ -59,7 +74,7 @@ def parse_target(authority: str, default_port: int | None = None) -> Target:
 
 
 def parse_pattern(text: str) -> HostPattern:
-    """Raises ValueError with words that complete "... is not valid: "."""
+    """Raises ValueError with words that complete "The pattern is faulty: "."""
     if "/" in text or "@" in text:
         raise ValueError("give one host, with no scheme, user, path or range, as in example.org")
     if not text.isascii():
@@ -72,12 +87,17 @@ def parse_pattern(text: str) -> HostPattern:
         if not domain or domain == LOCALHOST or as_address(domain):
             raise ValueError("the only wildcard is a leading *. on a name, as in *.example.org")
         return HostPattern(f"*.{domain}", port)
-    host = _canonical(host)
-    if host == LOCALHOST and port is None:
+    return HostPattern(_canonical(host), port)
+
+
+def parse_allowed(text: str) -> HostPattern:
+    """The same, for an item of `allowed_hosts`."""
+    pattern = parse_pattern(text)
+    if pattern == HostPattern(LOCALHOST):
         raise ValueError("a service of this machine needs its port, as in localhost:5432")
-    if host == LOCALHOST and port == PROXY_PORT:
+    if pattern == HostPattern(LOCALHOST, PROXY_PORT):
         raise ValueError("the proxy has that port. Move the service to another")
-    return HostPattern(host, port)
+    return pattern
 
 
 def as_address(host: str) -> IPv4Address | IPv6Address | None:

@@ -17,6 +17,7 @@ from ledger.text import visible
 
 INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 INTERPRETER_LIBRARY = f"{os.path.dirname(os.path.dirname(INTERPRETER))}/lib"
+PYTHON = (INTERPRETER, "-I", "-S", "-B", "-X", "utf8")
 START_SECONDS = 30
 # How long a launcher may overrun a request to stop or to exit before it is killed.
 PATIENCE_SECONDS = 10
@@ -64,6 +65,7 @@ class Connection(asyncio.Protocol):
         # Done once the launcher's process has been reaped.
         self.gone: asyncio.Future[None] = loop.create_future()
         self._process, self._socket = _spawn(wrapper)
+        self.pid = self._process.pid
         self._transport: asyncio.Transport | None = None
         self._answered = asyncio.Event()
         self._partial = b""
@@ -185,10 +187,14 @@ class Connection(asyncio.Protocol):
             self.gone.set_result(None)
 
 
-def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    python = [INTERPRETER, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOTSTRAP, "term-mcp-launcher"]
-    # Some builds of Python need this. The variable's other folders could lie in the workspace.
+def python_variables() -> dict[str, str]:
+    """Some builds of Python need this. The variable's other folders could lie in the workspace."""
     needs_library = INTERPRETER_LIBRARY in os.environ.get("LD_LIBRARY_PATH", "")
+    return {"LD_LIBRARY_PATH": INTERPRETER_LIBRARY} if needs_library else {}
+
+
+def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    python = [*PYTHON, "-c", _BOOTSTRAP, "term-mcp-launcher"]
     try:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -198,7 +204,7 @@ def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.sock
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env={"LD_LIBRARY_PATH": INTERPRETER_LIBRARY} if needs_library else {},
+                env=python_variables(),
                 cwd="/",
                 start_new_session=True,
             )

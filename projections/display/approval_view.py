@@ -7,8 +7,16 @@ from msgspec import Struct
 
 from ledger.errors import LedgerDamaged
 from ledger.format.bodies import Draft, Stage
-from ledger.format.events import PlanDrafted
-from ledger.format.vocabulary import ApprovalChannel, Channel, Kind, Mode, Risk, SandboxLevel
+from ledger.format.events import PlanDrafted, QuestionAsked
+from ledger.format.vocabulary import (
+    ApprovalChannel,
+    Channel,
+    Kind,
+    Mode,
+    NetworkLimit,
+    Risk,
+    SandboxLevel,
+)
 from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.stages import stage_text
@@ -46,26 +54,43 @@ class Review(Struct, frozen=True, kw_only=True):
     redacted: bool
     # What differs from the version before, a line each.
     changes: tuple[str, ...]
+    # Where its network is limited: how, and to which hosts.
+    network_limit: NetworkLimit | None
+    allowed_hosts: tuple[str, ...]
+    # Set where the command is running already, and what is asked for is a connection to this.
+    connection: str | None
+
+    @property
+    def network_word(self) -> str:
+        return (self.network_limit or "ON") if self.network else "off"
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"connect to {self.connection} for {self.command}" if self.connection else self.command
+        )
 
 
-def review(story: Story) -> Review:
-    """For a plan whose newest version asked for approval."""
-    plan = story.plan
-    assert plan.intent and plan.terms and plan.decision and plan.request
+def review(story: Story, approval_id: str = "") -> Review:
+    """Of the run's question with that id, else of what waits, else of the plan's own request."""
+    plan, asked = story.plan, story.question(approval_id) or story.plan.awaited
+    request = asked or plan.request
+    assert plan.intent and plan.terms and plan.decision and request
+    question = story.private(asked) if isinstance(asked, QuestionAsked) else None
     intent, draft = story.private(plan.intent), story.private(plan.terms)
     ruling = story.private(plan.decision)
-    if not (intent and draft and ruling):
+    if not (intent and draft and ruling) or (isinstance(asked, QuestionAsked) and not question):
         raise LedgerDamaged(f"Plan {plan.id} has lost its text. Run `term-mcp ledger verify`.")
     drafts = [event.public for event in story.events if isinstance(event.public, PlanDrafted)]
-    earlier = story.private(drafts[-2]) if len(drafts) > 1 else None
+    earlier = story.private(drafts[-2]) if len(drafts) > 1 and not question else None
     return Review(
-        approval_id=plan.request.approval_id,
+        approval_id=request.approval_id,
         plan_id=plan.id,
         session_id=plan.intent.session_id,
         version=plan.version,
-        requested_at=iso_time(plan.request.at_ms),
-        expires_at=iso_time(plan.request.expires_at_ms),
-        channels=plan.request.channels,
+        requested_at=iso_time(request.at_ms),
+        expires_at=iso_time(request.expires_at_ms),
+        channels=request.channels,
         actor=intent.actor,
         channel=plan.intent.channel,
         intent=intent.why,
@@ -85,12 +110,18 @@ def review(story: Story) -> Review:
         sandbox=plan.terms.sandbox,
         redacted=draft.redacted,
         changes=_differences(earlier, draft) if earlier else (),
+        network_limit=plan.terms.network_limit,
+        allowed_hosts=draft.allowed_hosts,
+        connection=question.subject if question else None,
     )
 
 
 def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]]:
     """(label, one line of safe text). A field's further lines have an empty label."""
     limits = f"{shown.timeout_ms / 1000:g} s, {shown.max_output_bytes:,} bytes a stream"
+    held = f"{shown.connection}, for this running command, which may send it anything"
+    hosts = ", ".join(shown.allowed_hosts) or "(none listed)"
+    lead = {"Connect to": [held] if shown.connection else [], first: []}
     fields = {
         "Asked by": [f"{shown.actor} through {shown.channel}"],
         "Intent": [shown.intent or "(none stated)"],
@@ -100,15 +131,16 @@ def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]
         "Folder": [shown.cwd],
         "Workspace": [shown.workspace] if shown.workspace != shown.cwd else [],
         "Risk": [f"{shown.risk} ({shown.kind}), by rule {shown.rule} in {shown.mode} mode"],
-        "Reasons": shown.reasons,
-        "Limits": [f"{limits}, network {'ON' if shown.network else 'off'}"],
+        "Reasons": () if shown.connection else shown.reasons,
+        "Limits": [f"{limits}, network {shown.network_word}"],
+        "Hosts": [hosts] if shown.network and shown.network_limit else [],
         "Sandbox": [shown.sandbox],
         "Secrets": ["shown as [REDACTED]; it runs with their values"] if shown.redacted else [],
         f"Since v{shown.version - 1}": shown.changes,
     }
     return [
         ("" if number else label, visible(line))
-        for label, lines in ({first: fields[first]} | fields).items()
+        for label, lines in (lead | fields).items()
         for number, line in enumerate(lines)
     ]
 

@@ -1,10 +1,18 @@
 """Where a run connected, in words."""
 
 from ledger.format.bodies import Destination
+from ledger.format.events import RunFinished
 from ledger.network.hosts import Target
+from ledger.plan.plan_events import Story
 from projections.display.amounts import counted
 
 UNCERTAIN = " (by this run, or another that was under way)"
+
+
+def destinations_of(story: Story) -> tuple[Destination, ...]:
+    end = story.plan.end
+    outcome = story.private(end) if isinstance(end, RunFinished) and end.connections else None
+    return outcome.destinations if outcome else ()
 
 
 def traffic(connections: int, sent_bytes: int, received_bytes: int) -> str:

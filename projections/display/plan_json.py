@@ -6,6 +6,7 @@ import msgspec
 
 from ledger.format.events import RunFinished
 from ledger.plan.plan_events import Story
+from projections.display.connections import destinations_of
 from projections.display.status import iso_time, reasons, shown_status
 
 
@@ -48,5 +49,6 @@ def plan_record(story: Story) -> dict[str, Any]:
         "signal": ran and ran.signal,
         "files_changed": ran and ran.files_changed,
         "changes": changes and msgspec.structs.asdict(changes),
+        "destinations": list(map(msgspec.structs.asdict, destinations_of(story))),
         "erased": plan.erasure is not None,
     }

@@ -9,17 +9,18 @@ from typing import BinaryIO
 from ledger.format.events import RunFinished
 from ledger.plan.plan_events import Story
 from ledger.text import visible
+from projections.display.connections import destination_line, destinations_of
 from projections.display.status import answer_to, iso_time, reason_codes, reasons, shown_status
 
 PUBLIC_COLUMNS = (
     "asked_at", "plan_id", "session_id", "status", "exit_code", "signal", "duration_ms",
     "started_at", "finished_at", "channel", "version", "mode", "kind", "risk", "verdict",
     "reason_codes", "answer_channel", "sandbox", "output_truncated", "files_changed", "erased",
-    "first_index", "last_index",
+    "first_index", "last_index", "connections", "sent_bytes", "received_bytes",
 )  # fmt: skip
 PRIVATE_COLUMNS = (
     "command", "cwd", "workspace", "actor", "intent", "rule", "reasons", "answered_by",
-    "changed_paths",
+    "changed_paths", "destinations",
 )  # fmt: skip
 # Excel holds 32,767 characters in a cell, and reads what is left over as further rows.
 MAX_CELL_CHARACTERS = 30_000
@@ -70,6 +71,7 @@ def _public_cells(story: Story) -> tuple[object, ...]:
         str(plan.erasure is not None).lower(),
         first.index,
         story.events[-1].public.index,
+        *((ran.connections, ran.sent_bytes, ran.received_bytes) if ran else (None,) * 3),
     )
 
 
@@ -95,4 +97,5 @@ def _private_cells(story: Story) -> tuple[str, ...]:
         " ".join(reasons(story)),
         answer.actor if answer else "",
         " | ".join(paths),
+        " | ".join(map(destination_line, destinations_of(story))),
     )

@@ -134,7 +134,7 @@ class WorkspaceTimeline:
         stories = self._history.plans(filters, newest_first=True, only_writes=only_writes)
         proven = (self._proven(list(story.events)) for story in stories)
         plans = (e for e in proven if not only_writes or e.changed or e.files_without_manifest)
-        names = () if filters.statuses else self._history.observed_changes(filters)
+        names = () if filters.statuses or filters.host else self._history.observed_changes(filters)
         observed = (self._proven(self._history.reader.stream(name)) for name in names)
         matching = (entry for entry in observed if _matches(entry, filters))
         yield from heapq.merge(plans, matching, key=lambda entry: -entry.at_ms)

@@ -19,4 +19,57 @@ RETURNS SETOF bigint STABLE BEGIN ATOMIC
         AND NOT listed.is_kept AND (erasure.public -> 'indexes')::jsonb @> to_jsonb(listed.idx);
 END;
 
+-- A view that is replaced can gain columns only at its end.
+CREATE OR REPLACE VIEW term_mcp.runs AS
+SELECT
+    l.machine,
+    l.origin,
+    started.stream AS plan_id,
+    intent.public ->> 'session_id' AS session_id,
+    term_mcp.moment(started.public) AS started_at,
+    term_mcp.moment(ending.public) AS finished_at,
+    CASE ending.type
+        WHEN 'run.finished.v1' THEN ending.public ->> 'status'
+        WHEN 'run.lost.v1' THEN 'lost'
+        ELSE 'running'
+    END AS status,
+    term_mcp.whole(ending.public ->> 'exit_code') AS exit_code,
+    term_mcp.whole(ending.public ->> 'duration_ms') AS duration_ms,
+    term_mcp.whole(ending.public ->> 'files_changed') AS files_changed,
+    terms.public ->> 'mode' AS mode,
+    decision.public ->> 'kind' AS kind,
+    decision.public ->> 'risk' AS risk,
+    started.public ->> 'sandbox' AS sandbox,
+    started.public ->> 'channel' AS channel,
+    approval.public ->> 'channel' AS approved_through,
+    term_mcp.field(draft.private, 'command') AS command,
+    term_mcp.field(draft.private, 'workspace') AS workspace,
+    term_mcp.whole(ending.public ->> 'connections') AS connections,
+    term_mcp.whole(ending.public ->> 'sent_bytes') AS sent_bytes,
+    term_mcp.whole(ending.public ->> 'received_bytes') AS received_bytes,
+    term_mcp.field(outcome.private, 'destinations') AS destinations
+FROM term_mcp.events started
+JOIN term_mcp.ledgers l ON l.id = started.ledger AND started.idx < l.signed_size
+CROSS JOIN LATERAL (
+    -- Whatever a machine appends to the plan later cannot change what a run shows.
+    SELECT
+        max(e.idx) FILTER (WHERE e.type = 'intent.stated.v1') AS intent,
+        max(e.idx) FILTER (WHERE e.type = 'plan.drafted.v1') AS terms,
+        max(e.idx) FILTER (WHERE e.type = 'policy.decided.v1') AS decision,
+        max(e.idx) FILTER (WHERE e.type = 'approval.granted.v1') AS approval,
+        min(e.idx) FILTER (WHERE e.idx > started.idx) AS ending
+    FROM term_mcp.events e
+    WHERE e.stream = started.stream AND e.ledger = started.ledger AND e.idx < l.signed_size
+        AND (e.idx < started.idx OR e.type IN ('run.finished.v1', 'run.lost.v1'))
+) at
+LEFT JOIN term_mcp.events intent ON (intent.ledger, intent.idx) = (l.id, at.intent)
+LEFT JOIN term_mcp.events terms ON (terms.ledger, terms.idx) = (l.id, at.terms)
+LEFT JOIN term_mcp.events decision ON (decision.ledger, decision.idx) = (l.id, at.decision)
+LEFT JOIN term_mcp.events approval
+    ON (approval.ledger, approval.idx) = (l.id, at.approval) AND at.approval > at.terms
+LEFT JOIN term_mcp.events ending ON (ending.ledger, ending.idx) = (l.id, at.ending)
+LEFT JOIN term_mcp.bodies draft ON (draft.ledger, draft.idx) = (l.id, at.terms)
+LEFT JOIN term_mcp.bodies outcome ON (outcome.ledger, outcome.idx) = (l.id, at.ending)
+WHERE started.type = 'run.started.v1';
+
 COMMENT ON SCHEMA term_mcp IS 'Erases any stream';

@@ -14,14 +14,16 @@ from msgspec import Struct
 from ledger.errors import BadInput
 from ledger.files import within
 from ledger.format.codec import Event, decode_private
-from ledger.format.events import IntentStated, PlanDrafted, RunFinished
+from ledger.format.events import ConnectionAllowed, IntentStated, PlanDrafted, RunFinished
 from ledger.format.manifest import Manifest
 from ledger.format.output import Changes
+from ledger.network.hosts import HostPattern, parse_pattern
 from ledger.plan.plan_events import Story
 from ledger.text import original, storable
 from ledger.workspace.batches import recorded_event
 from ledger.workspace.layout import selects
 from ledger.workspace.manifests import changed_files
+from projections.display.connections import destinations_of
 from projections.display.status import ShownStatus, shown_status
 from projections.display.times import moment_ms
 
@@ -43,10 +45,14 @@ class Filters(Struct, frozen=True, kw_only=True):
     path: str | None = None
     # The folder that `path` may be relative to, besides each plan's workspace.
     typed_in: str | None = None
+    # A host that the run connected to, or tried to. Without a port, on any.
+    host: HostPattern | None = None
+    # Only plans that wait for a person's answer, to their own request or to their run's question.
+    awaiting: bool = False
 
     @property
     def reads_private(self) -> bool:
-        return bool(self.workspace or self.grep or self.path)
+        return bool(self.workspace or self.grep or self.path or self.host)
 
     def matches(self, story: Story) -> bool:
         plan, asked_ms = story.plan, story.events[0].public.at_ms
@@ -54,6 +60,7 @@ class Filters(Struct, frozen=True, kw_only=True):
             (self.since_ms is not None and asked_ms < self.since_ms)
             or (self.until_ms is not None and asked_ms >= self.until_ms)
             or (self.plan and not plan.id.startswith(self.plan))
+            or (self.awaiting and not plan.awaited)
             or (self.statuses and shown_status(plan) not in self.statuses)
             or (
                 self.session
@@ -69,6 +76,8 @@ class Filters(Struct, frozen=True, kw_only=True):
         if draft is None or (self.workspace and draft.workspace != storable(self.workspace)):
             return False
         if self.grep and not mentions(story.events, self.grep):
+            return False
+        if self.host and not has_connected(story, self.host):
             return False
         return not self.path or self.path_match(story) is not None
 
@@ -97,6 +106,16 @@ class Filters(Struct, frozen=True, kw_only=True):
             starts.append(self.typed_in)
         paths = (posixpath.relpath(posixpath.join(s, self.path), workspace) for s in starts)
         return tuple(dict.fromkeys(paths))
+
+
+def has_connected(story: Story, wanted: HostPattern) -> bool:
+    """A run that is lost or still under way has no outcome, but its allowed hosts are on record."""
+    publics = (event.public for event in story.events)
+    allowed = (story.private(each) for each in publics if isinstance(each, ConnectionAllowed))
+    return any(
+        to and wanted.names(to.host) and wanted.port in (None, to.port)
+        for to in (*destinations_of(story), *allowed)
+    )
 
 
 def mentions(events: Iterable[Event], pattern: str) -> bool:
@@ -161,6 +180,7 @@ def parse_filters(
     status: str | None = None,
     grep: str | None = None,
     path: str | None = None,
+    host: str | None = None,
     zone: tzinfo | None = None,
 ) -> Filters:
     """From the text that a person typed. `status` may list several, with commas."""
@@ -173,6 +193,10 @@ def parse_filters(
             )
     if grep:
         searcher(grep)
+    try:
+        wanted_host = parse_pattern(host.strip()) if host else None
+    except ValueError as error:
+        raise BadInput(f"The filter by host, {str(host)[:80]!r}, is faulty: {error}.") from None
     return Filters(
         since_ms=moment_ms(since, now) if since else None,
         until_ms=moment_ms(until, now, end_of_day=True) if until else None,
@@ -182,4 +206,5 @@ def parse_filters(
         statuses=cast(tuple[ShownStatus, ...], statuses),
         grep=grep or None,
         path=path or None,
+        host=wanted_host,
     )

@@ -32,8 +32,15 @@ class Grant(Struct, frozen=True):
     # The plan whose approval was remembered.
     story: Story
 
+    def connection(self) -> str | None:
+        """The host and port, where it covers those and not a command."""
+        question = self.story.private(self.story.question(self.created.approval_id))
+        return question.subject if question else None
+
     def summary(self) -> dict[str, str]:
         draft = self.story.private(self.story.plan.terms)
+        if draft and (connection := self.connection()):
+            draft = replace(draft, command=f"(any connection to {connection})", cwd=draft.workspace)
         return {
             "grant_id": self.created.stream,
             "plan_id": self.created.plan_id,
@@ -72,6 +79,8 @@ class History:
             return
         where, values = _conditions(filters)
         where += " AND wrote" * bool(only_writes or filters.path)
+        where += " AND connected" * bool(filters.host)
+        where += " AND status IN ('pending_approval', 'running', 'paused')" * filters.awaiting
         after, order = ("<", "DESC") if newest_first else (">", "ASC")
         position = beyond_index if beyond_index is not None else (1 << 62) if newest_first else -1
         limit = _FIRST_PAGE_PLANS
@@ -116,12 +125,13 @@ class History:
 
     def queue(self, now_ms: int) -> list[Story]:
         """The plans that wait for an answer, oldest first."""
-        pending = self.plans(Filters(statuses=("pending_approval",)))
+        pending = self.plans(Filters(awaiting=True))
         return [story for story in pending if not story.plan.is_overdue(now_ms)]
 
     def with_deadline(self) -> list[Story]:
         """The plans that expire unless they are answered or started."""
-        return list(self.plans(Filters(statuses=("pending_approval", "approved"))))
+        found = self.plans(Filters(statuses=("pending_approval", "approved", "running", "paused")))
+        return [story for story in found if story.plan.deadline_ms is not None]
 
     def overdue(self, now_ms: int) -> list[Story]:
         """The plans whose expiry nobody has recorded yet."""

@@ -35,7 +35,7 @@ CREATE TABLE position (size INTEGER, head BLOB);
 INSERT INTO position VALUES (0, NULL);
 CREATE TABLE plans (
     first_index INTEGER PRIMARY KEY, id TEXT, session_id TEXT, at_ms INTEGER, workspace INTEGER,
-    status TEXT, revised INTEGER, wrote INTEGER);
+    status TEXT, revised INTEGER, wrote INTEGER, connected INTEGER);
 CREATE INDEX plans_by_session ON plans (session_id);
 CREATE INDEX plans_by_status ON plans (status);
 CREATE TABLE observed (
@@ -135,6 +135,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
     firsts: dict[str, e.IntentStated] = {}
     workspaces: dict[str, int] = {}
     with_manifest: set[str] = set()
+    connected: set[str] = set()
     for event in reader.events(start, end):
         public = event.public
         name = public.stream
@@ -160,14 +161,21 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
                 workspaces[name] = workspace_key(decode_private(public, step.private).workspace)
             elif isinstance(public, e.FilesChanged):
                 with_manifest.add(name)
-            elif isinstance(public, e.ApprovalRequested):
+            elif isinstance(public, e.ConnectionAllowed) or (
+                isinstance(public, e.RunFinished) and public.connections
+            ):
+                connected.add(name)
+            elif isinstance(public, e.ApprovalRequested | e.QuestionAsked):
                 db.execute("REPLACE INTO approvals VALUES (?, ?)", (public.approval_id, name))
     seen_before = [(first.index,) for first in firsts.values() if first.index < start]
     db.executemany("DELETE FROM plans WHERE first_index = ?", seen_before)
     db.executemany(
-        "INSERT INTO plans VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO plans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
-            _row(plan, firsts[name], workspaces.get(name, 0), name in with_manifest)
+            (
+                *_row(plan, firsts[name], workspaces.get(name, 0), name in with_manifest),
+                name in connected,
+            )
             for name, plan in plans.items()
         ),
     )

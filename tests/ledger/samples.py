@@ -1,7 +1,18 @@
 """Lifecycle commands, and plans written straight to a ledger with no process behind them."""
 
+from msgspec.structs import replace
+
 from ledger.engine import sessions
-from ledger.format.bodies import Draft, Intent, Outcome, Ruling, Stage, StageEnd
+from ledger.format.bodies import (
+    Destination,
+    Draft,
+    Endpoint,
+    Intent,
+    Outcome,
+    Ruling,
+    Stage,
+    StageEnd,
+)
 from ledger.format.events import PlanDrafted, PolicyDecided, RunFinished
 from ledger.format.output import Captured, Output
 from ledger.ids import new_id
@@ -95,3 +106,24 @@ def add_run(transaction, engine, command="ls", stdout=b"README.md\n", changes=No
         story = transaction.apply(story, c.Approve(PERSON, story.plan.request.approval_id))
     story = transaction.apply(story, start(engine))
     return transaction.apply(story, finish(engine, stdout, changes=changes))
+
+
+def add_connected_run(transaction, engine):
+    """A run that reached one host, after asking, and was refused another."""
+    held, host = ask("files.example.org:443"), "files.example.org"
+    amounts = {"sent_bytes": 114_000, "received_bytes": 900}
+    destinations = (
+        Destination(host=host, port=443, result="connected", connections=2, **amounts),
+        Destination(host="refused.example.net", port=80, result="not_listed", connections=1),
+    )
+    end = finish(engine)
+    summary = replace(end.summary, connections=3, codes=("connection_not_listed",), **amounts)
+    outcome = replace(end.outcome, destinations=destinations, reasons=("Not refused.example.net.",))
+    story = add_plan(transaction, engine, "make upload")
+    for action in (
+        *(start(engine), held, c.Approve(PERSON, held.approval_id)),
+        c.Connect(Endpoint(host=host, port=443)),
+        replace(end, summary=summary, outcome=outcome),
+    ):
+        story = transaction.apply(story, action)
+    return story

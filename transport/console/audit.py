@@ -31,7 +31,7 @@ PAGE_PLANS = 50
 RECENT_PLANS = 12
 MAX_CHECKED_RECEIPTS = 200
 _ACTIVITY_MS = 31 * 24 * HOUR_MS
-_FILTERS = ("since", "until", "workspace", "session", "plan", "status", "grep", "path")
+_FILTERS = ("since", "until", "workspace", "session", "plan", "status", "grep", "path", "host")
 _CHUNK_BYTES = 1 << 20
 
 

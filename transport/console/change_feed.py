@@ -106,7 +106,7 @@ class ChangeFeed:
             stories = await from_history(self._home, History.with_deadline)
             now_ms = wall_clock_ms()
             standing = [story for story in stories if not story.plan.is_overdue(now_ms)]
-            pending = (story for story in standing if story.plan.status == "pending")
+            pending = (story for story in standing if story.plan.awaited)
             self._report(Counter(map(_workspace, pending)), None)
             for story in stories:
                 if story.plan.is_overdue(now_ms):

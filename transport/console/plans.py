@@ -114,13 +114,13 @@ async def revoke(context: RequestContext) -> None:
 
 async def queue(context: RequestContext) -> object:
     everywhere, now_ms = Filters(workspace=context.workspace), wall_clock_ms()
-    pending = replace(everywhere, statuses=("pending_approval",))
+    pending = replace(everywhere, awaiting=True)
 
     def gather(history: History) -> object:
         found, has_more = listed_plans(history, pending, MAX_SHOWN_REQUESTS, newest_first=False)
         damage = next((entry.damage for entry in found if entry.damage), None)
         sound = (entry.story for entry in found if entry.story and not entry.damage)
-        waiting = [s for s in sound if s.plan.status == "pending" and not s.plan.is_overdue(now_ms)]
+        waiting = [s for s in sound if s.plan.awaited and not s.plan.is_overdue(now_ms)]
         try:
             grants = [grant for grant in history.grants(now_ms) if everywhere.matches(grant.story)]
         except (LedgerDamaged, NotFound) as fault:

@@ -77,7 +77,7 @@ def grant_row(grant: Grant) -> dict[str, object]:
     return {
         "id": grant.created.stream,
         "plan_id": grant.created.plan_id,
-        "command": command_line(grant.story),
+        "command": visible(grant.summary()["command"][:_ROW_CHARACTERS]),
         "expires_ms": grant.created.expires_at_ms,
     }
 
@@ -92,15 +92,15 @@ def _status(plan: Plan, is_proven: bool) -> str:
 
 
 def approval_request(story: Story) -> dict[str, object]:
-    shown, request = review(story), story.plan.request
+    shown, request = review(story), story.plan.awaited
     assert request
     return {
         "id": shown.approval_id,
         "plan_id": shown.plan_id,
         "risk": shown.risk,
-        "command": plain(shown.command[:_ROW_CHARACTERS]),
+        "command": plain(shown.summary[:_ROW_CHARACTERS]),
         "channels": shown.channels,
-        "can_remember": not shown.redacted,
+        "can_remember": bool(shown.connection) or not shown.redacted,
         "asked_ms": request.at_ms,
         "expires_ms": request.expires_at_ms,
         "lines": review_lines(shown),
@@ -119,7 +119,7 @@ def whole_plan(proven: ProvenPlan) -> dict[str, object]:
         "command": plain(draft.command) if draft else ERASED,
         "steps": _steps(story, receipt),
         "reasons": list(map(visible, ending_reasons(story) if is_past_policy else reasons(story))),
-        "review": approval_request(story) if plan.status == "pending" else None,
+        "review": approval_request(story) if plan.awaited else None,
         "files_changed": plan.end.files_changed if isinstance(plan.end, e.RunFinished) else None,
         "signature": receipt and receipt.signature,
         "events": narrative.steps(story),

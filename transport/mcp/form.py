@@ -15,7 +15,8 @@ _SMALL_FORM_LINES, _SMALL_FORM_COLUMNS = 4, 72
 
 def form_for(shown: Review, client: str) -> Json | None:
     """`client` is the host's name and version. The command comes first."""
-    approve = {"type": "boolean", "title": "Run this command"}
+    title = "Allow this connection" if shown.connection else "Run this command"
+    approve = {"type": "boolean", "title": title}
     if client.partition(" ")[0] == _SMALL_FORM_HOST:
         lines = _essentials(shown)
         if len(lines) > _SMALL_FORM_LINES:
@@ -35,8 +36,11 @@ def form_for(shown: Review, client: str) -> Json | None:
 
 def _essentials(shown: Review) -> list[str]:
     """All that a yes must not be given without, in rows that fit a small form."""
+    if shown.connection:
+        # The command is running already, so it is only named.
+        command = visible(f"For the running command {shown.command[:_SMALL_FORM_COLUMNS]}")
+        return [*_rows(visible(f"Connect to {shown.connection}")), *_rows(command)[:2]]
     first, *further = shown.command.removesuffix("\n").split("\n")
-    network = "ON" if shown.network else "off"
     paths = (path for stage in shown.stages for path in unwritten_paths(stage, shown.cwd))
     lines = [
         f"$ {first}",
@@ -44,7 +48,7 @@ def _essentials(shown: Review) -> list[str]:
         *([f"Stdin: {shown.stdin}"] if shown.stdin else []),
         *(f"Reaches {path}" for path in paths),
         f"In {shown.cwd}",
-        f"{shown.risk.capitalize()} risk ({shown.kind}), network {network}, "
+        f"{shown.risk.capitalize()} risk ({shown.kind}), network {shown.network_word}, "
         f"sandbox {shown.sandbox}, up to {shown.timeout_ms / 1000:g} s",
     ]
     return [row for line in lines for row in _rows(visible(line))]

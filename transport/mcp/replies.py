@@ -93,8 +93,8 @@ def run_reply(story: Story, output: Output | None) -> Json:
     fields["session_id"] = plan.intent.session_id
     if end:
         fields["receipt_id"] = plan.id
-    elif plan.request and plan.status == "pending":
-        fields["approval_id"] = plan.request.approval_id
+    elif plan.awaited:
+        fields["approval_id"] = plan.awaited.approval_id
     notes, steps = _notes(story), [next_step(plan)]
     if output is None:
         notes.append("Its output has been deleted from the ledger.")
@@ -197,10 +197,10 @@ def how_to_export(plan: Plan) -> str:
 
 
 def how_to_approve(plan: Plan) -> str:
-    assert plan.request
-    channels, ways = plan.request.channels, []
+    assert plan.awaited
+    channels, ways = plan.awaited.channels, []
     if "cli" in channels:
-        ways.append(f"run `term-mcp approve {plan.request.approval_id}` in their own terminal")
+        ways.append(f"run `term-mcp approve {plan.awaited.approval_id}` in their own terminal")
     if "console" in channels:
         ways.append("approve it in the term-mcp console")
     if "tool" in channels:
@@ -217,6 +217,8 @@ def next_step(plan: Plan) -> str:
             f"Nothing has run, and only a person can approve it. Ask the user to "
             f"{how_to_approve(plan)}. Then {again}; do not send the command again."
         )
+    if plan.awaited:
+        return f"Ask the user to {how_to_approve(plan)}. Then {again}."
     if plan.start is None:
         return f"It has not started. To go on, {again}."
     return f"To wait for it, {again}. terminal_output shows its output; terminal_cancel stops it."
@@ -226,6 +228,8 @@ def _notes(story: Story) -> list[str]:
     plan = story.plan
     if plan.status in ("blocked", "pending"):
         return reasons(story)
+    if plan.awaited and (question := story.private(plan.question)):
+        return [f"Its connection to {question.subject} is held until a person approves it."]
     if plan.end is None:
         return [_WAITING[plan.status]] if plan.status in _WAITING else []
     is_plain = (

@@ -121,6 +121,16 @@ def test_the_mirror_folds_to_the_same_stories_as_the_ledger(mirror, home, at):
         assert list(mirrored.stories(Filters(), at=at)) == list(local.stories(Filters(), at=at))
 
 
+def test_the_view_has_bytes_and_names_hosts_only_with_private_bodies(mirror, home):
+    with Writer(home) as writer:
+        writer.transact(lambda t: samples.add_connected_run(t, writer.id))
+    query = "SELECT connections, sent_bytes, destinations::json -> 0 ->> 'host' FROM term_mcp.runs"
+    mirror.push()
+    assert mirror.sql(query, role="auditor") == [(3, 114_000, None)]
+    mirror.push(with_private=True)
+    assert mirror.sql(query, role="auditor") == [(3, 114_000, "files.example.org")]
+
+
 def test_the_view_has_a_row_for_each_run(mirror, home):
     command = "printf '\\u0000' é"
     changes = Changes(created=("a",), counts=(1, 0, 0))

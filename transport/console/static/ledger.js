@@ -11,6 +11,7 @@ const MORE_FILTERS = {
   since: ["Since", "2h, yesterday, 2027-01-31"],
   until: ["Until", "now"],
   path: ["Changed file", "src/*.py"],
+  host: ["Host reached", "*.example.org"],
   workspace: ["Workspace", "any"],
   session: ["Session", "id or its start"],
   plan: ["Plan", "id or its start"],
