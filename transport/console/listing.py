@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.errors import LedgerDamaged, NotFound
 from ledger.format.events import IntentStated, PlanDrafted
@@ -12,7 +13,8 @@ from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from projections.query.filters import Filters
 from projections.query.history import History
-from projections.receipts.proven import ProvenPlan, prove_plan
+from projections.receipts.proven import ProvenPlan, prove_plan, proven_in
+from projections.verification.signed_ledger import SignedLedger, trusted_key
 
 
 class Listed(Struct, frozen=True):
@@ -33,7 +35,9 @@ def listed_plans(
 
     def page(entries: Iterator[Listed]) -> tuple[list[Listed], bool]:
         found = list(islice(entries, most + 1))
-        return [_checked(reader, entry) for entry in found[:most]], len(found) > most
+        ended = _proven_together(reader, found[:most])
+        checked = [ended.get(entry.id) or _checked(reader, entry) for entry in found[:most]]
+        return checked, len(found) > most
 
     with suppress(LedgerDamaged, NotFound):
         stories = history.plans(filters, newest_first=newest_first, beyond_index=beyond)
@@ -89,6 +93,24 @@ def _has_gap(reader: Reader, start: int, end: int | None) -> bool:
 
 def _unproven(story: Story) -> Listed:
     return Listed(story.plan.id, story.events[0].public.index, story)
+
+
+def _proven_together(reader: Reader, entries: list[Listed]) -> dict[str, Listed]:
+    """Plans that have ended and are signed share one pass. It stops at the first damage."""
+    ended = [entry for entry in entries if entry.story and entry.story.plan.end]
+    proven: dict[str, Listed] = {}
+    if not ended:
+        return proven
+    with suppress(LedgerDamaged):
+        key = trusted_key(reader)
+        with reader.snapshot():
+            ledger = SignedLedger(reader, key)
+            for entry in ended:
+                if entry.story and (story := ledger.story(entry.id)).events == entry.story.events:
+                    proven[entry.id] = replace(
+                        entry, story=proven_in(ledger, story).story, is_proven=True
+                    )
+    return proven
 
 
 def _checked(reader: Reader, entry: Listed) -> Listed:
