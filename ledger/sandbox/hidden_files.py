@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from ledger.config.boundary import git_folders
 from ledger.files import Stamp, entries, file_stamp
-from ledger.sandbox.repository import by_repository, tracked
+from ledger.sandbox.git.repository import by_repository, tracked
 
 # The search goes breadth first, so these limits cut off the deepest folders.
 MAX_FOLDERS = 20_000

@@ -16,9 +16,9 @@ from ledger.errors import BadInput, Problem
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
+from ledger.sandbox.git.repository import find_repository, user_files
 from ledger.sandbox.hidden_files import HiddenFiles
 from ledger.sandbox.limits import launcher_limits
-from ledger.sandbox.repository import find_repository, user_files
 from ledger.sandbox.scratch import Scratch
 from ledger.sandbox.spec import SandboxSpec, describe
 from ledger.sandbox.stand_ins import StandIns

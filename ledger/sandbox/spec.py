@@ -11,7 +11,7 @@ from ledger.config.environment import Environment
 from ledger.config.protected import survey
 from ledger.config.settings import Settings
 from ledger.files import within
-from ledger.sandbox.repository import Repository
+from ledger.sandbox.git.repository import Repository
 
 SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/etc/resolv.conf"),
