@@ -50,6 +50,10 @@ class Boundary:
         named = self._named.current(work_trees, search_path)
         return (*paths, *self._outside_git, *named)
 
+    def hook_paths(self) -> list[str]:
+        """The hooks outside the workspace that git would run, as `protected_now` last found."""
+        return self._named.hooks
+
     def is_secret(self, path: str) -> bool:
         """Whether a name or a path is a secret file's."""
         return self._secret_files.has(path) or path in self._env_files

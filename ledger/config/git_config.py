@@ -31,10 +31,11 @@ def ask_git(folder: Path | str, search_path: str, *arguments: str, stdin: bytes 
     return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
-def read_config(path: str) -> bytes:
+def read_config(path: str, *, follow: bool = True) -> bytes:
     """Empty unless it is a file that can be read. A pipe in its place must not block us."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW)
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(os.open(path, flags), "rb") as file:
             is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             return file.read(MAX_CONFIG_BYTES) if is_file else b""
     except OSError:
@@ -50,6 +51,20 @@ def parse_config(text: bytes, search_path: str) -> list[Setting]:
 def as_settings(items: list[str]) -> list[Setting]:
     parts = (item.partition("\n") for item in items)
     return [(key, value if has_value else None) for key, has_value, value in parts]
+
+
+def config_text(settings: list[Setting]) -> bytes:
+    lines = []
+    for key, value in settings:
+        section, _, rest = key.partition(".")
+        subsection, has_subsection, name = rest.rpartition(".")
+        lines.append(f"[{section} {_quoted(subsection)}]" if has_subsection else f"[{section}]")
+        lines.append(f"\t{name}" if value is None else f"\t{name} = {_quoted(value)}")
+    return os.fsencode("".join(f"{line}\n" for line in lines))
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
 def user_config_files() -> list[str]:

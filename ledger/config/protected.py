@@ -35,7 +35,7 @@ GIT_FILES = ("hooks", *GIT_CONFIG_FILES, "commondir")
 _PATH_WORDS = (b"include", b"hookspath", b"fsmonitor")
 _MAX_INCLUDED_FILES = 100
 _SWITCHES = ("true", "false", "yes", "no", "on", "off", "1", "0")
-# Where the hooks' folder is the top of the work tree, these stand for it.
+# The hooks that git runs on a developer's machine.
 _HOOKS = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit commit-msg
     prepare-commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-auto-gc
     post-rewrite reference-transaction post-index-change sendemail-validate"""
@@ -100,6 +100,11 @@ def inner_git_folders(git_folder: str) -> Iterator[str]:
             pending += (each.path for each in entries(folder) if each.is_dir(follow_symlinks=False))
 
 
+def is_husky_folder(path: str) -> bool:
+    """husky's generated hooks only start the scripts of the same names one folder up."""
+    return path.endswith("/_") and os.path.isdir(path)
+
+
 class NamedPaths:
     """The paths that settings name or link to. They are found again when those files change."""
 
@@ -108,12 +113,14 @@ class NamedPaths:
         self._asked: Mapping[str, str] | None = None
         self._stamps: dict[str, Stamp] = {}
         self._paths: tuple[str, ...] = ()
+        # The `core.hooksPath` folders elsewhere that hold a hook, and the links in them.
+        self.hooks: list[str] = []
 
     def current(self, work_trees: Mapping[str, str], search_path: str) -> tuple[str, ...]:
         """`work_trees` gives, for each git folder, the folder that its hooks run in."""
         is_stale = any(file_stamp(path) != stamp for path, stamp in self._stamps.items())
         if is_stale or work_trees != self._asked:
-            self._asked, self._stamps = work_trees, {}
+            self._asked, self._stamps, self.hooks = work_trees, {}, []
             found = [*self._users_host_files, *user_config_files()]
             for git_folder, top in work_trees.items():
                 own = [f"{git_folder}/{name}" for name in GIT_CONFIG_FILES]
@@ -151,11 +158,14 @@ class NamedPaths:
 
     def _hooks_in(self, folder: str, top: str) -> Iterator[str]:
         if os.path.realpath(folder) in (top, self._workspace):
+            # The whole work tree cannot be read-only.
             yield from (f"{folder}/{name}" for name in _HOOKS.split())
             return
-        # husky's hooks, in `_`, only start the scripts of the same names one folder up.
+        has_hook = any(os.access(f"{folder}/{name}", os.X_OK) for name in _HOOKS.split())
+        if has_hook and not within(os.path.realpath(folder), self._workspace):
+            self.hooks += (folder, *self._linked_from(folder))
         parent = os.path.dirname(folder)
-        for each in (folder, parent) if folder.endswith("/_") and parent != top else (folder,):
+        for each in (folder, parent) if is_husky_folder(folder) and parent != top else (folder,):
             yield each
             yield from self._linked_from(each)
 

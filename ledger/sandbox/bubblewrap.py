@@ -12,6 +12,8 @@ _ISOLATION = (
     # So it needs no --die-with-parent, which would fire when the thread that started it ends.
     "--as-pid-1",
 )
+# The launcher drops this before it runs anything.
+MAY_MOUNT = ("--cap-add", "CAP_SYS_ADMIN")
 
 
 def arguments(
@@ -30,7 +32,7 @@ def arguments(
     pinned = _pins(description) if description.writes else {}
     mounts |= pinned
     sealed = ["/"] if "/" not in mounts else []
-    identities = {path: identity(path) for path in pinned}
+    identities = {path: identity(source) for path, (_, source) in pinned.items()}
     for path in description.hidden:
         if os.path.isdir(path):
             mounts[path] = ("--tmpfs",)
@@ -50,8 +52,8 @@ def arguments(
     words = [*_ISOLATION, *(["--share-net"] if description.network else [])]
     if os.geteuid() == 0:
         # Root owns the kernel's settings and the device files, so it needs no capability to change
-        # them. The launcher uses this one to seal them both, and then drops it.
-        words += ["--cap-add", "CAP_SYS_ADMIN"]
+        # them. The launcher seals them both.
+        words += MAY_MOUNT
     for path in sorted(mounts):
         words += [*mounts[path], path]
     for path in sealed:
@@ -66,7 +68,7 @@ def enclosure(spec: SandboxSpec, own_folder: str) -> list[str]:
     inner bubblewrap it is the whole machine, so a link leads to nothing new.
     """
     mounts = {path: ("--ro-bind", path) for path in (*spec.readable, own_folder)}
-    mounts |= {path: ("--bind", path) for path in spec.writable}
+    mounts |= {path: ("--bind", path) for path in (*spec.writable, *spec.copies.values())}
     changeable = (spec.workspace, *spec.writable)
     words = ["--unshare-user", "--dev", "/dev", "--bind", "/proc", "/proc", "--dir", "/tmp"]
     for path in sorted(mounts):
@@ -81,9 +83,10 @@ def enclosure(spec: SandboxSpec, own_folder: str) -> list[str]:
 def _pins(description: SandboxSpec) -> dict[str, tuple[str, ...]]:
     """Renaming a parent would defeat a read-only mount, and a mount point cannot be renamed."""
     pins: dict[str, tuple[str, ...]] = {path: ("--ro-bind", path) for path in description.protected}
+    pins |= {path: ("--bind", copy) for path, copy in description.copies.items()}
     for path in (*description.protected, *description.hidden):
         parent = os.path.dirname(path)
-        while parent != description.workspace and within(parent, description.workspace):
+        while any(parent.startswith(f"{folder}/") for folder in description.writable):
             if not any(within(parent, protected) for protected in description.protected):
                 pins[parent] = ("--bind", parent)
             parent = os.path.dirname(parent)

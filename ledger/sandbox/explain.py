@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -38,7 +37,6 @@ _OTHER_OWNER = (
 class Explainer(Struct, frozen=True, kw_only=True):
     settings: Settings
     protected: tuple[str, ...]
-    git_folders: tuple[Path, ...]
     # Whether a command without the network still has a loopback to itself.
     own_loopback: bool
 
@@ -86,13 +84,6 @@ class Explainer(Struct, frozen=True, kw_only=True):
             )
         if any(within(path, own) for own in (description.workspace, *description.writable)):
             return _OTHER_OWNER if denied and _owned_by_another(path) else None
-        if denied and description.writes and any(within(path, str(g)) for g in self.git_folders):
-            return (
-                f"The sandbox keeps {shown} read-only: the workspace is a linked worktree, a "
-                "submodule or a subfolder, so its git folder is outside it. Edits and git reads "
-                "work. Ask the user to stage and commit, or to set WORKSPACE_ROOT to the top "
-                "folder of the main checkout."
-            )
         readable = any(within(path, each) for each in (*description.readable, *description.links))
         if not readable and os.path.exists(path) and not within(description.workspace, path):
             return (

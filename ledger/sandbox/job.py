@@ -72,6 +72,8 @@ class Job:
             raise self._connection.problem
         self._captured.clear()
         self._capture_bytes = capture_bytes
+        if self._protection:
+            spawns = [self._protection.git.adapt(spawn) for spawn in spawns]
         plain = [_plain(spawn) for spawn in spawns]
         seconds_left = self.deadline - time.monotonic()
         self._connection.send(

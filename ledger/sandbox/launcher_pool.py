@@ -13,10 +13,11 @@ from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.settings import Settings
 from ledger.errors import BadInput, Problem
+from ledger.files import within
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
-from ledger.sandbox.git.repository import find_repository, user_files
+from ledger.sandbox.git.workspace_git import GitRun, WorkspaceGit
 from ledger.sandbox.hidden_files import HiddenFiles
 from ledger.sandbox.limits import launcher_limits
 from ledger.sandbox.scratch import Scratch
@@ -43,8 +44,8 @@ class LauncherPool:
         self._boundary = boundary
         self._environment = environment
         self._search_path = environment.read["PATH"]
-        git_files = user_files(boundary.workspace, environment.user_home, self._search_path)
-        self._scratch = Scratch(environment, git_files)
+        self._git = WorkspaceGit(boundary, environment)
+        self._scratch = Scratch(environment, self._git.user.files)
         self._toolchains = toolchains.installed(environment)
         self._secrets: HiddenFiles | None = None
         self.stand_ins = StandIns(f"{environment.temp}/stand-ins")
@@ -57,13 +58,15 @@ class LauncherPool:
         self._starting: set[asyncio.Task[Connection | None]] = set()
         self._connections: set[Connection] = set()
         self._closed = False
+        # Whether an enclosing repository is in view, whose secret files are hidden from writes too.
+        self._sees_beyond_workspace = False
         # Whether bubblewrap runs inside a second one, and what it is tested with at its start.
         self._is_enclosed = False
         self._trap: list[str] = []
 
     async def adopt(self, backend: SandboxBackend) -> list[str]:
         """Start the read launcher on `backend`, and list what its canary got at."""
-        self._backend = backend
+        self._backend = self._git.backend = backend
         self._look_afresh()
         if backend == "none":
             return (await self._start_reader({})).leaks
@@ -105,6 +108,9 @@ class LauncherPool:
             async with self._catching_up:
                 self._catch_up()
                 return await self._start(False, network, {})
+        if self._sees_beyond_workspace:
+            async with self._catching_up:
+                self._catch_up()
         if network:
             return await self._start(True, True, {})
         # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
@@ -121,16 +127,23 @@ class LauncherPool:
             connection.hang_up()
         return await self._start(True, False, {})
 
+    def begin_git_run(self, *, is_alone: bool) -> GitRun:
+        self._check_open()
+        self._scratch.prepare(writes=True)
+        return GitRun(self._git, is_alone=is_alone)
+
     def describe(self, writes: bool, network: bool) -> SandboxSpec:
-        repository = find_repository(self._boundary.workspace, self._environment.user_home)
+        secrets = self._secrets.hidden if self._secrets else ()
+        if writes:
+            secrets = tuple(path for path in secrets if not within(path, self._git.workspace))
         virtualenv = toolchains.virtualenv(self._environment) if writes else {}
         return describe(
             self._settings,
             self._boundary,
             self._environment,
-            repository,
+            self._git.view(writes=writes),
             toolchains=self._toolchains | virtualenv,
-            secrets=self._secrets.hidden if self._secrets and not writes else (),
+            secrets=secrets,
             writes=writes,
             network=network,
         )
@@ -164,9 +177,12 @@ class LauncherPool:
         settings, workspace = self._settings, self._boundary.workspace
         anchors = [workspace, workspace / ".git", self._environment.scratch]
         anchors += [settings.term_mcp_home, *settings.env_files, *self._boundary.readable]
-        self._anchors = _versions(map(str, anchors))
+        repository = self._git.repository()
+        worktrees = (f"{folder}/worktrees" for folder in repository.git_folders)
+        self._anchors = _versions((*map(str, anchors), *worktrees))
+        self._sees_beyond_workspace = repository.root != str(workspace)
         if self._backend in ("bubblewrap", "seatbelt"):
-            roots = str(workspace), find_repository(workspace, self._environment.user_home).root
+            roots = str(workspace), repository.root
             self._secrets = HiddenFiles(roots, self._boundary.is_secret, self._search_path)
 
     def _retire_reader(self) -> None:
@@ -245,6 +261,10 @@ class LauncherPool:
             description, stand_ins=stand_ins, locked_file=self._scratch.locked_file
         )
         checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
+        # A setuid bubblewrap gives no capability to an ordinary user.
+        if description.links_over and not os.stat(program).st_mode & stat.S_ISUID:
+            words = [*words[:-1], *bubblewrap.MAY_MOUNT, "--"]
+            checks["links_over"] = description.links_over
         wrapper = [program, *self._trap, *words]
         if self._is_enclosed:
             outer = bubblewrap.enclosure(description, str(self._environment.temp))
@@ -261,6 +281,7 @@ def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, o
         except OSError:
             versions[path] = None
             continue
-        timed = folders_too or not stat.S_ISDIR(status.st_mode)
+        # Each worktree that git lists needs a mount.
+        timed = folders_too or not stat.S_ISDIR(status.st_mode) or path.endswith("/worktrees")
         versions[path] = status.st_dev, status.st_ino, timed and status.st_ctime_ns
     return versions

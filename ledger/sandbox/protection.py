@@ -1,33 +1,58 @@
 """Watches the protected paths for as long as a run that may write lasts."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+from ledger.sandbox.git.workspace_git import GitRun
 from ledger.sandbox.set_aside import OpenPaths
+from ledger.sandbox.spec import identity
+from ledger.text import visible
 
 CHECK_SECONDS = 0.05
 
 
 class Protection:
-    def __init__(
-        self, protected: Sequence[str], writable: Sequence[str], stop: Callable[[], None]
-    ) -> None:
-        self._paths = OpenPaths(protected, writable)
-        self._stop = stop
+    def __init__(self, git: GitRun, stop: Callable[[], None]) -> None:
+        self.git = git
         self.has_ended = False
+        self._has_stopped = False
+        self._paths = OpenPaths(git.view.protected, git.writable, git.vetting.covers)
+        self._mounted = {path: identity(path) for path in git.view.mounted}
+        self._stop = stop
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)
 
     def check(self) -> None:
         self._paths.restore()
-        if self._paths.has_recurred:
+        self.git.check()
+        if (self._paths.has_recurred or self.git.vetting.has_recurred) and not self.has_ended:
+            self._has_stopped = True
             self._stop()
 
     def end(self) -> dict[str, str]:
         """Called once no process of the run is left. Gives what to tell the caller, by code."""
         self._timer.cancel()
         self.has_ended = True
-        self._paths.restore()
-        return {"protected_path_created": self._paths.note()} if self._paths.outcomes else {}
+        self.check()
+        notes = self.git.end() | self.set_aside_notes()
+        # A mount comes off when the file under it is replaced.
+        if replaced := [path for path, was in self._mounted.items() if identity(path) != was]:
+            notes["protected_path_replaced"] = (
+                f"{visible(', '.join(replaced))} was replaced while the command ran, most likely "
+                "by the user or the host. From then on the command could write it, so review it."
+            )
+        return notes
+
+    def set_aside_notes(self) -> dict[str, str]:
+        outcomes = self._paths.outcomes | self.git.vetting.outcomes
+        if not outcomes:
+            return {}
+        told = "; ".join(f"{visible(path)} {outcome}" for path, outcome in outcomes.items())
+        stopped = " It came back, so the command was stopped." if self._has_stopped else ""
+        return {
+            "protected_path_created": f"A protected path changed while the command ran: {told}. A "
+            "host or git would run it outside the sandbox, so only the user may put it in "
+            f"place.{stopped}"
+        }
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)

@@ -95,7 +95,6 @@ class Sandbox:
         explainer = Explainer(
             settings=self._settings,
             protected=self._boundary.protected_now(self.environment.read["PATH"]),
-            git_folders=self._boundary.git_folders,
             own_loopback=self.backend == "bubblewrap",
         )
         return explainer.explain(stderr, partial(self._launchers.describe, writes, network))
@@ -108,8 +107,8 @@ class Sandbox:
         self._protections = [each for each in self._protections if not each.has_ended]
         for other in self._protections:
             other.check()
-        protected = self._boundary.protected_now(self.environment.read["PATH"])
-        self._protections.append(Protection(protected, [str(self._boundary.workspace)], stop))
+        git = self._launchers.begin_git_run(is_alone=not self._protections)
+        self._protections.append(Protection(git, stop))
         return self._protections[-1]
 
     async def _choose_backend(self) -> None:

@@ -6,7 +6,7 @@ and watched instead. Whatever appears there while a command runs is renamed, and
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ledger.config.protected import Survey, survey
@@ -20,8 +20,11 @@ _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 class OpenPaths:
     """Remembers where the protected paths led when a run began, and keeps them so."""
 
-    def __init__(self, protected: Sequence[str], writable: Sequence[str]) -> None:
-        self._protected = protected
+    def __init__(
+        self, protected: Sequence[str], writable: Sequence[str], is_vetted: Callable[[str], bool]
+    ) -> None:
+        """`is_vetted` marks the files that git may create, and whose content is checked instead."""
+        self._protected = protected = [path for path in protected if not is_vetted(path)]
         self._writable = writable
         self._before = survey(protected)
         # What became of each path that had to be put right.
@@ -40,14 +43,6 @@ class OpenPaths:
             except OSError as error:
                 self.outcomes[path] = f"could not be set aside ({error.strerror}), so review it now"
 
-    def note(self) -> str:
-        told = "; ".join(f"{visible(path)} {outcome}" for path, outcome in self.outcomes.items())
-        stopped = " It came back, so the command was stopped." if self.has_recurred else ""
-        return (
-            f"A protected path changed while the command ran: {told}. A host or git would run it "
-            f"outside the sandbox, so only the user may put it in place.{stopped}"
-        )
-
     def _is_writable(self, path: str) -> bool:
         return any(within(path, folder) and path != folder for folder in self._writable)
 
@@ -61,24 +56,39 @@ def _strays(before: Survey, now: Survey) -> list[str]:
 
 
 def _put_right(path: str, link_text: str | None) -> str:
-    folder, name = os.path.split(path)
     done = []
-    with opened_folder(folder) as descriptor:
-        with suppress(FileNotFoundError):
-            done.append(f"was set aside as {visible(rename_aside(descriptor, name))}")
-        if link_text is not None:
+    with suppress(FileNotFoundError):
+        done.append(f"was set aside as {visible(set_aside(path))}")
+    if link_text is not None:
+        folder, name = os.path.split(path)
+        with opened_folder(folder) as descriptor:
             os.symlink(link_text, name, dir_fd=descriptor)
-            done.append("is again the link that it was")
+        done.append("is again the link that it was")
     return " and ".join(done) or "came and went"
 
 
-def rename_aside(folder: int, name: str) -> str:
+def set_aside(path: str) -> str:
     """Give the entry a name that nothing runs, and that replaces no other file."""
-    aside = name + SUFFIX
-    if os.access(aside, os.F_OK, dir_fd=folder, follow_symlinks=False):
-        aside = f"{name}.{os.urandom(4).hex()}{SUFFIX}"
-    os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+    folder, name = os.path.split(path)
+    with opened_folder(folder) as descriptor:
+        aside = name + SUFFIX
+        if os.access(aside, os.F_OK, dir_fd=descriptor, follow_symlinks=False):
+            aside = f"{name}.{os.urandom(4).hex()}{SUFFIX}"
+        os.rename(name, aside, src_dir_fd=descriptor, dst_dir_fd=descriptor)
     return aside
+
+
+def replace_file(path: str, content: bytes, mode: int = 0o644) -> None:
+    """Put a new file in a folder that commands can change, whatever they left under its name."""
+    folder, name = os.path.split(path)
+    if os.path.isdir(path):
+        set_aside(path)
+    draft = f"{name}.{os.urandom(4).hex()}"
+    with opened_folder(folder) as descriptor:
+        opened = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=descriptor)
+        with open(opened, "wb") as file:
+            file.write(content)
+        os.rename(draft, name, src_dir_fd=descriptor, dst_dir_fd=descriptor)
 
 
 @contextmanager

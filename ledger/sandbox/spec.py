@@ -8,10 +8,9 @@ from msgspec import Struct
 
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
-from ledger.config.protected import survey
 from ledger.config.settings import Settings
 from ledger.files import within
-from ledger.sandbox.git.repository import Repository
+from ledger.sandbox.git.workspace_git import GitView
 
 SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/etc/resolv.conf"),
@@ -39,6 +38,9 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     writable: tuple[str, ...]
     # Read-only, though inside what is writable.
     protected: tuple[str, ...]
+    # By path: a link that is laid over that file, and a private folder shown in that one's place.
+    links_over: dict[str, str]
+    copies: dict[str, str]
     # Unreadable, though inside what is readable.
     hidden: tuple[str, ...]
     writes: bool
@@ -57,7 +59,7 @@ def describe(
     settings: Settings,
     boundary: Boundary,
     environment: Environment,
-    repository: Repository,
+    git: GitView,
     *,
     toolchains: Mapping[str, str],
     secrets: Iterable[str],
@@ -67,7 +69,7 @@ def describe(
     workspace = str(boundary.workspace)
     home = str(settings.term_mcp_home)
     project = [workspace, environment.scratch, f"{environment.cache}/home"]
-    named = (*SYSTEM, *map(str, boundary.readable), *repository.git_folders)
+    named = (*SYSTEM, *map(str, boundary.readable), *git.readable)
     real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
     # What lies where a command can write is that command's to replace, so we never follow it.
     real = {
@@ -75,9 +77,9 @@ def describe(
         for path, target in (*real.items(), *toolchains.items())
         if not any(within(form, folder) for form in (path, target) for folder in (home, *project))
     }
-    own = () if writes else (workspace, repository.root, environment.read["HOME"])
-    readable = [*real.values(), *own]
-    writable = project if writes else [environment.scratch]
+    own = git.own_readable if writes else (workspace, environment.read["HOME"])
+    writable = [*project, *git.writable, *git.own_writable] if writes else [environment.scratch]
+    readable = [p for p in (*real.values(), git.repository.root, *own) if p not in writable]
     visible = [*readable, *writable]
     hidden = [home, *map(str, settings.env_files), *secrets]
     if settings.audit_log:
@@ -96,14 +98,10 @@ def describe(
         readable=tuple(dict.fromkeys(readable)),
         links={path: target for path, target in real.items() if path != target},
         writable=tuple(writable),
-        protected=_protected(boundary, environment) if writes else (),
+        protected=git.mounted,
+        links_over=git.links_over,
+        copies=git.copies,
         hidden=tuple(path for path in hidden if path == home or not within(path, home)),
         writes=writes,
         network=network,
     )
-
-
-def _protected(boundary: Boundary, environment: Environment) -> tuple[str, ...]:
-    workspace = str(boundary.workspace)
-    present = survey(boundary.protected_now(environment.read["PATH"])).present
-    return tuple(path for path in present if path != workspace and within(path, workspace))

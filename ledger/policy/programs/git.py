@@ -3,6 +3,7 @@
 import os
 import re
 
+from ledger.config.git_keys import is_harmless
 from ledger.policy.paths import Access, protected
 from ledger.policy.programs.options import Parsed, parse
 from ledger.policy.programs.rule import (
@@ -58,6 +59,9 @@ _NETWORK = frozenset(("clone", "fetch", "ls-remote", "pull", "push"))
 _NETWORK_ACTIONS = {"remote": ("update", "show", "prune"), "submodule": ("update", "add")}
 _PATHSPEC_MAGIC = re.compile(r"^(/+|\((?![^)]*exclude)[^)]*\))")
 _CONFIG_READS = ("-l", "--list", "--get", "--get-all", "--get-regexp")
+_CONFIG_WRITES = """--local --worktree --add --replace-all --unset --unset-all --all --append --bool
+--int --type= -f> --file>"""
+_LOCAL_SOURCE = re.compile(r"\.{0,2}/|\.\.?$|file://")
 
 
 def _lists_refs(effects: Effects, parsed: Parsed, cwd: str) -> None:
@@ -79,12 +83,36 @@ def _reads_config(effects: Effects, parsed: Parsed, cwd: str) -> None:
     words = parsed.operands
     gets = words[:1] in (["get"], ["list"]) or (len(words) == 1 and "." in words[0])
     if not (gets or parsed.has(*_CONFIG_READS)):
+        # This is no read, so `_set_config` decides.
+        effects.kind = "project"
+
+
+def _set_config(arguments: list[str]) -> Effects:
+    """The sandbox drops any other change, so policy says so first."""
+    parsed = parse(arguments, _CONFIG_WRITES)
+    words = parsed.operands
+    key, *values = words[words[:1] in (["set"], ["unset"]) :] or [""]
+    if parsed.unknown or not all(is_harmless(key, value) for value in values[:1] or [""]):
         raise _changes_config()
+    return Effects("write", "git.write", parsed.paths)
+
+
+def _change_remote(argv: Argv) -> Effects:
+    words = [word for word in argv[1:] if not word.startswith("-")]
+    if not all(is_harmless("remote.any.url", word) for word in words):
+        raise _changes_config()
+    asks_remote = {"add": ("-f", "--fetch"), "set-head": ("-a", "--auto")}.get(argv[1], ())
+    if set(asks_remote) & set(argv):
+        return Effects("network", "git.network", guesses(argv, "guess"))
+    return Effects("write", "git.write", guesses(argv, "mention"))
 
 
 def _changes_config() -> Refused:
     refusal = protected("git's configuration")
-    instead = "For one command, use `git -c user.name=NAME commit`, or give a remote's URL in full."
+    instead = (
+        "A command may change this repository's remotes, tracking, identity and preferences, but "
+        "no setting that can run a program. For one command, use `git -c NAME=VALUE`."
+    )
     return Refused(refusal.code, f"{refusal.reason} {instead}")
 
 
@@ -264,14 +292,26 @@ def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Effects
             return effects
         if subcommand not in ("branch", "tag", "symbolic-ref", "config"):
             return unknown_option(argv, hidden) if hidden else effects
+    if subcommand == "clone" and _LOCAL_SOURCE.match(_clone_source(arguments)):
+        # It needs no network, but its options can name programs.
+        return project_code(argv)
     if subcommand in _NETWORK or action in _NETWORK_ACTIONS.get(subcommand, ()):
         return Effects("network", "git.network", guesses(argv, "guess"))
-    if subcommand in ("config", "remote"):
-        raise _changes_config()
+    if subcommand == "config":
+        return _set_config(arguments)
+    if subcommand == "remote":
+        return _change_remote(argv)
     runs = subcommand == "rebase" and any(re.match(r"--ex|-\w*x", word) for word in arguments)
     if subcommand not in _WRITES or runs or "--unsafe-paths" in arguments:
         return project_code(argv)
     return Effects("write", "git.write", _written_paths(argv))
+
+
+def _clone_source(arguments: list[str]) -> str:
+    """Empty if an option could hide it, or could fetch from elsewhere."""
+    known = "-q -l -n -b= -o= --quiet --local --bare --mirror --no-checkout --branch= --depth="
+    parsed = parse(arguments, known)
+    return parsed.operands[0] if parsed.operands and not parsed.unknown else ""
 
 
 def _written_paths(argv: Argv) -> list[tuple[str, Access]]:

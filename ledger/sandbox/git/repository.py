@@ -1,4 +1,4 @@
-"""What the sandbox needs to know about git: its folders, its tracked files, the user's identity."""
+"""What the sandbox needs to know about git: its folders, its worktrees, its tracked files."""
 
 import os
 from collections.abc import Iterable
@@ -7,20 +7,18 @@ from pathlib import Path
 from msgspec import Struct
 
 from ledger.config.boundary import git_folders, nearest_root
-from ledger.config.git_config import ask_git
+from ledger.config.git_config import ask_git, read_config
+from ledger.files import entries
 
 _PATHS_A_CALL = 500
-# The user's own file may also hold tokens, so commands get a copy of these settings alone.
-_CARRIED_SETTINGS = (
-    r"^((user|author|committer)\.(name|email)|init\.defaultbranch|safe\.directory"
-    r"|core\.(excludesfile|autocrlf|eol|quotepath)|filter\.lfs\..*)$"
-)
 
 
 class Repository(Struct, frozen=True):
     # The top of the work tree, without which `git status` would call the rest of it deleted.
     root: str
     git_folders: tuple[str, ...] = ()
+    # Not if it tracks the user's home, where their next checkout would write what a command chose.
+    is_writable: bool = True
 
 
 def find_repository(workspace: Path, user_home: Path) -> Repository:
@@ -39,7 +37,8 @@ def find_repository(workspace: Path, user_home: Path) -> Repository:
         elif _names(own / "config", "worktree = ", root):
             trusted = (own,)
     holds_home = Path(os.path.realpath(user_home)).is_relative_to(root)
-    return Repository(str(workspace if holds_home else root), tuple(map(str, trusted)))
+    top = workspace if holds_home else root
+    return Repository(str(top), tuple(map(str, trusted)), is_writable=top == root)
 
 
 def by_repository(paths: Iterable[str]) -> dict[Path | None, list[str]]:
@@ -58,31 +57,24 @@ def tracked(root: Path, paths: list[str], search_path: str) -> set[str]:
     return found
 
 
-def user_files(workspace: Path, user_home: Path, search_path: str) -> dict[str, bytes]:
-    """The files, by their place in a private HOME, that make git act as it does for the user."""
-    query = ("config", "-z", "--global", "--includes", "--get-regexp", _CARRIED_SETTINGS)
-    ignore = f"{os.environ.get('XDG_CONFIG_HOME') or user_home / '.config'}/git/ignore"
-    lines = []
-    for entry in ask_git(workspace, search_path, *query):
-        key, _, value = entry.partition("\n")
-        section, _, name = key.rpartition(".")
-        if name == "excludesfile":
-            ignore = os.path.expanduser(value)
-            continue
-        value = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        lines.append(f'[{section}]\n\t{name} = "{value}"\n')
-    files = {".gitconfig": os.fsencode("".join(lines)), ".gitignore": b""}
-    files[".gitconfig"] += b"[core]\n\texcludesfile = ~/.gitignore\n"
-    if os.path.isabs(ignore) and os.path.isfile(ignore) and os.access(ignore, os.R_OK):
-        files[".gitignore"] = Path(ignore).read_bytes()
-    return files
+def linked_worktrees(repository: Repository) -> dict[str, str | None]:
+    """By its own git folder, the `.git` file of each worktree; None if that is not to be found.
+
+    A command can write a record that names any file, so that file must point back.
+    """
+    found: dict[str, str | None] = {}
+    for top in repository.git_folders:
+        for entry in entries(f"{top}/worktrees"):
+            named = os.fsdecode(read_config(f"{entry.path}/gitdir")).partition("\n")[0]
+            at = os.path.realpath(os.path.join(entry.path, named.replace("\0", "")))
+            is_alive = at.endswith("/.git") and _names(Path(at), "gitdir: ", Path(entry.path))
+            found[entry.path] = at if is_alive else None
+    return found
 
 
 def _names(file: Path, prefix: str, target: Path) -> bool:
     """Whether a line of `file` holds `prefix` and then a path to `target`."""
-    try:
-        lines = [line.strip() for line in os.fsdecode(file.read_bytes()).splitlines()]
-    except OSError:
-        return False
+    text = os.fsdecode(read_config(str(file))).replace("\0", "")
+    lines = [line.strip() for line in text.splitlines()]
     paths = [line.removeprefix(prefix).strip('"') for line in lines if line.startswith(prefix)]
     return any(os.path.realpath(file.parent / path) == str(target) for path in paths)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _MS_REMOUNT_BIND_RDONLY, _MS_NOSUID_NODEV_NOEXEC = 0x1021, 0xE
+_MS_BIND, _CLONE_NEWNS = 0x1000, 0x20000
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _CANARY_SECONDS = 2
 
@@ -21,13 +22,15 @@ _CANARY_SECONDS = 2
 def confine(setup: dict[str, Any]) -> None:
     # The extension and libc must be loaded while their files can still be read.
     nono = _load_nono(setup["nono"]) if "nono" in setup else None
+    if setup.get("pinned"):
+        _check_pins(setup["pinned"])
     if sys.platform == "linux":
         set_backstops(setup["limits"])
+        if setup.get("links_over"):
+            _mount_links(setup["links_over"])
         _harden(setup["drop_privileges"], setup.get("seal_devices", False))
     if nono:
         _apply(nono, setup)
-    if setup.get("pinned"):
-        _check_pins(setup["pinned"])
 
 
 def canary(file: str, unix_socket: str, port: int, server_pid: int) -> list[str]:
@@ -60,6 +63,20 @@ def canary(file: str, unix_socket: str, port: int, server_pid: int) -> list[str]
             continue
         leaks.append(name)
     return leaks
+
+
+def _mount_links(links: dict[str, str]) -> None:
+    """Lay a link over each file, which bubblewrap cannot. Where we cannot, it stays read-only."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    # bubblewrap leaves an ordinary user with no power over the mounts that it made.
+    if libc.unshare(_CLONE_NEWNS) == 0:
+        for path, link in links.items():
+            descriptor = os.open(link, os.O_PATH | os.O_NOFOLLOW)
+            source = b"/proc/self/fd/%d" % descriptor
+            libc.mount(source, os.fsencode(path), None, ctypes.c_ulong(_MS_BIND), None)
+            os.close(descriptor)
 
 
 def _harden(drop_privileges: bool, seal_devices: bool) -> None:

@@ -97,7 +97,9 @@ def test_never_is_blocked_even_in_trusted_mode(make_policy, files):
             *("echo > .git/hooks/pre-commit", "echo >> .git/config", "echo > .MCP.json"),
             *("sed -i p .git/config", "sort -o .mcp.json a", "git config core.pager x"),
             *("echo > src/.git", "echo > src/.git/hooks/x", "perl -pi -e 1 .git/config"),
-            *("cd .git && tee config", "sed 'w .git/config' a", "git remote add a b"),
+            *("cd .git && tee config", "sed 'w .git/config' a", "git remote add a ext::b"),
+            *("git config --global user.name A", "git config --unset core.hooksPath"),
+            *("git config set remote.a.url b::c", "git config -f .git/config user.name A"),
         ],
         "wipes_workspace": [
             *(f"rm -rf {files}", "cd src && rm -fR ../*", "find . -delete", "rm -rf $PWD/*"),

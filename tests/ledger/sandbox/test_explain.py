@@ -28,7 +28,7 @@ async def test_a_denial_names_the_path_and_the_setting(start, backend, tmp_path,
 
 async def test_protected_paths_are_named(start, workspace):
     box = await start()
-    assert f"keeps {workspace}/.git/config read-only" in await hint(box, "git config a.b c")
+    assert f"keeps {workspace}/.git/config read-only" in await hint(box, "rm .git/config")
     assert "classed this command as a read" in await hint(box, "touch new", writes=False)
     assert ".git/hooks/pre-push read-only" in await hint(box, "echo > .git/hooks/pre-push")
 

@@ -7,7 +7,6 @@ import pytest
 from ledger.engine.engine import open_engine
 from tests.ledger.engine.test_engine import run
 from tests.ledger.sandbox.harness import open_sandbox, plant
-from tests.support import git
 
 pytestmark = pytest.mark.anyio
 confined = pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
@@ -60,12 +59,3 @@ async def test_a_refusal_of_tmp_gives_the_form_that_works(trusted_engine):
     for command in ("ls > /tmp/x.log", "cat /tmp/x.log", "make -f /var/tmp/x.log"):
         assert "`$TMPDIR/x.log`" in policy.judge(command).decision.reasons[0]
     assert await status(engine, "ls > $TMPDIR/x.log") == "succeeded"
-
-
-@confined
-async def test_a_commit_in_a_linked_worktree_says_why_it_fails(trusted_engine, workspace):
-    git(workspace, "worktree", "add", "--quiet", str(tree := workspace.parent / "tree"))
-    plant(tree / "README.md")
-    engine = await trusted_engine(WORKSPACE_ROOT=str(tree))
-    story = await run(engine, "git -c user.name=A -c user.email=a@example.invalid commit -am x")
-    assert "linked worktree" in repr(story) and "WORKSPACE_ROOT" in repr(story)

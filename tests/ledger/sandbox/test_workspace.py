@@ -129,7 +129,8 @@ async def test_git_reads_work_where_the_git_folder_is_outside(start, backend, wo
     box = await start(backend, WORKSPACE_ROOT=folder)
     result = await box.sh("git --no-optional-locks status --short; git log --format=%s")
     assert result.stdout == git(folder, "status", "--short") + "First commit\n"
-    assert (await box.sh(f"cat {workspace}/README.md", writes=True)).code == 1
+    seen = await box.sh(f"cat {workspace}/README.md", writes=True)
+    assert (seen.code == 0) == (kind == "subfolder")
     if backend == "bubblewrap":
         assert "canary" not in (await box.sh(f"cat {workspace}/.env")).stdout
 

@@ -1,0 +1,165 @@
+"""Vets the git files that no mount covers, such as those of a repository that a command makes.
+
+`git init` and `git clone` must write them, so they cannot simply be set aside. What could run a
+program is: a hook, a pointer to another git folder, and any setting that is not known as harmless.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+
+from ledger.config.git_config import (
+    MAX_CONFIG_BYTES,
+    Setting,
+    config_text,
+    parse_config,
+    read_config,
+)
+from ledger.config.git_keys import is_harmless
+from ledger.config.protected import GIT_CONFIG_FILES, GIT_FILES
+from ledger.files import Stamp, entries, file_stamp, within
+from ledger.sandbox.git.private_config import link_text
+from ledger.sandbox.set_aside import SUFFIX, replace_file, set_aside
+from ledger.text import visible
+
+MAX_NAMED_KEYS = 8
+_VETTED = (*GIT_CONFIG_FILES, "commondir")
+
+
+class Vetting:
+    """Lasts for one run. What was there when it began is the user's, and stays."""
+
+    def __init__(
+        self,
+        folders: Iterable[str],
+        *,
+        mounted: Collection[str],
+        writable: Sequence[str],
+        search_path: str,
+    ) -> None:
+        self._known = set(folders)
+        self._writable = writable
+        self._search_path = search_path
+        paths = (f"{folder}/{name}" for folder in self._known for name in _VETTED)
+        # One that is a link is the user's arrangement, and is protected where it leads.
+        open_paths = (path for path in paths if path not in mounted and not os.path.islink(path))
+        self._stamps: dict[str, Stamp] = {path: file_stamp(path) for path in open_paths}
+        self._open = frozenset(self._stamps)
+        self._earlier = {path: read_config(path) for path, stamp in self._stamps.items() if stamp}
+        # What became of each path that had to be put right.
+        self.outcomes: dict[str, str] = {}
+        self.has_recurred = False
+
+    def covers(self, path: str) -> bool:
+        return path in self._open and path.endswith(GIT_CONFIG_FILES)
+
+    def check(self, folders: Iterable[str]) -> None:
+        """Vet what has changed in these git folders."""
+        for folder in filter(self._is_writable, folders):
+            for path in (f"{folder}/{name}" for name in GIT_FILES):
+                if folder not in self._known or path in self._open:
+                    self._vet(path)
+
+    def check_changes(self, changed: Iterable[str], earlier: Callable[[str], bytes | None]) -> None:
+        """Vet the repositories anywhere among the files that the run created or modified.
+
+        `earlier` gives a file's content before the run, or None if it was not there.
+        """
+        for path in changed:
+            folder, name = os.path.split(path)
+            if folder.endswith("/hooks"):
+                folder, name = os.path.split(folder)
+            if name not in ("HEAD", "objects", "refs", *GIT_FILES) or folder in self._known:
+                continue
+            if not (folder.endswith("/.git") or _is_git_folder(folder)):
+                continue
+            if name in GIT_FILES:
+                self._earlier.setdefault(path, earlier(path) or b"")
+                self._vet(path)
+            elif earlier(path) is None:
+                # These make a repository of a folder, whenever its other files were written.
+                self.check([folder])
+
+    def _is_writable(self, path: str) -> bool:
+        return any(within(path, folder) for folder in self._writable)
+
+    def _vet(self, path: str) -> None:
+        if not os.access(path, os.F_OK, follow_symlinks=False):
+            return
+        folder, name = os.path.split(path)
+        if name == "hooks" and os.path.isdir(path) and not os.path.islink(path):
+            for entry in entries(path):
+                self._vet(entry.path)
+            return
+        stamp = file_stamp(path)
+        if stamp and stamp == self._stamps.get(path):
+            return
+        try:
+            if name in GIT_CONFIG_FILES:
+                self._vet_config(path)
+            elif not _is_inert(folder, name):
+                self._record(path, f"was set aside as {visible(set_aside(path))}")
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            self._record(path, f"could not be set aside ({error.strerror}), so review it now")
+        else:
+            # The stamp from before the look, so that a change made during it is seen next time.
+            self._stamps[path] = stamp
+
+    def _vet_config(self, path: str) -> None:
+        copy = f"{os.path.dirname(path)}/{link_text(path)}"
+        if os.path.realpath(path) == copy:
+            # A command copied a git folder, and with it the sandbox's link.
+            replace_file(path, read_config(copy, follow=False))
+        text = read_config(path, follow=False)
+        settings = parse_config(text, self._search_path)
+        users = parse_config(self._earlier.get(path, b""), self._search_path)
+        kept = [each for each in settings if each in users or self._is_harmless(path, each)]
+        if len(kept) == len(settings) and _is_plain(path) and len(text) < MAX_CONFIG_BYTES:
+            return
+        aside = set_aside(path)
+        replace_file(path, config_text(kept))
+        lost = named_keys(key for key, value in settings if (key, value) not in kept)
+        without = f" without {lost}" if lost else ""
+        self._record(path, f"was set aside as {visible(aside)}, and written again{without}")
+
+    def _record(self, path: str, outcome: str) -> None:
+        self.has_recurred |= path in self.outcomes
+        self.outcomes[path] = outcome
+
+    def _is_harmless(self, path: str, setting: Setting) -> bool:
+        key, value = setting
+        if key == "core.worktree":
+            top = os.path.realpath(os.path.join(os.path.dirname(path), value or ""))
+            return self._is_writable(top)
+        return is_harmless(key, value, in_new_repository=not self._earlier.get(path))
+
+
+def named_keys(keys: Iterable[str]) -> str:
+    names = [visible(key[:100]) for key in dict.fromkeys(keys)]
+    more = len(names) - MAX_NAMED_KEYS
+    return ", ".join(names[:MAX_NAMED_KEYS]) + (f" and {more} more" if more > 0 else "")
+
+
+def _is_git_folder(folder: str) -> bool:
+    def has(name: str) -> bool:
+        return os.path.lexists(f"{folder}/{name}")
+
+    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+
+
+def _is_plain(path: str) -> bool:
+    """Whether it has no other name, through which a later command could write it."""
+    with suppress(OSError):
+        return not os.path.islink(path) and os.stat(path).st_nlink == 1
+    return False
+
+
+def _is_inert(folder: str, name: str) -> bool:
+    if name != "commondir":
+        return name.endswith((".sample", SUFFIX))
+    # git writes exactly this for a linked worktree. The file is empty for a moment before.
+    path = f"{folder}/{name}"
+    is_worktree = os.path.basename(os.path.dirname(folder)) == "worktrees"
+    return is_worktree and _is_plain(path) and read_config(path) in (b"../..\n", b"")

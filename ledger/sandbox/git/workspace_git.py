@@ -1,0 +1,220 @@
+"""The workspace's repository, as a sandbox shows it and as a run is held to account for it.
+
+Its git folder is writable wherever it lies, but hooks and configuration are not. In that folder:
+
+- each configuration file is mounted, with a private copy in front of it (`private_config`);
+- the files of a worktree that git must be able to remove are left open, and vetted (`vetting`);
+- whatever a run creates is vetted too.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable
+from functools import cached_property
+
+from blake3 import blake3
+from msgspec import Struct
+
+from ledger.config.boundary import Boundary, git_folders_at
+from ledger.config.environment import Environment
+from ledger.config.git_config import read_config
+from ledger.config.protected import GIT_CONFIG_FILES, inner_git_folders, is_husky_folder, survey
+from ledger.files import within
+from ledger.format.vocabulary import SandboxBackend
+from ledger.sandbox.git.front import GitFront
+from ledger.sandbox.git.private_config import MOUNT_POINT, PrivateConfig, has_mount_point
+from ledger.sandbox.git.private_hooks import PrivateHooks
+from ledger.sandbox.git.repository import Repository, find_repository, linked_worktrees
+from ledger.sandbox.git.user_settings import UserSettings
+from ledger.sandbox.git.vetting import Vetting, named_keys
+from ledger.sandbox.spawn import Spawn
+from ledger.text import visible
+
+
+class GitView(Struct, frozen=True, kw_only=True):
+    """What git adds to a sandbox."""
+
+    repository: Repository
+    readable: tuple[str, ...]
+    # The rest is for writes only.
+    writable: tuple[str, ...] = ()
+    # Private folders of ours that commands read, and that they write.
+    own_readable: tuple[str, ...] = ()
+    own_writable: tuple[str, ...] = ()
+    # Every protected path, and the real paths of those that get a read-only mount.
+    protected: tuple[str, ...] = ()
+    mounted: tuple[str, ...] = ()
+    # By path: a link to lay over that file, or a writable folder to show in that folder's place.
+    links_over: dict[str, str] = {}
+    copies: dict[str, str] = {}
+
+
+class WorkspaceGit:
+    def __init__(self, boundary: Boundary, environment: Environment) -> None:
+        self.backend: SandboxBackend = "none"
+        self.search_path = environment.read["PATH"]
+        self.user = UserSettings(boundary.workspace, environment.user_home, self.search_path)
+        self.workspace = str(boundary.workspace)
+        self.environment = environment
+        self._boundary = boundary
+        # Commands read the first of these folders and write the second. The third is ours alone.
+        self._shown = f"{environment.temp}/git/shown"
+        self._marks = f"{environment.temp}/git/marks"
+        self._private = f"{environment.temp}/git/private"
+        self.front: GitFront | None = None
+        self.configs: dict[str, PrivateConfig] = {}
+        self.hooks: dict[str, PrivateHooks] = {}
+
+    def repository(self) -> Repository:
+        return find_repository(self._boundary.workspace, self.environment.user_home)
+
+    def view(self, *, writes: bool) -> GitView:
+        """For writes, the temp folder must exist."""
+        repository = self.repository()
+        # git takes a worktree for dead, and prunes it, unless it sees that worktree's `.git` file.
+        worktrees = linked_worktrees(repository)
+        elsewhere = {own: at for own, at in worktrees.items() if at and self._is_elsewhere(at)}
+        readable = (*repository.git_folders, *elsewhere.values())
+        if not writes:
+            return GitView(repository=repository, readable=readable)
+        self._prepare()
+        writable = repository.git_folders if repository.is_writable else ()
+        removable = [
+            own
+            for own, at in worktrees.items()
+            if not (own in elsewhere or at == f"{repository.root}/.git" or _is_locked(own, at))
+        ]
+        protected = self._boundary.protected_now(self.search_path)
+        protected += tuple(f"{own}/gitdir" for own in worktrees if own not in removable)
+        mounted = tuple(
+            path
+            for path in survey(protected).present
+            if _is_below(path, (self.workspace, *writable)) and not _is_below(path, removable)
+        )
+        coverable = mounted if self.backend == "bubblewrap" else ()
+        configs = [self._config(path) for path in coverable if _can_have_copy(path)]
+        copies = {f"{os.path.dirname(each.real)}/{MOUNT_POINT}": each.folder for each in configs}
+        copies |= {path: self._hooks(path).folder for path in coverable if is_husky_folder(path)}
+        return GitView(
+            repository=repository,
+            readable=(*readable, *self._boundary.hook_paths()),
+            writable=tuple(folder for folder in writable if not within(folder, self.workspace)),
+            own_readable=(self._shown,),
+            own_writable=(self._marks,),
+            protected=protected,
+            mounted=mounted,
+            links_over={config.real: config.link for config in configs},
+            copies=copies,
+        )
+
+    def folders(self, view: GitView) -> list[str]:
+        """The git folders that are the workspace's now, with those that a run has just made."""
+        own = map(str, git_folders_at(self._boundary.workspace / ".git"))
+        tops = dict.fromkeys((*view.repository.git_folders, *map(os.path.realpath, own)))
+        inner = (folder for top in tops for folder in inner_git_folders(top))
+        return list(dict.fromkeys((*tops, *inner)))
+
+    @cached_property
+    def _program(self) -> str | None:
+        return shutil.which("git", path=self.search_path)
+
+    def _is_elsewhere(self, path: str) -> bool:
+        own = (self.workspace, str(self.environment.temp), str(self.environment.cache))
+        return not _is_below(path, own)
+
+    def _prepare(self) -> None:
+        """Again if a cleaner of old files has come by."""
+        if not os.access(self._shown, os.F_OK):
+            self.configs.clear()
+            self.hooks.clear()
+            for folder in (self._shown, self._marks, self._private):
+                os.makedirs(folder, exist_ok=True)
+            if self._program:
+                self.front = GitFront(self._program, self._shown, self._marks, self.user)
+
+    def _config(self, path: str) -> PrivateConfig:
+        if path not in self.configs:
+            git_folder, name = os.path.split(path)
+            key = blake3(os.fsencode(git_folder)).hexdigest(8)
+            folder, link = f"{self._private}/{key}", f"{self._shown}/{key}-{name}"
+            self.configs[path] = PrivateConfig(path, folder, link, self.search_path)
+        return self.configs[path]
+
+    def _hooks(self, path: str) -> PrivateHooks:
+        if path not in self.hooks:
+            self.hooks[path] = PrivateHooks(path, self._private)
+        return self.hooks[path]
+
+
+class GitRun:
+    """git's part in one run that may write."""
+
+    def __init__(self, git: WorkspaceGit, *, is_alone: bool) -> None:
+        self._git = git
+        self.view = view = git.view(writes=True)
+        environment = git.environment
+        private = (environment.scratch, f"{environment.cache}/home")
+        self.writable = (git.workspace, *view.writable, *private)
+        self._front = git.front if git.backend != "none" else None
+        if self._front:
+            self._front.tell(view.repository.root, view.protected, self.writable)
+        self._configs = [git.configs[path] for path in view.links_over]
+        for config in self._configs:
+            config.synchronise()
+            if is_alone:
+                config.forget_lock()
+        self._hooks = {path: git.hooks[path] for path in view.copies if path in git.hooks}
+        for hooks in self._hooks.values():
+            hooks.reset()
+        self._global_file = f"{environment.cache}/home/.gitconfig"
+        self._global_text = read_config(self._global_file, follow=False)
+        self.vetting = Vetting(
+            git.folders(view),
+            mounted=view.mounted,
+            writable=self.writable,
+            search_path=git.search_path,
+        )
+
+    def adapt(self, spawn: Spawn) -> Spawn:
+        if self._front is None:
+            return spawn
+        return self._front.placed_before(spawn, self._git.environment.project["PATH"])
+
+    def check(self) -> None:
+        self.vetting.check(self._git.folders(self.view))
+
+    def end(self) -> dict[str, str]:
+        """Where git behaved otherwise than outside the sandbox, by code."""
+        notes = self._front.take_notes() if self._front else {}
+        if dropped := [key for config in self._configs for key in config.take_dropped()]:
+            notes["git_setting_refused"] = (
+                f"The change to git's {named_keys(dropped)} was refused and has no effect, "
+                "whatever the command printed. Only settings that can run no program, such as "
+                "tracking and remotes, leave the sandbox. Ask the user to make this change."
+            )
+        if rewritten := [path for path, hooks in self._hooks.items() if hooks.reset()]:
+            notes["git_hooks_refused"] = (
+                f"The change to the hooks in {visible(', '.join(rewritten))} was refused and has "
+                "no effect, since git would run them outside the sandbox. Ask the user to make it."
+            )
+        if read_config(self._global_file, follow=False) != self._global_text:
+            notes["git_global_private"] = (
+                "The command changed only the sandbox's copy of the global git settings, which "
+                "lasts until the server restarts. Ask the user to change their own."
+            )
+        return notes
+
+
+def _is_below(path: str, folders: Iterable[str]) -> bool:
+    return any(path.startswith(f"{folder}/") for folder in folders)
+
+
+def _can_have_copy(path: str) -> bool:
+    folder, _, name = path.rpartition("/")
+    is_config = name in GIT_CONFIG_FILES and os.access(f"{folder}/HEAD", os.F_OK)
+    return is_config and has_mount_point(folder)
+
+
+def _is_locked(own: str, entry: str | None) -> bool:
+    """A locked worktree that cannot be found may be on a disk that comes back."""
+    return entry is None and os.access(f"{own}/locked", os.F_OK)
