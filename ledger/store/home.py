@@ -4,7 +4,7 @@ import fcntl
 import logging
 import os
 import struct
-import time
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -100,28 +100,30 @@ class FileLock:
 
     def __enter__(self) -> None:
         """Raises LedgerUnavailable, naming the holder, if the wait goes on too long."""
-        if self.take_if_free() or self._take_within(QUIET_WAIT_S):
+        if self.take_if_free():
+            return
+        # A blocking `flock` has no time limit, and polling would starve behind busy writers. So
+        # a thread blocks on a file of its own. If we give up, its lock ends when it closes that.
+        with open(self._path, "r+b", buffering=0) as file:
+            taken = threading.Event()
+            waiter = os.dup(file.fileno()), taken
+            threading.Thread(target=_lock_and_close, args=waiter, daemon=True).start()
+            self._wait_for(taken)
+            os.dup2(file.fileno(), self._descriptor, inheritable=False)
+
+    def _wait_for(self, taken: threading.Event) -> None:
+        if taken.wait(QUIET_WAIT_S):
             return
         holder = write_lock_holder(self._path)
         log.warning("%s holds %s. Waiting for it.", holder or "Another process", self._path)
         waited_s = QUIET_WAIT_S
         for limit_s in (SUSPENDED_WAIT_S, LOCK_WAIT_S):
-            if self._take_within(limit_s - waited_s):
+            if taken.wait(limit_s - waited_s):
                 return
             holder, waited_s = write_lock_holder(self._path), limit_s
             if holder and holder.is_suspended:
                 break
         raise LedgerBusy(self._path, waited_s)
-
-    def _take_within(self, seconds: float) -> bool:
-        """A blocking `flock` has no time limit, so this polls, quickly at first."""
-        deadline, pause_s = time.monotonic() + seconds, 0.0001
-        while time.monotonic() < deadline:
-            time.sleep(pause_s)
-            if self.take_if_free():
-                return True
-            pause_s = min(2 * pause_s, 0.002)
-        return False
 
     def take_if_free(self) -> bool:
         try:
@@ -135,6 +137,14 @@ class FileLock:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def _lock_and_close(descriptor: int, taken: threading.Event) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    finally:
+        os.close(descriptor)
+    taken.set()
 
 
 class OwnerFile:

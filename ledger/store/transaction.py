@@ -15,6 +15,7 @@ from ledger.plan.lifecycle import ACTIVE, Plan, decide, is_always_allowed
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import Stream, advance, fold
 from ledger.store.reader import Reader
+from ledger.store.written import HashOrBody
 
 _COLUMNS = 5
 # Within the 999 variables that older SQLite allows a statement.
@@ -44,7 +45,7 @@ class Transaction:
     ) -> None:
         self.size, self.head = head
         self.now_ms = now_ms
-        self.hashes: list[bytes] = []
+        self.written: list[HashOrBody] = []
         self._db, self._reader = db, reader
         self._memory, self._active = memory, memory.active
         self._events: list[object] = []
@@ -125,7 +126,7 @@ class Transaction:
             event, public = seal(entry, self.size, self.now_ms, stream, seq + len(events))
             self.head = event_hash(self.head, public)
             self._events += (self.size, stream, self.head, public, event.private)
-            self.hashes.append(self.head)
+            self.written += (self.head, event.public)
             self.size += 1
             events.append(event)
         return events

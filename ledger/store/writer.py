@@ -119,7 +119,7 @@ class Writer:
                     # On a full disk, the next commit can then reuse the room of the WAL.
                     self._empty_wal()
                     raise
-                written.remember(transaction.hashes)
+                written.remember(transaction.written)
                 # The commit stands, whether or not this works.
                 with suppress(OSError):
                     self._owner.record_head(transaction.size, transaction.head)

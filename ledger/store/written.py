@@ -1,23 +1,27 @@
-"""The hashes of the events that this process has lately committed.
+"""The events that this process has lately committed, each by its hash and by its public body.
 
 Such an event needs no checkpoint to prove it, so a server can give the receipt of its own run at
-once. A hash covers the whole chain before it, so one set serves every ledger.
+once. Both name the event uniquely, so one set serves every ledger.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
-_HASHES_A_GENERATION = 8192
+from ledger.format.events import Public
 
-_newer: set[bytes] = set()
-_older: set[bytes] = set()
+HashOrBody = bytes | Public[Any]
+_ENTRIES_A_GENERATION = 4096
+
+_newer: set[HashOrBody] = set()
+_older: set[HashOrBody] = set()
 
 
-def remember(hashes: Iterable[bytes]) -> None:
+def remember(entries: Iterable[HashOrBody]) -> None:
     global _newer, _older
-    _newer.update(hashes)
-    if len(_newer) >= _HASHES_A_GENERATION:
+    _newer.update(entries)
+    if len(_newer) >= _ENTRIES_A_GENERATION:
         _older, _newer = _newer, set()
 
 
-def was_written_here(event_hash: bytes) -> bool:
-    return event_hash in _newer or event_hash in _older
+def was_written_here(entry: HashOrBody) -> bool:
+    return entry in _newer or entry in _older

@@ -22,6 +22,7 @@ from ledger.plan.plan_events import Story
 from ledger.plan.streams import missing_body
 from ledger.store.home import read_key
 from ledger.store.reader import Reader, reading
+from ledger.store.written import was_written_here
 from projections.receipts.receipt import Receipt, full_receipt, public_receipt, signature
 from projections.verification.signed_ledger import (
     SignedLedger,
@@ -64,8 +65,13 @@ def prove_plan(reader: Reader, plan_id: str) -> ProvenPlan:
     return _written_here(reader, plan_id) or _against_checkpoint(reader, plan_id)
 
 
-async def receipt_of(reader: Reader, plan_id: str) -> Receipt:
-    """For an event loop. Only a plan that another process wrote to costs a thread."""
+async def receipt_of(reader: Reader, plan_id: str, story: Story | None = None) -> Receipt:
+    """For an event loop. Only a plan that another process wrote to costs a thread.
+
+    The plan's `story` spares reading it back, where this process has just recorded its outcome.
+    """
+    if story and story.output and all(was_written_here(event.public) for event in story.events):
+        return _own(reader, story, story.output).receipt()
     if proven := _written_here(reader, plan_id):
         return proven.receipt()
     from anyio import to_thread
@@ -94,6 +100,10 @@ def _written_here(reader: Reader, plan_id: str) -> ProvenPlan | None:
         return None
     if story.plan.status in ACTIVE and not _is_listed_as_running(reader, story):
         return None
+    return _own(reader, story, output)
+
+
+def _own(reader: Reader, story: Story, output: Output) -> ProvenPlan:
     return ProvenPlan(story, output, True, partial(read_key, reader.home.receipt_key))
 
 

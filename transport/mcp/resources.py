@@ -47,7 +47,7 @@ async def read_resource(call: Call) -> Json:
 async def encoded_receipt(engine: Engine, story: Story) -> bytes:
     from projections.receipts.proven import receipt_of
 
-    encoded = wire.encode(await receipt_of(engine.reader, story.plan.id))
+    encoded = wire.encode(await receipt_of(engine.reader, story.plan.id, story))
     if len(encoded) > MAX_CONTENT_BYTES:
         raise Refusal(
             "too_large",

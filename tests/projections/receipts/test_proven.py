@@ -13,7 +13,7 @@ from ledger.store import written
 from ledger.store.reader import reading
 from ledger.store.writer import Writer
 from projections.receipts.audit_log import AuditFile
-from projections.receipts.proven import prove_plan
+from projections.receipts.proven import prove_plan, receipt_of
 from projections.verification.verifier import verify_ledger
 from tests.ledger import samples
 from tests.projections.audited import indexes, rechain, sql
@@ -152,6 +152,18 @@ def test_a_process_needs_no_checkpoint_for_its_own_plan(home, monkeypatch):
             with pytest.raises(LedgerUnavailable, match="no receipt until a checkpoint"):
                 prove_plan(reader, plan_id).receipt()
         assert prove_plan(reader, plan_id).receipt() == own
+
+
+@pytest.mark.anyio
+async def test_finishing_a_run_does_not_vouch_for_its_edited_beginning(home):
+    with suppress(LedgerDamaged), Writer(home) as writer, reading(home) as reader:
+        plan_id = writer.transact(lambda t: samples.add_plan(t, writer.id)).plan.id
+        replace_in(home, indexes(home, "plan.drafted")[0], "public", "confirm", "inspect")
+        writer.transact(lambda t: t.act(plan_id, samples.start(writer.id)))
+        story = writer.transact(lambda t: t.act(plan_id, samples.finish(writer.id, b"out")))
+        with pytest.raises(LedgerDamaged, match="event 3"):
+            await receipt_of(reader, plan_id, story)
+    assert story.plan.terms.mode == "inspect"
 
 
 def test_a_server_refuses_its_own_plan_once_it_is_edited(home, workspace):
