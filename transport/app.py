@@ -91,6 +91,7 @@ class EngineLoader:
             async with new_engine(self.settings) as engine:
                 self._engine = engine
                 opened.set_result(engine)
+                engine.save_ahead()
                 await self._closing.wait()
         except Exception as error:
             if opened.done():

@@ -16,6 +16,8 @@ from ledger.config.settings import load_settings
 from ledger.engine.engine import Engine, open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
+from ledger.engine.undo import undo_request
+from ledger.format.bodies import UndoTerms
 from ledger.format.checkpoint import VerifierKey
 from ledger.plan.actions import Approve, Caller, Cancel
 from ledger.plan.plan_events import Story
@@ -63,6 +65,8 @@ SCENES = (
     Scene("read", "grep -n TODO notes.txt", "See what is left to do", "succeeded"),
     Scene("refusal", "cat ../outside.txt", "Look beyond the workspace", "blocked"),
     Scene("approval", "echo 'Wrote the changelog' >> notes.txt", "Note the work", "succeeded"),
+    Scene("mistake", "rm notes.txt", "Tidy up, and destroy the notes", "succeeded"),
+    Scene("undo", "", "Bring the notes back", "succeeded"),
     Scene("cancel", "sleep 15", "Wait, until someone cancels", "cancelled"),
     Scene("timeout", "sleep 15", "Outstay a limit of 0.3 s", "timed_out", 0.3),
 )
@@ -76,6 +80,8 @@ async def demonstrate() -> tuple[Demo, list[Story]]:
         (workspace / "notes.txt").write_text(_NOTES)
         Path(folder, "outside.txt").write_text("Not part of the project.\n")
         scenes = await _play_all(workspace, home)
+        notes = workspace / "notes.txt"
+        is_back = notes.exists() and notes.read_text() == f"{_NOTES}Wrote the changelog\n"
         with open_replay(home) as replay:
             stories, report = list(replay.stories(Filters())), replay.report
         tampered_index = stories[-1].events[-1].public.index
@@ -85,6 +91,7 @@ async def demonstrate() -> tuple[Demo, list[Story]]:
     bundle = check_bundle(io.BytesIO(shared.getvalue()), VerifierKey.parse(report.key))
     findings = (
         all(scene.ok for scene in scenes),
+        is_back,
         tampered.index == tampered_index,
         bundle.ok and bundle.complete and bundle.share_safe,
         not any(word.encode() in shared.getvalue() for word in _PRIVATE_WORDS),
@@ -97,16 +104,20 @@ async def _play_all(workspace: Path, home: Path) -> list[Played]:
     session = Session.mint()
     settings = load_settings(variables, environ={})
     async with open_engine(settings) as engine:
-        played = [await _play(engine, session, scene) for scene in SCENES]
+        played: list[Played] = []
+        for scene in SCENES:
+            request = Request(
+                command=scene.command, intent=scene.intent, timeout_seconds=scene.timeout_seconds
+            )
+            if scene.name == "undo":
+                request = undo_request(UndoTerms((played[-1].plan_id,)), scene.intent)
+            played.append(await _play(engine, session, scene, request))
     # A workspace's build cache is kept between runs, but this workspace will not be back.
     shutil.rmtree(Environment(settings).cache, ignore_errors=True)
     return played
 
 
-async def _play(engine: Engine, session: Session, scene: Scene) -> Played:
-    request = Request(
-        command=scene.command, intent=scene.intent, timeout_seconds=scene.timeout_seconds
-    )
+async def _play(engine: Engine, session: Session, scene: Scene, request: Request) -> Played:
     story = await engine.submit(request, AGENT, session)
     if asked := story.plan.request:
         story = await engine.act(story.plan.id, Approve(OPERATOR, asked.approval_id))
@@ -116,7 +127,7 @@ async def _play(engine: Engine, session: Session, scene: Scene) -> Played:
         await engine.act(story.plan.id, Cancel(OPERATOR, "That is long enough."))
     plan = (await engine.follow(story, AGENT, math.inf)).plan
     status = shown_status(plan)
-    return Played(scene.name, scene.command, plan.id, status, status == scene.expected)
+    return Played(scene.name, request.command, plan.id, status, status == scene.expected)
 
 
 def _tamper(home: Path, copy: Path, index: int) -> Report:

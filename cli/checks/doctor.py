@@ -24,6 +24,7 @@ from ledger.errors import Problem
 from ledger.sandbox.sandbox import Sandbox
 from ledger.store.home import Home, read_key
 from ledger.store.machine import network_file_system
+from ledger.workspace.store import size_on_disk
 from projections.display.amounts import Progress, counted
 from projections.verification.verifier import verify_ledger
 
@@ -158,7 +159,11 @@ def _ledger(settings: Settings, progress: Progress) -> Check:
         )
         return Check("ledger", "warning", f"{fault} Set TERM_MCP_HOME to a folder on a local disk.")
     state = f"{counted(report.events, 'event')} verified" if report.events else "none yet"
-    return Check("ledger", "ok", f"{state}, in {home}")
+    sizes = (
+        size_on_disk(path) / (1 << 20) for path in (Home(home).database, Home(home).saved_files)
+    )
+    taken = "; the ledger takes {:,.1f} MiB, and saved files {:,.1f} MiB".format(*sizes)
+    return Check("ledger", "ok", f"{state}, in {home}{taken if report.events else ''}")
 
 
 async def _sandbox(settings: Settings) -> Check:

@@ -100,7 +100,7 @@ def exit_code_for(plan: Plan) -> int:
         return TIMED_OUT if plan.status == "timed_out" else CANCELLED
     if not isinstance(end, RunFinished):
         return NO_OUTCOME if plan.start else REFUSED
-    if "stage_refused" in end.codes:
+    if not {"stage_refused", "files_not_saved"}.isdisjoint(end.codes):
         return REFUSED
     if end.exit_code is None:
         return NO_OUTCOME

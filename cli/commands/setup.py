@@ -53,7 +53,7 @@ def doctor(
 
 
 def demo(json: JsonFlag = False) -> None:
-    """Run, refuse, approve, cancel and time out real commands, then audit them.
+    """Run, refuse, approve, undo, cancel and time out real commands, then audit them.
 
     Uses a scratch workspace and ledger, and none of your settings.
 
@@ -88,7 +88,7 @@ def _print_demo(result: "Demo", stories: list["Story"]) -> None:
     def heading(text: str) -> None:
         print(f"{timeline.paint(text, BOLD)}\n")
 
-    heading("1. Five real commands, in a scratch workspace, in confirm mode")
+    heading("1. Real commands and an undo, in a scratch workspace, in confirm mode")
     for scene in result.scenes:
         print(f"  {scene.name:<10}{scene.status:<11}$ {scene.command}")
     heading("\n2. What an auditor reads: term-mcp ledger replay")

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +9,13 @@ from typing import Annotated
 import typer
 
 from cli import context
-from cli.terminal.output import JsonFlag, print_json, say
+from cli.terminal.confirm import YesFlag, confirm
+from cli.terminal.output import JsonFlag, print_json
 from cli.terminal.progress import progress_bar
 from ledger.config.settings import Settings
-from ledger.errors import BadInput, LedgerUnavailable, Problem
+from ledger.errors import LedgerUnavailable, NotFound
 from ledger.store.home import Home
+from ledger.store.pruning import outputs_before
 from ledger.store.reader import no_ledger, reading
 from ledger.store.writer import Writer
 from ledger.text import visible
@@ -24,9 +25,8 @@ from ledger.upkeep.backup import back_up
 from projections.display.amounts import counted
 from projections.display.status import iso_time
 from projections.display.times import moment_ms
+from projections.files.entries import entry_of
 from projections.query import index
-
-YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def rebuild(as_json: JsonFlag = False) -> None:
@@ -47,7 +47,7 @@ def backup(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Copy the ledger, its keys and its settings to a folder. Servers can keep running.
+    """Copy the ledger, saved files, keys and settings to a folder. Servers can keep running.
 
     Example: term-mcp ledger backup ~/backups/term-mcp-january
     """
@@ -60,7 +60,7 @@ def backup(
         as_json,
         {"folder": visible(str(folder)), "events": events},
         f"Backed up {events:,} events to {folder}.",
-        "It holds the keys and all private text: keep it out of every workspace.",
+        "It holds the keys, all private text and saved files: keep it out of every workspace.",
         f"To check it: TERM_MCP_HOME={copy} term-mcp ledger verify",
         "To restore it, stop every term-mcp process, then:",
         f"  mv {home} {aside}",
@@ -79,14 +79,23 @@ def erase(
     """
     settings = context.settings()
     with context.history() as history:
-        story = history.find_plan(plan_id)
-    plan_id, draft = story.plan.id, story.private(story.plan.terms)
-    if not story.plan.erasure:
-        command = f" ({visible(draft.command[:80])})" if draft else ""
-        _confirm(f"Erase the text and output of plan {plan_id}{command} for good?", yes)
+        try:
+            name = history.find_entry(plan_id)
+        except NotFound:
+            # It may be an approval's id.
+            name = history.find_plan(plan_id).plan.id
+        entry = entry_of(history.reader.stream(name), is_proven=False)
+    plan_id, noun = entry.id, "plan" if entry.kind in ("command", "undo") else "change"
+    if entry.workspace:
+        lost = "text, output and saved files" if entry.changed else "text and output"
+        confirm(f"Erase the {lost} of {noun} {plan_id} ({entry.what[:80]}) for good?", yes)
     with Writer.existing(settings.term_mcp_home) as writer:
         done = deletion.erase_from_files(writer, plan_id, context.operator())
+    state = "was already" if done.was_erased_already else "is"
     unfinished, copies = done.unfinished, _copies_out_of_reach(settings)
+    if done.contents_kept:
+        kept = counted(done.contents_kept, "saved content")
+        copies.insert(0, f"{kept} of it that a file or another entry of `term-mcp log` has too")
     _report(
         as_json,
         {
@@ -96,8 +105,7 @@ def erase(
             "complete": not unfinished,
             "out_of_reach": [visible(copy) for copy in copies],
         },
-        f"Plan {plan_id} {'was already' if done.was_erased_already else 'is'} erased, "
-        f"as event {done.index} records.",
+        f"{noun.capitalize()} {plan_id} {state} erased, as event {done.index} records.",
         *(f"Revoked the grant {name}, which was made from it." for name in done.revoked_grants),
         *([] if unfinished else ["The ledger's files no longer hold its text."]),
         "Erasing does not reach these. If the text was a secret, replace the secret.",
@@ -117,16 +125,22 @@ def prune(
     yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Delete the output of runs that ended before a time. Their events and receipts stay.
+    """Delete output and saved files from before a time. Events and receipts stay.
 
     Example: term-mcp ledger prune --before 90d
     """
     before_ms = moment_ms(before, datetime.now())
     with Writer.existing(context.settings().term_mcp_home) as writer:
-        old = deletion.outputs_before(writer.reader, before_ms)
+        old = outputs_before(writer.reader, before_ms)
         what = f"{old.size_bytes:,} bytes of output from {counted(old.runs, 'run')}"
-        if old.runs:
-            _confirm(f"Delete {what} that ended before {iso_time(before_ms)}?", yes)
+        expiry = deletion.old_contents(writer, before_ms)
+        changes = counted(expiry.manifests, "change")
+        files = f"{expiry.size_bytes:,} bytes of files saved for {changes}"
+        has_files = bool(expiry.manifests or expiry.idle_workspaces)
+        if old.runs or has_files:
+            also = f", and {files} that can then not be undone" if has_files else ""
+            confirm(f"Delete {what} that ended before {iso_time(before_ms)}{also}?", yes)
+        deletion.expire_contents(writer, expiry, context.operator())
         unfinished = deletion.prune_from_files(writer, old.before_index, context.operator())
         database_bytes = writer.home.database.stat().st_size
     _report(
@@ -135,9 +149,12 @@ def prune(
             "runs": old.runs,
             "output_bytes": old.size_bytes,
             "database_bytes": database_bytes,
+            "changes": expiry.manifests,
+            "saved_bytes": expiry.size_bytes,
             "complete": not unfinished,
         },
         f"Deleted {what}." if old.runs else "No stored output is that old.",
+        *([f"Deleted {files}."] if has_files else []),
         f"The database takes {database_bytes:,} bytes.",
     )
     if unfinished:
@@ -155,7 +172,7 @@ def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:
     home = Home(context.settings().term_mcp_home)
     archiving.check_archivable(home)
     if not home.archiving.exists():
-        _confirm(f"Set the ledger in {home.path} aside and start a new one with new keys?", yes)
+        confirm(f"Set the ledger in {home.path} aside and start a new one with new keys?", yes)
     folder = archiving.archive(home.path)
     with reading(home.path) as reader:
         first = reader.genesis()
@@ -170,16 +187,6 @@ def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:
         "Waiting plans and remembered approvals stayed with the old one.",
         f"Give the new key to whoever verifies your exports: {first.key}",
     )
-
-
-def _confirm(question: str, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise BadInput("This asks first, and there is no terminal to ask on. Add --yes to go on.")
-    say(f"{visible(question)} [y/N]")
-    if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
-        raise Problem("Nothing was changed.")
 
 
 def _copies_out_of_reach(settings: Settings) -> list[str]:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _VERDICTS = {"run": "run unasked", "ask": "need approval", "block": "be blocked"}
 _RECORDED = {"run": "was cleared to run", "ask": "needed approval", "block": "was blocked"}
 _TYPES_LISTED = 8
+_ONLY_POSSIBLE = "It possibly changed that path: 0.1.0 recorded only a count for the folder."
 
 # A label and a line.
 Fact = tuple[str, str]
@@ -94,11 +95,14 @@ def print_plans(
             if hindsight and not differences:
                 continue
             tally.count(story.plan)
+            is_only_possible = filters.path and filters.path_match(story) == "possible"
             if as_json and not quiet:
-                rejudged = {"rejudged": differences} if hindsight else {}
+                rejudged: dict[str, object] = {"rejudged": differences} if hindsight else {}
+                rejudged |= {"path_only_possible": True} if is_only_possible else {}
                 print_json(plan_record(story) | rejudged | (labels or {}))
             elif not quiet:
                 notes = [_difference(d, story.plan.version) for d in differences]
+                notes += [_ONLY_POSSIBLE] if is_only_possible else []
                 print("\n".join(timeline.lines(story, notes)), end="\n\n")
         return tally
 
@@ -122,7 +126,10 @@ def _replay_facts(tally: Tally, hindsight: "PolicyReplay | None", at: int | None
     if tally.approvals:
         yield "Approvals", _shares(tally.approvals, "{:,} through {}")
     if tally.files_changed:
-        yield "Changes", f"{counted(tally.files_changed, 'file')} created, modified or deleted"
+        others = tally.other_files_changed
+        besides = f", besides {others:,} of git's own or in rebuilt folders" if others else ""
+        source = counted(tally.files_changed - others, "file")
+        yield "Changes", f"{source} created, modified or deleted{besides}"
     if tally.erased:
         yield "Erased", counted(tally.erased, "plan")
 
@@ -145,6 +152,8 @@ def _report_facts(report: Report) -> Iterator[Fact]:
     else:
         yield "FAILED", str(report.error)
         yield "Sound", _sound_part(report)
+    if report.contents and report.ok:
+        yield "Files", f"{counted(report.contents, 'saved content')}, each as its manifest says"
     if report.against is not None:
         yield "Against", f"extends the kept checkpoint of {counted(report.against, 'event')}"
     if report.unknown:

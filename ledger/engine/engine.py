@@ -21,17 +21,19 @@ from anyio.abc import TaskGroup
 from ledger.clock import wall_clock_ms
 from ledger.config.settings import Settings
 from ledger.engine import answers, grants, records, sessions
+from ledger.engine.file_history import HistoryUpkeep
 from ledger.engine.planning import Planning, StalePlan
 from ledger.engine.records import Recorder, Submission
 from ledger.engine.request import Request
-from ledger.engine.run import Listener, record_finish
+from ledger.engine.run import Listener
 from ledger.engine.services import Services, open_services
 from ledger.engine.sessions import Session
 from ledger.engine.supervisor import Launch, Supervisor
+from ledger.engine.undo import Ending, record_ending
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.format.output import Output
 from ledger.ids import new_id
-from ledger.plan.actions import Caller, Cancel, Expire, Finish
+from ledger.plan.actions import Caller, Cancel, Expire
 from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.plan.plan_events import Story
 from ledger.tasks import task_group
@@ -54,6 +56,7 @@ class Engine:
         self._planning = Planning(services)
         self._recorder = Recorder(services)
         self._supervisor = Supervisor(services)
+        self._upkeep = HistoryUpkeep(services)
         self._tasks = tasks
         self._workspace = str(services.settings.workspace_root)
         self._is_stopped = False
@@ -144,9 +147,12 @@ class Engine:
                 return
             self._planning.forget_unredacted(story.plan)
             with self._supervisor.steering(launch, story) as run:
-                finish = await run.execute()
+                # Around a run that may write, this also saves the files and finds what changed.
+                ending = await run.execute()
                 # Nobody hears the outcome before it is on disk.
-                self._watcher.publish(await self._record_outcome(launch.plan_id, finish))
+                self._watcher.publish(await self._record_outcome(launch.plan_id, ending))
+        if launch.runnable.script.decision.writes:
+            self._keep_up()
 
     async def act(
         self, plan_id: str, answer: answers.Answer, remember_ms: int | None = None
@@ -200,15 +206,26 @@ class Engine:
     async def stop(self) -> None:
         """Stop every run and record it, then release the waiters. Pending plans stay pending."""
         await self._supervisor.stop_all()
+        self._keep_up()
         self._is_stopped = True
         for watch in self._watcher.watches.values():
             watch.wake()
+
+    def save_ahead(self) -> None:
+        """For a server: begin the first save now, so that the first write need not wait for it."""
+        if self.settings.approval_mode != "inspect":
+            self._tidy(partial(self._upkeep.save_ahead, lambda: self._supervisor.is_stopping))
 
     def after_checkpoint(self, on_settled: Callable[[], None] | None) -> None:
         if self._supervisor.has_orphans():
             self._tidy(self._supervisor.close_orphans)
         if on_settled:
             self._tidy(partial(to_thread.run_sync, on_settled))
+        self._keep_up()
+
+    def _keep_up(self) -> None:
+        if self._upkeep.take_turn():
+            self._tidy(self._upkeep.keep_up)
 
     async def _start_recorded(self, story: Story, by: Caller, listener: Listener | None) -> None:
         """Start a plan that was recorded earlier: now, or in its turn if every slot is taken."""
@@ -247,11 +264,11 @@ class Engine:
         finally:
             self._supervisor.remove(launch)
 
-    async def _record_outcome(self, plan_id: str, finish: Finish) -> Story:
+    async def _record_outcome(self, plan_id: str, ending: Ending) -> Story:
         delays_s = iter(_OUTCOME_RETRY_DELAYS_S)
         while True:
             try:
-                return await self._store.transact(record_finish, plan_id, finish)
+                return await self._store.transact(record_ending, plan_id, ending)
             except LedgerUnavailable as error:
                 if (delay_s := next(delays_s, None)) is None:
                     raise LedgerUnavailable(

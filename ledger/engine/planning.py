@@ -3,11 +3,13 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ledger.engine.agent_undo import judge_undo
 from ledger.engine.mark_guard import guarded
 from ledger.engine.proposal import proposal, redacted_folder, ruling_for
 from ledger.engine.request import Request
 from ledger.engine.services import Services
 from ledger.errors import Refusal
+from ledger.format.bodies import UndoTerms
 from ledger.format.codec import map_text
 from ledger.plan.actions import Caller, Propose
 from ledger.plan.lifecycle import Plan
@@ -25,6 +27,7 @@ class Runnable(Struct, frozen=True):
     script: CheckedScript
     stdin: str
     max_output_bytes: int
+    undo: UndoTerms | None = None
 
 
 class StalePlan(Refusal):
@@ -55,7 +58,9 @@ class Planning:
             sandbox=services.sandbox.level,
             redactor=services.redactor,
         )
-        return propose, Runnable(script, request.stdin, propose.draft.max_output_bytes)
+        return propose, Runnable(
+            script, request.stdin, propose.draft.max_output_bytes, request.undo
+        )
 
     def keep_unredacted(self, plan: Plan, request: Request) -> None:
         self._unredacted[plan.id, plan.version] = request
@@ -83,7 +88,7 @@ class Planning:
         comparisons = {
             "mode": (plan.terms.mode, services.settings.approval_mode),
             "network setting": (plan.terms.allow_network, services.settings.allow_network),
-            "sandbox level": (plan.terms.sandbox, services.sandbox.level),
+            "sandbox level": (plan.terms.sandbox, "none" if draft.undo else services.sandbox.level),
             "workspace": (draft.workspace, storable(workspace)),
             "verdict": (then.verdict, then.verdict if now.verdict == "run" else now.verdict),
             "class": ((then.kind, then.writes, then.network), (now.kind, now.writes, now.network)),
@@ -100,10 +105,12 @@ class Planning:
         for name, (planned, current) in comparisons.items():
             if planned != current:
                 raise StalePlan(plan, f"its {name} has changed since it was planned")
-        return Runnable(script, request.stdin, draft.max_output_bytes)
+        return Runnable(script, request.stdin, draft.max_output_bytes, request.undo)
 
     def _check(self, request: Request) -> CheckedScript:
         self._services.redactor.refresh()
+        if request.undo:
+            return CheckedScript(judge_undo(self._services, request), self._services.policy)
         script = self._services.policy.judge(
             request.command,
             cwd=request.cwd,

@@ -5,16 +5,18 @@ from typing import TypeVar
 
 import msgspec
 
+from ledger.config.policy_file import OperatorPolicy
 from ledger.config.settings import Settings
 from ledger.engine.request import Request
-from ledger.format.bodies import Draft, Intent, Ruling
+from ledger.format.bodies import Draft, Intent, Ruling, SettingsInForce
 from ledger.format.codec import map_text
-from ledger.format.events import PlanDrafted, PolicyDecided
+from ledger.format.events import Entry, PlanDrafted, PolicyDecided, SettingsRecorded
 from ledger.format.vocabulary import SandboxLevel
 from ledger.ids import new_id
 from ledger.plan.actions import Caller, Propose
 from ledger.policy.decision import Decision
 from ledger.redaction.redactor import Redactor
+from ledger.version import VERSION
 
 MAX_INTENT_CHARACTERS = 4000
 
@@ -47,6 +49,20 @@ def ruling_for(decision: Decision, redactor: Redactor) -> Ruling:
     return redacted(ruling, redactor.command)
 
 
+def settings_entry(
+    settings: Settings, policy: OperatorPolicy, sandbox: SandboxLevel, redactor: Redactor
+) -> Entry:
+    """Opens an engine's stream."""
+    recorded = SettingsRecorded(
+        release=VERSION,
+        mode=settings.approval_mode,
+        allow_network=settings.allow_network,
+        sandbox=sandbox,
+    )
+    body = SettingsInForce(settings=settings.described(), policy=policy.text)
+    return recorded, map_text(body, redactor.text)
+
+
 def proposal(
     request: Request,
     decision: Decision,
@@ -70,6 +86,7 @@ def proposal(
         timeout_ms=decision.timeout_ms,
         max_output_bytes=min(request.max_output_bytes or most_bytes, most_bytes),
         literal_globs=request.literal_globs,
+        undo=request.undo and redacted(request.undo, redactor.command),
         redacted=(command, stdin, cwd) != (request.command, request.stdin, decision.cwd),
     )
     why = redactor.text(request.intent)[:MAX_INTENT_CHARACTERS] if request.intent else ""
@@ -81,7 +98,8 @@ def proposal(
         terms=PlanDrafted(
             version=0,
             mode=settings.approval_mode,
-            sandbox=sandbox,
+            sandbox="none" if request.undo else sandbox,
+            requires=("undo",) if request.undo else (),
             allow_network=settings.allow_network,
         ),
         draft=draft,

@@ -4,16 +4,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
+from ledger.engine.proposal import settings_entry
 from ledger.engine.services import Services
 from ledger.engine.sessions import Session
-from ledger.format.bodies import SettingsInForce
-from ledger.format.codec import map_text
-from ledger.format.events import SettingsRecorded
+from ledger.engine.undo import is_an_undo
 from ledger.plan.actions import Caller, Cancel, Propose, Start
 from ledger.plan.lifecycle import STARTABLE, Plan
 from ledger.plan.plan_events import Story
 from ledger.store.transaction import Transaction
-from ledger.version import VERSION
 
 _REMEMBERED_STREAMS = 1024
 
@@ -59,13 +57,14 @@ class Recorder:
                 return story, False
             if revocation := grants.revocation(transaction, story.plan):
                 return transaction.apply(story, revocation), False
-        sandbox = self._services.sandbox
+        # An undo starts no process.
+        sandbox, is_undo = self._services.sandbox, is_an_undo(story.plan)
         start = Start(
             by=by,
             version=story.plan.version,
             engine=self._services.engine_id,
-            sandbox=sandbox.level,
-            backend=sandbox.backend,
+            sandbox="none" if is_undo else sandbox.level,
+            backend="none" if is_undo else sandbox.backend,
         )
         return transaction.apply(story, start), True
 
@@ -80,14 +79,10 @@ class Recorder:
         name = services.engine_id
         if name in self._opened or transaction.read().stream(name, limit=1):
             return
-        recorded = SettingsRecorded(
-            release=VERSION,
-            mode=settings.approval_mode,
-            allow_network=settings.allow_network,
-            sandbox=services.sandbox.level,
+        entry = settings_entry(
+            settings, services.operator_policy, services.sandbox.level, services.redactor
         )
-        body = SettingsInForce(settings=settings.described(), policy=services.operator_policy.text)
-        transaction.append(name, 0, [(recorded, map_text(body, services.redactor.text))])
+        transaction.append(name, 0, [entry])
 
 
 def close_stale(transaction: Transaction, plan: Plan, cancel: Cancel) -> Story:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ledger.format.bodies import Draft, Origin
+from ledger.format.bodies import Draft, Origin, UndoTerms
 from ledger.text import original
 
 
@@ -17,6 +17,8 @@ class Request(Struct, frozen=True, kw_only=True):
     max_output_bytes: int | None = None
     literal_globs: bool = False
     origin: Origin | None = None
+    # Made by `ledger.engine.undo.undo_request`.
+    undo: UndoTerms | None = None
 
     @classmethod
     def from_draft(cls, draft: Draft) -> "Request":
@@ -27,4 +29,5 @@ class Request(Struct, frozen=True, kw_only=True):
             timeout_seconds=draft.timeout_ms / 1000,
             max_output_bytes=draft.max_output_bytes,
             literal_globs=draft.literal_globs,
+            undo=draft.undo,
         )

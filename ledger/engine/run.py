@@ -4,15 +4,15 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Literal
 
-from anyio import to_thread
 from msgspec.structs import replace
 
+from ledger.engine.file_history import changes_after, save_before
 from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
+from ledger.engine.undo import Ending
 from ledger.errors import Problem
 from ledger.execution.execute import Execution, execute
 from ledger.format.bodies import Outcome
@@ -21,10 +21,9 @@ from ledger.format.output import Changes, Output
 from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
-from ledger.sandbox import file_changes, stand_ins
+from ledger.sandbox import stand_ins
 from ledger.sandbox.capture import Capture
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
-from ledger.store.transaction import Transaction
 
 # A listener that returns True only samples the output, and may miss the middle of a flood.
 Listener = Callable[[OutputStream, bytes], bool | None]
@@ -33,10 +32,13 @@ _STDERR_BYTES_TO_EXPLAIN = 8192
 
 
 class Run:
-    def __init__(self, services: Services, runnable: Runnable, listener: Listener | None) -> None:
+    def __init__(
+        self, services: Services, plan_id: str, runnable: Runnable, listener: Listener | None
+    ) -> None:
         self._listener = listener
         self._may_skip = listener is None
         self._services = services
+        self._plan_id = plan_id
         self._script = runnable.script
         self._decision = decision = runnable.script.decision
         self._captures = {
@@ -75,22 +77,33 @@ class Run:
             self._cause = cause
             self._job.stop()
 
-    async def execute(self) -> Finish:
-        boundary = self._services.boundary
-        before = None
-        if self._decision.writes:
-            before = await to_thread.run_sync(file_changes.snapshot, boundary.workspace)
+    async def execute(self) -> Ending:
+        writes = self._decision.writes
+        if writes and not await self._save_files():
+            return Ending(self._finish(None, 0, None, None))
         began = time.monotonic()
         execution = await self._run_line()
         duration_ms = round((time.monotonic() - began) * 1000)
         if not self._decision.writes:
             self._note_hidden_files(began, execution)
-        changed = None
-        if before is not None:
-            changed = await to_thread.run_sync(
-                lambda: file_changes.compare(before, file_changes.snapshot(boundary.workspace))
+        if not writes:
+            return Ending(self._finish(execution, duration_ms, None, None))
+        record, changed = await changes_after(self._services, self._plan_id)
+        finish = self._finish(execution, duration_ms, changed, record.event.source if record else 0)
+        return Ending(finish, [record] if record else [])
+
+    async def _save_files(self) -> bool:
+        try:
+            await save_before(
+                self._services, self._plan_id, self._decision, lambda: bool(self._cause)
             )
-        return self._finish(execution, duration_ms, changed)
+        except Problem as problem:
+            self._over = True
+            await self._job.close()
+            if not self._cause:
+                self._notes["files_not_saved"] = str(problem)
+            return False
+        return True
 
     async def _run_line(self) -> Execution | None:
         timeout_s = self._decision.timeout_ms / 1000
@@ -132,7 +145,11 @@ class Run:
             self._may_skip = bool(self._listener(stream, clean))
 
     def _finish(
-        self, execution: Execution | None, duration_ms: int, changed: Changes | None
+        self,
+        execution: Execution | None,
+        duration_ms: int,
+        changed: Changes | None,
+        source: int | None,
     ) -> Finish:
         output = self.output()
         exit_code = execution.exit_code if execution else None
@@ -156,6 +173,7 @@ class Run:
             truncated=bool(output.stdout.omitted_bytes or output.stderr.omitted_bytes),
             codes=tuple(self._notes),
             files_changed=sum(changed.counts) if changed else None,
+            source_changed=source,
         )
         return Finish(
             engine=self._services.engine_id, summary=summary, outcome=outcome, output=output
@@ -188,35 +206,3 @@ class Run:
         ):
             self._notes["sandbox_denied"] = hint
         return "failed"
-
-
-def record_finish(transaction: Transaction, plan_id: str, finish: Finish) -> Story:
-    story = transaction.story(plan_id)
-    if isinstance(story.plan.end, RunFinished):
-        # An earlier attempt reported failure, but its commit had reached the disk.
-        return story
-    changed = finish.outcome.changes
-    if changed and _overlapped(transaction, story):
-        outcome = replace(finish.outcome, changes=replace(changed, overlapped=True))
-        finish = replace(finish, outcome=outcome)
-    return transaction.apply(story, finish)
-
-
-def _overlapped(transaction: Transaction, story: Story) -> bool:
-    """Whether another run that could write was under way here at any time during this one."""
-    ours = story.private(story.plan.terms)
-    assert ours and story.plan.start
-    others = transaction.read().db.execute(
-        """SELECT stream FROM running JOIN events USING (idx)
-        UNION SELECT stream FROM events WHERE idx > ?
-            AND (instr(public, '"files_changed"') OR instr(public, '"run.lost.'))""",
-        (story.plan.start.index,),
-    )
-    for name in {row[0].decode() for row in others} - {story.plan.id}:
-        other = transaction.story(name)
-        theirs = other.private(other.plan.terms)
-        if theirs and other.plan.decision and other.plan.decision.writes:
-            inner, outer = sorted((ours.workspace, theirs.workspace), key=len, reverse=True)
-            if Path(inner).is_relative_to(outer):
-                return True
-    return False

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 
 import anyio
+from anyio import to_thread
 from msgspec import Struct
 
 from ledger.config.boundary import Boundary
@@ -16,6 +17,7 @@ from ledger.store.async_writer import AsyncWriter, open_writer
 from ledger.store.reader import Reader
 from ledger.store.watch import Watcher
 from ledger.tasks import task_group
+from ledger.workspace.tracker import Tracker
 
 
 class Services(Struct, frozen=True, kw_only=True):
@@ -29,6 +31,7 @@ class Services(Struct, frozen=True, kw_only=True):
     sandbox: Sandbox
     policy: Policy
     redactor: Redactor
+    tracker: Tracker
 
     @property
     def engine_id(self) -> str:
@@ -46,18 +49,28 @@ async def open_services(settings: Settings, clock: Callable[[], int]) -> AsyncIt
         _open_watcher(settings) as (reader, watcher),
         _open_sandbox(settings, boundary) as sandbox,
     ):
-        yield Services(
-            settings=settings,
-            operator_policy=operator_policy,
-            clock=clock,
-            store=store,
-            reader=reader,
-            watcher=watcher,
-            boundary=boundary,
-            sandbox=sandbox,
-            policy=Policy(settings, operator_policy, boundary, sandbox.environment, sandbox.level),
-            redactor=Redactor.for_workspace(settings, reader.home.key_texts()),
-        )
+        redactor = Redactor.for_workspace(settings, reader.home.key_texts())
+        tracker = Tracker(settings, boundary.is_secret, redactor.text, watch=True)
+        try:
+            yield Services(
+                settings=settings,
+                operator_policy=operator_policy,
+                clock=clock,
+                store=store,
+                reader=reader,
+                watcher=watcher,
+                boundary=boundary,
+                sandbox=sandbox,
+                policy=Policy(
+                    settings, operator_policy, boundary, sandbox.environment, sandbox.level
+                ),
+                redactor=redactor,
+                tracker=tracker,
+            )
+        finally:
+            if tracker.is_open:
+                with anyio.CancelScope(shield=True):
+                    await to_thread.run_sync(tracker.close)
 
 
 @asynccontextmanager

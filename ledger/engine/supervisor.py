@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import anyio
 
+from ledger.engine.agent_undo import AgentUndo
 from ledger.engine.planning import Runnable
 from ledger.engine.records import Submission
 from ledger.engine.run import Listener, Run
@@ -28,7 +29,7 @@ class Launch:
         self.runnable = runnable
         self.by = by
         self.listener = listener
-        self.run: Run | None = None
+        self.run: Run | AgentUndo | None = None
         self.ended = asyncio.Event()
         self._result: Story | Exception | None = None
         self._has_result = asyncio.Event()
@@ -72,9 +73,14 @@ class Supervisor:
         launch.ended.set()
 
     @contextmanager
-    def steering(self, launch: Launch, story: Story) -> Iterator[Run]:
+    def steering(self, launch: Launch, story: Story) -> Iterator[Run | AgentUndo]:
         """The plan's run, which follows each pause, resume and cancel that any process records."""
-        run = launch.run = Run(self._services, launch.runnable, launch.listener)
+        services, runnable = self._services, launch.runnable
+        run = launch.run = (
+            AgentUndo(services, launch.plan_id, runnable.undo, runnable.max_output_bytes)
+            if runnable.undo
+            else Run(services, launch.plan_id, runnable, launch.listener)
+        )
         with self._services.watcher.watch(story) as watch:
             watch.on_change = run.steer
             try:

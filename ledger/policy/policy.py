@@ -84,7 +84,7 @@ class Policy:
         self._classifier = Classifier(boundary, environment)
         self.paths, self.environment = self._classifier.paths, environment
         self.sandbox_level = sandbox_level
-        self._rules = VerdictRules(
+        self.rules = VerdictRules(
             mode=settings.approval_mode,
             allow_network=settings.allow_network,
             sandbox_level=sandbox_level,
@@ -156,10 +156,10 @@ class Policy:
         files = (classifier.redirection(one, cwd, budget) for one in planned.command.redirections)
         for now, shown in zip((own, *filter(None, files)), planned.stages, strict=True):
             kind = now.stage.kind
-            verdict = self._rules.decide(kind, now.stage)[0]
+            verdict = self.rules.decide(kind, now.stage)[0]
             is_cleared = verdict == "run" and kind in ("read", shown.stage.kind)
             if verdict == "ask" and (kind, cwd) == (shown.stage.kind, planned.cwd):
-                is_cleared = self._rules.decide(kind, shown.stage)[0] == "ask"
+                is_cleared = self.rules.decide(kind, shown.stage)[0] == "ask"
             if not is_cleared or now.effects.needs_bash:
                 raise BeyondPlan(now)
         return own
@@ -186,7 +186,7 @@ class Policy:
         reasons = [self._reason_for(found) for found in stages]
         default_seconds = self._settings.command_timeout
         if timeout_ms > _milliseconds(default_seconds):
-            verdict = TABLE["long"][self._rules.mode]
+            verdict = TABLE["long"][self.rules.mode]
             text = (
                 f"It asks for more than the default {default_seconds:g} s. {_BY_VERDICT[verdict]}"
             )
@@ -199,7 +199,7 @@ class Policy:
         deciding = [r for r in reasons if r.verdict == verdict and r.code != "read_only"]
         deciding = deciding or reasons[:1]
         # Build tools download as they go, so project code gets the network where it could ask.
-        may_download = "project" in kinds and self._rules.mode != "inspect"
+        may_download = "project" in kinds and self.rules.mode != "inspect"
         return Decision(
             verdict=verdict,
             kind=kind,
@@ -212,14 +212,14 @@ class Policy:
             words=words,
             stages=tuple([found.stage for found in stages]),
             writes=not kinds.isdisjoint(WRITING_KINDS),
-            network=self._rules.allow_network and ("network" in kinds or may_download),
+            network=self.rules.allow_network and ("network" in kinds or may_download),
         )
 
     def _reason_for(self, found: ClassifiedStage) -> _Reason:
         stage = found.stage
         if refusal := found.refusal:
             return _Reason("block", "never", True, refusal.code, stage.rule, refusal.reason)
-        verdict, code, rule = self._rules.decide(stage.kind, stage)
+        verdict, code, rule = self.rules.decide(stage.kind, stage)
         text = _READ_REASON if code == "read_only" else _explain(found, verdict, code, rule)
         is_program = bool(rule or (stage.program and stage.argv))
         return _Reason(verdict, stage.kind, is_program, code, rule.id if rule else stage.rule, text)

@@ -94,8 +94,9 @@ def _swap(home: Home) -> Path:
 
 
 def _files(home: Home) -> list[Path]:
-    database = [Path(f"{home.database}{suffix}") for suffix in ("", "-wal", "-shm", "-journal")]
-    return [*database, home.checkpoint, home.signing_key, home.receipt_key]
+    suffixes = ("", "-wal", "-shm", "-journal")
+    databases = [Path(f"{db}{end}") for db in (home.database, home.saved_files) for end in suffixes]
+    return [*databases, home.checkpoint, home.signing_key, home.receipt_key]
 
 
 def _move(source: Path, target: Path) -> None:

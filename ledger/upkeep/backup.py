@@ -14,6 +14,7 @@ from ledger.store.reader import Reader, connect
 from ledger.store.signing import write_note_file
 from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
+from ledger.workspace.store import FileStore, removal_lock, size_on_disk
 
 # Without these, a restored folder would run under the default rules.
 _OPERATOR_FILES = ("policy.toml", ".env")
@@ -32,9 +33,10 @@ def back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) 
     # A later release may keep part of the record in files that this one would leave out.
     writer.transact(Transaction.require_known_features)
     writer.sign()
-    size_bytes = writer.size_bytes()
+    size_bytes = writer.size_bytes() + size_on_disk(home.saved_files)
     try:
-        with ExitStack() as undo:
+        # No content may expire between the copy of the ledger and that of the store.
+        with ExitStack() as undo, closing(removal_lock(home)) as lock, lock:
             _claim(folder, undo)
             size = _copy(writer, Home(folder), undo, progress)
             undo.pop_all()
@@ -83,6 +85,8 @@ def _copy(writer: Writer, copy: Home, undo: ExitStack, progress: Callable[[int, 
     with closing(Reader(copy, connect(partial, "immutable=1"))) as snapshot:
         size = snapshot.size()
         write_note_file(copy, snapshot.note())
+    if home.saved_files.exists():
+        _copy_saved_files(home, copy, size, undo)
     for name in (home.signing_key.name, home.receipt_key.name, *_OPERATOR_FILES):
         if (home.path / name).exists():
             undo.callback((copy.path / name).unlink, missing_ok=True)
@@ -93,3 +97,17 @@ def _copy(writer: Writer, copy: Home, undo: ExitStack, progress: Callable[[int, 
     sync_folder(copy.path)
     sync_folder(copy.path.parent)
     return size
+
+
+def _copy_saved_files(home: Home, copy: Home, size: int, undo: ExitStack) -> None:
+    """Contents are stored before the events that name them, so this comes after the ledger."""
+    copy.saved_files.touch(mode=0o600, exist_ok=False)
+    for draft in (copy.saved_files, Path(f"{copy.saved_files}-journal")):
+        undo.callback(draft.unlink, missing_ok=True)
+    with closing(FileStore.open(home)) as store:
+        store.db.execute("VACUUM INTO ?", (f"file:{quote(os.fsencode(copy.saved_files))}",))
+    with closing(connect(copy.saved_files, "mode=rw")) as db:
+        # The copy may be ahead of its ledger. It finds out again which batches that has.
+        db.execute("UPDATE batches SET event = NULL WHERE event >= ?", (size,))
+    with open(copy.saved_files, "rb") as written:
+        os.fsync(written.fileno())

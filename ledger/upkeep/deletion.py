@@ -13,13 +13,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.engine import grants
-from ledger.errors import LedgerUnavailable
+from ledger.errors import LedgerUnavailable, Problem
 from ledger.format.bodies import Act
-from ledger.format.codec import Event, decode_public
+from ledger.format.codec import Event
 from ledger.format.events import (
-    LEDGER_STREAM,
     ApprovalGranted,
-    OutputsPruned,
     PlanDrafted,
     PlanErased,
     PolicyDecided,
@@ -28,11 +26,14 @@ from ledger.plan.actions import Caller, Erase, Expire
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import begins_plan
 from ledger.store.home import LedgerBusy, read_key
-from ledger.store.reader import BUSY_TIMEOUT_S, Reader
+from ledger.store.pruning import prune
+from ledger.store.reader import BUSY_TIMEOUT_S
 from ledger.store.schema import unknown_tables
 from ledger.store.space import is_nearly_full
 from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
+from ledger.workspace import retention
+from ledger.workspace.store import FileStore, saved_files
 
 READER_PATIENCE_S = 5.0
 _RETRY_S = 0.05
@@ -45,20 +46,24 @@ class Erasure(Struct, frozen=True):
     revoked_grants: tuple[str, ...] = ()
     # Why the files may still hold the text, and what to do about it, as a clause.
     unfinished: str | None = None
-
-
-class OldOutputs(Struct, frozen=True):
-    before_index: int = 0
-    runs: int = 0
-    size_bytes: int = 0
+    # Its saved contents that stay, since a file or another entry has them too.
+    contents_kept: int = 0
 
 
 def erase_from_files(writer: Writer, name: str, by: Caller) -> Erasure:
     done = writer.transact(lambda transaction: erase(transaction, name, by))
-    unfinished = _sign_and_compact(writer)
+    unfinished, kept = _sign_and_compact(writer), 0
+    # After a kill at this point, the same command carries on.
+    if writer.home.saved_files.exists():
+        try:
+            with saved_files(writer.home) as store:
+                kept = retention.drop_stream(store, name)
+                compact(store)
+        except Problem as cause:
+            unfinished = unfinished or str(cause).rstrip(".")
     if tables := ", ".join(unknown_tables(writer.db)):
         unfinished = f"this release cannot clear the tables {tables[:200]}. Upgrade term-mcp"
-    return replace(done, unfinished=unfinished)
+    return replace(done, unfinished=unfinished, contents_kept=kept)
 
 
 def prune_from_files(writer: Writer, before_index: int, by: Caller) -> str | None:
@@ -77,6 +82,22 @@ def prune_from_files(writer: Writer, before_index: int, by: Caller) -> str | Non
             if isinstance(error, LedgerBusy) or not (step and is_nearly_full(writer.home.path)):
                 raise
     return _sign_and_compact(writer)
+
+
+def old_contents(writer: Writer, before_ms: int) -> retention.Expiry:
+    by_ledger = retention.manifests_before(writer.reader, before_ms)
+    with saved_files(writer.home) as store:
+        found = retention.find_expiry(store, writer.reader, before_ms)
+    before_index = by_ledger.before_index or retention.expired_before(writer.reader)
+    return replace(found, before_index=before_index, manifests=by_ledger.manifests)
+
+
+def expire_contents(writer: Writer, expiry: retention.Expiry, by: Caller) -> None:
+    writer.transact(lambda transaction: retention.record_expiry(transaction, expiry, by.actor))
+    if writer.home.saved_files.exists():
+        with saved_files(writer.home) as store:
+            retention.drop_expired(store, expiry)
+            _try_to_empty_wal(store)
 
 
 def erase(transaction: Transaction, name: str, by: Caller) -> Erasure:
@@ -108,26 +129,7 @@ def _erase_stream(transaction: Transaction, events: list[Event], by: Caller) -> 
     return Erasure(event.public.index, was_erased_already=False)
 
 
-def outputs_before(reader: Reader, before_ms: int) -> OldOutputs:
-    """Stops at the first newer run, so a clock that was set back never costs newer output."""
-    before_index = runs = size_bytes = 0
-    for index, public, length in reader.db.execute(
-        "SELECT idx, public, length(stdout) + length(stderr) "
-        "FROM outputs CROSS JOIN events USING (idx) ORDER BY outputs.idx"
-    ):
-        if decode_public(public).at_ms >= before_ms:
-            break
-        before_index, runs, size_bytes = index + 1, runs + 1, size_bytes + length
-    return OldOutputs(before_index, runs, size_bytes)
-
-
-def prune(transaction: Transaction, before_index: int, by: Caller) -> None:
-    pruned = OutputsPruned(before_index=before_index)
-    transaction.extend(LEDGER_STREAM, [(pruned, Act(actor=by.actor))])
-    transaction.delete_outputs(before_index)
-
-
-def compact(writer: Writer, patience_s: float = READER_PATIENCE_S) -> None:
+def compact(writer: Writer | FileStore, patience_s: float = READER_PATIENCE_S) -> None:
     """Rewrite the database from its live rows and empty the WAL. Other writers wait meanwhile.
 
     `secure_delete` is not enough: when SQLite moves a row to a neighbouring page, it can leave a
@@ -157,12 +159,12 @@ def _sign_and_compact(writer: Writer) -> str | None:
     return None
 
 
-def _try_to_empty_wal(writer: Writer) -> None:
+def _try_to_empty_wal(writer: Writer | FileStore) -> None:
     with suppress(sqlite3.Error, LedgerUnavailable):
         _empty_wal(writer, patience_s=0)
 
 
-def _empty_wal(writer: Writer, patience_s: float) -> None:
+def _empty_wal(writer: Writer | FileStore, patience_s: float) -> None:
     db, deadline = writer.db, time.monotonic() + patience_s
     # Wait between attempts, not inside one, where every other writer would wait too.
     db.execute("PRAGMA busy_timeout = 0")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from ledger.files import within
 from ledger.format.codec import Event
 from ledger.format.events import ChangeEvent
 from ledger.format.manifest import FileChange
@@ -43,6 +44,18 @@ class Batches:
             (self._id,),
         )
         return [Batch(row[0], _decode_cause(row[1]), bool(row[2])) for row in rows]
+
+    def open_around(self, root: str) -> list[Batch]:
+        """The open batches of this workspace, and of any that lies in it or holds it."""
+        rows = self._db.execute(
+            "SELECT batches.id, cause, path FROM batches INDEXED BY unrecorded_batches "
+            "JOIN workspaces ON workspaces.id = workspace WHERE event IS NULL AND is_open"
+        )
+        return [
+            Batch(batch_id, _decode_cause(cause), is_open=True)
+            for batch_id, cause, path in rows
+            if within(root, other := original(path.decode())) or within(other, root)
+        ]
 
     def add(self, cause: Cause, *, is_open: bool) -> Batch:
         added = self._db.execute(
@@ -95,7 +108,7 @@ class Batches:
 
 def mark_recorded(db: sqlite3.Connection, batch_id: int, event: ChangeEvent) -> None:
     values = (event.index, event.at_ms, batch_id)
-    db.execute("UPDATE batches SET event = ?, at_ms = ?, cause = '' WHERE id = ?", values)
+    db.execute("UPDATE batches SET event = ?, at_ms = ? WHERE id = ?", values)
     db.execute("DELETE FROM noticed WHERE batch = ? AND rebuilt", (batch_id,))
 
 

@@ -11,13 +11,14 @@ from contextlib import closing
 from msgspec import Struct
 
 from ledger.format.bodies import Act
+from ledger.format.codec import decode_public
 from ledger.format.events import LEDGER_STREAM, FilesExpired
 from ledger.store.reader import Reader
 from ledger.store.transaction import Transaction
 from ledger.text import original, storable
 from ledger.workspace.batches import mark_recorded, recorded_event
 from ledger.workspace.saver import Limits
-from ledger.workspace.store import FileStore, workspace_lock
+from ledger.workspace.store import FileStore, removal_lock, workspace_lock
 
 # Expiry goes a little past each limit, so that it need not follow every write.
 _SIZE_MARGIN, _AGE_MARGIN = 0.9, 1.01
@@ -83,6 +84,19 @@ def find_expiry(
     return Expiry(before_index, manifests, size_bytes, tuple(idle))
 
 
+def manifests_before(reader: Reader, before_ms: int) -> Expiry:
+    """By the ledger alone, so that contents can be given up after the store has been lost."""
+    before_index = manifests = 0
+    for index, public in reader.db.execute(
+        "SELECT idx, public FROM events WHERE idx >= ? AND (public GLOB ? OR public GLOB ?)",
+        (expired_before(reader), '{"type":"files.changed.*', '{"type":"change.observed.*'),
+    ):
+        if decode_public(public).at_ms >= before_ms:
+            break
+        before_index, manifests = index + 1, manifests + 1
+    return Expiry(before_index, manifests)
+
+
 def record_expiry(transaction: Transaction, expiry: Expiry, actor: str) -> None:
     if expiry.before_index > expired_before(transaction.read()):
         expired = FilesExpired(before_index=expiry.before_index)
@@ -99,7 +113,7 @@ def drop_expired(store: FileStore, expiry: Expiry) -> None:
     """Call it once the ledger has recorded the expiry."""
     for path in expiry.idle_workspaces:
         _forget(store, path)
-    with store.transaction() as db:
+    with closing(removal_lock(store.home)) as lock, lock, store.transaction() as db:
         batches = db.execute("SELECT id FROM batches WHERE event < ?", (expiry.before_index,))
         _drop(db, batches.fetchall())
     _shrink(store)
@@ -107,8 +121,9 @@ def drop_expired(store: FileStore, expiry: Expiry) -> None:
 
 def drop_stream(store: FileStore, stream: str) -> int:
     """Drops what only an erased stream needed. Returns how many of its contents others keep."""
-    with store.transaction() as db:
-        batches = db.execute("SELECT id FROM batches WHERE stream = ?", (stream,)).fetchall()
+    with closing(removal_lock(store.home)) as lock, lock, store.transaction() as db:
+        query = "SELECT id FROM batches WHERE stream = ? AND NOT is_open"
+        batches = db.execute(query, (stream,)).fetchall()
         query = f"SELECT digest FROM ({_USES}) WHERE batch = ?"
         digests = {row for batch in batches for row in db.execute(query, batch)}
         _drop(db, batches)
@@ -152,7 +167,7 @@ def _drop(db: sqlite3.Connection, batches: Iterable[tuple[int]]) -> None:
 
 
 def _shrink(store: FileStore) -> None:
-    with store.locked() as db:
+    with store.lock:
         # Each step of this statement frees one page, and only a script runs it to its end.
-        db.executescript("PRAGMA incremental_vacuum")
+        store.db.executescript("PRAGMA incremental_vacuum")
     store.checkpoint()

@@ -8,11 +8,13 @@ Like the ledger, the database is written only under a `flock`.
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
 
 from blake3 import blake3
 
 from ledger.errors import LedgerDamaged, Problem
+from ledger.files import file_stamp
 from ledger.format.manifest import FileState
 from ledger.store.home import FileLock, Home
 from ledger.store.reader import connect
@@ -67,7 +69,8 @@ class FileStore:
         self.home = home
         self.db = db
         self._resources = resources
-        self._lock: FileLock | None = None
+        # A store that is empty or read-only needs none.
+        self.lock: AbstractContextManager[None] = nullcontext()
         self._key = b""
         self._is_durable: bool | None = None
 
@@ -78,7 +81,7 @@ class FileStore:
             with lock:
                 home.saved_files.touch(mode=0o600)
                 store = cls(home, connect(home.saved_files, "mode=rw"), resources)
-                store._lock = lock
+                store.lock = lock
                 resources.callback(store._disconnect)
                 store._prepare()
             store._resources = resources.pop_all()
@@ -102,14 +105,10 @@ class FileStore:
         self._resources.close()
 
     @contextmanager
-    def locked(self) -> Iterator[sqlite3.Connection]:
-        with self._lock or nullcontext():
-            yield self.db
-
-    @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
         """One that is not `durable` survives the process, but perhaps not a power cut."""
-        with self.locked() as db:
+        db = self.db
+        with self.lock:
             if durable != self._is_durable:
                 db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 self._is_durable = durable
@@ -118,8 +117,8 @@ class FileStore:
                 yield db
 
     def checkpoint(self) -> None:
-        with self.locked() as db:
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        with self.lock:
+            self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def digest(self, data: bytes, *, keyed: bool) -> bytes:
         return (blake3(data, key=self._key) if keyed else blake3(data)).digest()
@@ -170,7 +169,7 @@ class FileStore:
 
     def _disconnect(self) -> None:
         # The last connection to close checkpoints the WAL.
-        with self.locked():
+        with self.lock:
             self.db.close()
 
 
@@ -195,6 +194,16 @@ def workspace_lock(home: Home, root: str) -> FileLock:
     folder = home.path / "workspaces"
     folder.mkdir(mode=0o700, exist_ok=True)
     return FileLock(folder / f"{blake3(os.fsencode(root)).hexdigest(length=12)}.lock")
+
+
+def removal_lock(home: Home) -> FileLock:
+    """Held while contents are deleted, and while a backup needs them to stay."""
+    return FileLock(home.path / "removal.lock")
+
+
+def size_on_disk(database: Path) -> int:
+    files = (database, Path(f"{database}-wal"))
+    return sum(stamp[1] for file in files if (stamp := file_stamp(str(file))))
 
 
 def store_problem(home: Home, error: sqlite3.Error) -> NotSaved:

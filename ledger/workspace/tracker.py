@@ -287,10 +287,11 @@ class Tracker:
                     cause = Cause(stream=new_id(), kind="outside")
                 batches.update(closed := Batch(batch.id, cause, is_open=False))
                 ended = closed if cause.stream == scan.ending else ended
-            elif beginning and beginning.only is None and cause.only is None:
-                batches.update(batch._replace(cause=replace(cause, overlapped=True)))
-                beginning = replace(beginning, overlapped=True)
         if beginning:
+            for batch in batches.open_around(self.root) if beginning.only is None else ():
+                if batch.cause.only is None and self._is_under_way(batch.cause):
+                    batches.update(batch._replace(cause=replace(batch.cause, overlapped=True)))
+                    beginning = replace(beginning, overlapped=True)
             batches.add(replace(beginning, incomplete=not is_complete), is_open=True)
         return ended
 

@@ -3,26 +3,15 @@
 import re
 from datetime import datetime, time, timedelta
 
+from ledger.config.durations import parse_duration_ms
 from ledger.errors import BadInput
 
-_UNIT_SECONDS = {
-    name: seconds
-    for names, seconds in (
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hr hrs hour hours", 3600),
-        ("d day days", 86_400),
-        ("w week weeks", 604_800),
-    )
-    for name in names.split()
-}
-_PART = re.compile(r"(\d{1,7}(?:\.\d+)?) ?([a-z]+) ?")
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def duration_ms(text: str) -> int:
-    milliseconds = _duration_ms(text.strip().lower())
+    milliseconds = parse_duration_ms(text)
     if not milliseconds:
         raise BadInput(f"{text[:80]!r} is not a duration. Give a number and a unit: 90s, 1h, 2d.")
     return milliseconds
@@ -34,7 +23,7 @@ def moment_ms(text: str, now: datetime, *, end_of_day: bool = False) -> int:
     A day means its start, or with `end_of_day` its end.
     """
     word = text.strip().lower()
-    back_ms = 0 if word == "now" else _duration_ms(word.removesuffix(" ago"))
+    back_ms = 0 if word == "now" else parse_duration_ms(word.removesuffix(" ago"))
     if back_ms is not None:
         return round(now.timestamp() * 1000) - back_ms
     try:
@@ -49,10 +38,3 @@ def moment_ms(text: str, now: datetime, *, end_of_day: bool = False) -> int:
         raise BadInput(
             f"{text[:80]!r} is not a time. Use 2h, yesterday, 2027-01-31 or 2027-01-31T09:30:00Z."
         ) from error
-
-
-def _duration_ms(text: str) -> int | None:
-    parts = _PART.findall(text[:80])
-    if not parts or _PART.sub("", text[:80]) or any(unit not in _UNIT_SECONDS for _, unit in parts):
-        return None
-    return round(sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts) * 1000)

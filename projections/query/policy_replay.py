@@ -60,6 +60,9 @@ class PolicyReplay:
         self, story: Story, terms: PlanDrafted | None, decision: PolicyDecided
     ) -> Difference | None:
         draft, ruling = story.private(terms), story.private(decision)
+        if "undo_by_person" in decision.codes:
+            # No policy applies to it.
+            return None
         settings = self._settings(decision.engine)
         is_beyond_us = story.plan.has_unknown or (ruling and has_new_word(ruling, Ruling))
         if is_beyond_us or not (terms and draft and ruling and settings):

@@ -13,6 +13,8 @@ class Tally(Struct):
     # Approved plans by channel.
     approvals: dict[str, int] = {}
     files_changed: int = 0
+    # Those of them that are git's own or in rebuilt folders. 0.1.0 did not tell them apart.
+    other_files_changed: int = 0
     erased: int = 0
 
     @property
@@ -26,6 +28,8 @@ class Tally(Struct):
             _add(self.approvals, plan.approval.channel, times)
         if type(plan.end) is RunFinished and plan.end.files_changed:
             self.files_changed += times * plan.end.files_changed
+            if (source := plan.end.source_changed) is not None:
+                self.other_files_changed += times * (plan.end.files_changed - source)
         if plan.erasure:
             self.erased += times
 
@@ -34,6 +38,7 @@ class Tally(Struct):
             for name, times in theirs.items():
                 _add(ours, name, times)
         self.files_changed += other.files_changed
+        self.other_files_changed += other.other_files_changed
         self.erased += other.erased
 
 

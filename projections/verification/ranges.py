@@ -29,7 +29,9 @@ from projections.verification.source import NO_END, Source
 LAST_MS = 253_370_764_800_000
 _BATCH_ROWS = 256
 _NO_OUTPUT = (NO_END, b"", b"")
-_CITING = frozenset({e.ApprovalGranted, e.PlanErased, e.Unknown, e.LedgerCreated})
+_CITING = frozenset(
+    {e.FilesChanged, e.ChangeObserved, e.ApprovalGranted, e.PlanErased, e.Unknown, e.LedgerCreated}
+)
 
 # The first index that cannot be trusted, and a sentence that says why.
 Fault = tuple[int, str]
@@ -50,6 +52,8 @@ class Findings(Struct):
     # The starts of the runs that were active as the range took them up, and as it left them.
     taken_up: list[int] = []
     left_running: list[int] = []
+    # The events whose private bodies are manifests.
+    manifests: list[int] = []
 
 
 def check_range(source: Source, start: int, end: int) -> Findings:
@@ -185,6 +189,8 @@ class _Range:
                 raise LedgerDamaged("a private body that it erased is still stored")
         elif isinstance(public, e.LedgerCreated) and public.format != FORMAT:
             raise LedgerDamaged(f"it names format {public.format}, which needs a newer term-mcp")
+        elif isinstance(public, e.ChangeEvent):
+            self._found.manifests.append(public.index)
         elif isinstance(public, e.Unknown):
             self._found.unknown[public.name] = self._found.unknown.get(public.name, 0) + 1
 

@@ -53,6 +53,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unknown: dict[str, int] = {}
     # Events that joined a plan after its end, other than erasures.
     after_end: int = 0
+    # The saved contents of files that were checked against their manifests.
+    contents: int = 0
     # Every plan, where the ledger is sound.
     tally: Tally | None = None
 
@@ -75,17 +77,21 @@ def verify_ledger(
     """`against` is a signed note that was kept elsewhere. Blocks; damage never raises."""
     try:
         with open_source(home) as source:
-            return verify(source, against=against, progress=progress)
+            return verify(source, against=against, progress=progress, with_contents=True)
     except LedgerDamaged as damage:
         return unreadable(damage)
 
 
 def verify(
-    source: Source, *, against: str | None = None, progress: Progress | None = None
+    source: Source,
+    *,
+    against: str | None = None,
+    progress: Progress | None = None,
+    with_contents: bool = False,
 ) -> Report:
     try:
         if size := source.size():
-            return _Verification(source, size, against).report(progress)
+            return _Verification(source, size, against).report(progress, with_contents)
         if against is not None or source.checkpoints():
             raise LedgerDamaged("a checkpoint was signed, but there are no events")
     except LedgerDamaged as damage:
@@ -108,10 +114,21 @@ class _Verification:
         self._unknown: Counter[str] = Counter()
         self._tally = Tally()
         self._running: set[int] = set()
+        self._manifests: list[int] = []
 
-    def report(self, progress: Progress | None) -> Report:
+    def report(self, progress: Progress | None, with_contents: bool) -> Report:
         self._check_ranges(progress)
-        index, error = self._first_fault() or (None, None)
+        fault, contents = self._first_fault(), 0
+        if (
+            with_contents
+            and self._manifests
+            and isinstance(self._source, LedgerSource)
+            and not fault
+        ):
+            from projections.verification.contents import check_contents
+
+            contents, fault = check_contents(self._source.reader, self._manifests)
+        index, error = fault or (None, None)
         sound, tree, ok = self._size if index is None else index, self._tree, index is None
         signed = min(tree.signed_size(), sound) if tree else 0
         return Report(
@@ -126,6 +143,7 @@ class _Verification:
             against=tree.kept.size if ok and tree and tree.kept else None,
             unknown=dict(self._unknown),
             after_end=self._after_end,
+            contents=contents,
             tally=self._tally if ok else None,
         )
 
@@ -152,6 +170,7 @@ class _Verification:
         self._after_end += found.after_end
         self._unknown.update(found.unknown)
         self._tally.merge(found.tally)
+        self._manifests += found.manifests
         self._running.difference_update(found.taken_up)
         self._running.update(found.left_running)
 

@@ -114,15 +114,21 @@ def test_the_demo_really_does_each_thing_and_leaves_nothing(tmp_path, home):
     demo = json.loads(done.stdout)
     assert done.returncode == 0 and demo["ok"]
     statuses = [scene["status"] for scene in demo["scenes"]]
-    assert statuses == ["succeeded", "blocked", "succeeded", "cancelled", "timed_out"]
-    assert demo["ledger"]["ok"] and demo["ledger"]["tally"]["files_changed"] == 1
+    assert statuses == ["succeeded", "blocked", *["succeeded"] * 3, "cancelled", "timed_out"]
+    assert demo["ledger"]["ok"] and demo["ledger"]["tally"]["files_changed"] == 3
     assert (demo["tampered"]["ok"], demo["tampered"]["index"]) == (False, demo["tampered_index"])
-    assert demo["bundle"]["share_safe"] and demo["bundle"]["receipts"] == 5
+    assert demo["bundle"]["share_safe"] and demo["bundle"]["receipts"] == 7
     assert not home.exists() and not os.listdir(temp) and not list(cache.glob("*/*"))
 
 
 def test_the_demo_tells_the_story():
     done = term_mcp("demo")
     assert (done.returncode, done.stderr) == (0, "")
-    for told in ("Approved by demo operator", "Modified:  notes.txt", "Caught. Event", "receipts"):
+    for told in (
+        "Approved by demo operator",
+        "Deleted:   notes.txt",
+        "Created:   notes.txt",
+        "Caught. Event",
+        "receipts",
+    ):
         assert told in done.stdout

@@ -1,0 +1,108 @@
+"""An undo that an agent asks for: a write like any other, which policy may hold or block."""
+
+from functools import partial
+
+from anyio import to_thread
+
+from ledger.config.protected import survey
+from ledger.engine.request import Request
+from ledger.engine.services import Services
+from ledger.engine.undo import Ending, carry_out, refuse_conflicts, undo_decision
+from ledger.errors import Refusal
+from ledger.files import within
+from ledger.format.bodies import Stage, UndoTerms
+from ledger.format.manifest import is_a_folder
+from ledger.format.output import Output
+from ledger.plan.plan_events import Story
+from ledger.policy.decision import Decision
+from ledger.workspace import undo_text
+from ledger.workspace.layout import inside_git, is_git_data, steers_git
+from ledger.workspace.manifests import net_kinds
+from ledger.workspace.undo import Undo, UndoPreview, manifest_of
+from ledger.workspace.undo_plan import Restoration
+
+_WHAT_NEXT = {
+    "run": "This mode runs it.",
+    "ask": "A person must approve it.",
+    "block": "This mode or policy lets no agent do that. A person can run `term-mcp undo`.",
+}
+
+
+class AgentUndo:
+    """Stands in for the Run of an undo that an agent asked for. It never forces."""
+
+    def __init__(self, services: Services, plan_id: str, terms: UndoTerms, most_bytes: int) -> None:
+        self._services = services
+        self._plan_id = plan_id
+        self._terms = terms
+        self._most_bytes = most_bytes
+        self._is_stopped = False
+        self._protected: list[str] | None = None
+
+    def output(self) -> Output:
+        return Output()
+
+    def steer(self, story: Story) -> None:
+        if story.plan.status not in ("running", "paused"):
+            self.stop("cancelled")
+
+    def stop(self, _: str) -> None:
+        self._is_stopped = True
+
+    async def execute(self) -> Ending:
+        services = self._services
+        work = partial(
+            carry_out,
+            partial(Undo, services.tracker, self._terms, self._is_protected),
+            self._plan_id,
+            services.engine_id,
+            check=_check_for_agent,
+            is_stopped=lambda: self._is_stopped,
+            redactor=services.redactor,
+            max_output_bytes=self._most_bytes,
+        )
+        return await to_thread.run_sync(work)
+
+    def _is_protected(self, step: Restoration) -> bool:
+        services = self._services
+        if self._protected is None:
+            listed = services.boundary.protected_now(services.sandbox.environment.read["PATH"])
+            found = survey(listed)
+            # Compared in lower case, as macOS compares names.
+            self._protected = [p.lower() for p in (*found.present, *found.absent, *found.links)]
+        path, in_git = f"{services.tracker.root}/{step.path}".lower(), inside_git(step.path.lower())
+        if (in_git and steers_git(in_git)) or any(within(path, p) for p in self._protected):
+            return True
+        # A link or a file in the place of a folder above one would decide what is found there.
+        is_plain = all(state is None or is_a_folder(state) for state in (step.now, step.wanted))
+        return not is_plain and (in_git == "" or any(within(p, path) for p in self._protected))
+
+
+def judge_undo(services: Services, request: Request) -> Decision:
+    """Raises a Refusal where there is nothing that an agent could take back."""
+    assert request.undo
+    workspace, paths = services.tracker.root, []
+    for stream in request.undo.entries:
+        manifest = manifest_of(services.reader, stream, workspace)
+        if manifest.background:
+            raise Refusal(
+                "undo_needs_person",
+                f"Plan {stream} ran in the background, so a person may have made some of its "
+                f"changes. Nothing was changed. Ask the user to run `term-mcp undo {stream[:8]}`.",
+            )
+        paths += [path for path, _ in net_kinds(manifest.files)]
+    shown = [path for path in paths if not is_git_data(path)]
+    what = undo_text.some(shown + ["git's own files"] * (len(shown) < len(paths)), 20) or "folders"
+    stage = Stage(argv=("term-mcp", "undo"), kind="write", rule="undo")
+    verdict, code, _ = services.policy.rules.decide("write", stage)
+    reason = f"It takes back the changes to {what}. {_WHAT_NEXT[verdict]}"
+    return undo_decision(request, workspace, verdict, code, reason, shown)
+
+
+def _check_for_agent(preview: UndoPreview) -> None:
+    """An agent cannot be asked whether a part will do, so it gets a whole undo or none."""
+    way_on = "A person can review it with `term-mcp undo`."
+    refuse_conflicts(preview, way_on)
+    if any(obstacle != "not_empty" for _, obstacle in preview.plan.left):
+        gaps = " ".join(undo_text.gaps(preview))
+        raise Refusal("undo_not_whole", f"Nothing was changed: it cannot be whole. {gaps} {way_on}")

@@ -1,0 +1,144 @@
+"""The engine's use of the workspace's history: around each run, and its upkeep."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from anyio import to_thread
+
+from ledger.clock import wall_clock_ms
+from ledger.config.durations import parse_duration_ms
+from ledger.engine.services import Services
+from ledger.errors import Problem
+from ledger.format.output import Changes
+from ledger.plan.actions import Caller
+from ledger.policy.decision import Decision
+from ledger.store import pruning
+from ledger.text import storable
+from ledger.workspace import retention
+from ledger.workspace.attribution import Cause
+from ledger.workspace.manifests import Record, record_all
+from ledger.workspace.store import NotSaved
+from ledger.workspace.summary import summarise
+
+_UPKEEP_EVERY_S = 60
+_ACTOR = "term-mcp"
+_NAMED_PATHS = 100
+# The launcher ends a run soon after its timeout, also when the server is dead.
+_PAST_TIMEOUT_MS = 60_000
+
+
+class SaveStopped(Problem):
+    code = "save_stopped"
+
+
+async def save_before(
+    services: Services, plan_id: str, decision: Decision, is_stopped: Callable[[], bool]
+) -> None:
+    """Save every file, and record what changed before. Raises a Problem if it must not run."""
+    prefix = f"{services.tracker.root}/"
+    writes = (stage for stage in decision.stages if stage.kind == "write")
+    named = [stage.paths[at] for stage in writes for at in stage.unread][:_NAMED_PATHS]
+    cause = Cause(
+        stream=plan_id,
+        kind="run",
+        owner=services.engine_id,
+        paths=tuple(storable(p.removeprefix(prefix)) for p in named if p.startswith(prefix)),
+        until_ms=wall_clock_ms() + decision.timeout_ms + _PAST_TIMEOUT_MS,
+    )
+    begin = partial(services.tracker.begin, cause, check_stop=_stop_check(is_stopped))
+    try:
+        await _record(services, await to_thread.run_sync(begin))
+    except NotSaved as failure:
+        if services.settings.save_files:
+            raise NotSaved(
+                f"Nothing ran, since it could not have been undone: {failure} "
+                "The operator can also set SAVE_FILES=false, to write without undo."
+            ) from failure
+
+
+async def changes_after(services: Services, plan_id: str) -> tuple[Record | None, Changes]:
+    """The run's manifest, and the short list for its outcome."""
+
+    def finish() -> tuple[Record | None, Changes]:
+        try:
+            record = services.tracker.end(plan_id)
+        except Problem:
+            # A later scan finds these changes, and records them as outside ones.
+            record = None
+        if record is None:
+            return None, Changes(complete=False)
+        return record, summarise(record.manifest)
+
+    return await to_thread.run_sync(finish)
+
+
+class HistoryUpkeep:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._tracker = services.tracker
+        self._due_s = 0.0
+        self._is_busy = False
+
+    async def save_ahead(self, is_stopped: Callable[[], bool]) -> None:
+        """The first save, so that the first write need not wait for it. That reports any fault."""
+        try:
+            due = await to_thread.run_sync(self._tracker.catch_up, None, _stop_check(is_stopped))
+        except (NotSaved, SaveStopped):
+            return
+        await _record(self._services, due)
+        await to_thread.run_sync(self._tracker.checkpoint)
+
+    def take_turn(self) -> bool:
+        """Whether `keep_up` is due. It will not be again for a while."""
+        has_work = self._tracker.is_open or self._services.settings.keep_output
+        is_due = self._tracker.needs_checkpoint or time.monotonic() >= self._due_s
+        if self._is_busy or not (has_work and is_due):
+            return False
+        self._is_busy, self._due_s = True, time.monotonic() + _UPKEEP_EVERY_S
+        return True
+
+    async def keep_up(self) -> None:
+        """Keep the store and the stored output within their limits."""
+        services, tracker = self._services, self._tracker
+        now_ms = services.clock()
+        try:
+            if keep_ms := parse_duration_ms(services.settings.keep_output or ""):
+                await services.store.transact(pruning.prune_older, keep_ms, Caller("cli", _ACTOR))
+            if tracker.is_open and (expiry := await to_thread.run_sync(self._find_expiry, now_ms)):
+                await services.store.transact(retention.record_expiry, expiry, _ACTOR)
+                await to_thread.run_sync(self._drop, expiry)
+        finally:
+            self._is_busy = False
+
+    def _find_expiry(self, now_ms: int) -> retention.Expiry | None:
+        tracker, limits = self._tracker, self._tracker.limits
+        with tracker.turn():
+            if tracker.needs_checkpoint:
+                tracker.checkpoint()
+            if not retention.is_over_limits(tracker.store, limits, now_ms):
+                return None
+            return retention.find_expiry(
+                tracker.store,
+                tracker.reader,
+                now_ms - limits.keep_ms,
+                limits.max_bytes,
+                tracker.root,
+            )
+
+    def _drop(self, expiry: retention.Expiry) -> None:
+        with self._tracker.turn():
+            retention.drop_expired(self._tracker.store, expiry)
+
+
+async def _record(services: Services, due: list[Record]) -> None:
+    if due:
+        await services.store.transact(record_all, due)
+
+
+def _stop_check(is_stopped: Callable[[], bool]) -> Callable[[], None]:
+    def check() -> None:
+        if is_stopped():
+            raise SaveStopped("It was stopped while the workspace's files were being saved.")
+
+    return check

@@ -1,0 +1,44 @@
+"""Finds and deletes old output. An event records each deletion."""
+
+from msgspec import Struct
+
+from ledger.format.bodies import Act
+from ledger.format.codec import decode_public
+from ledger.format.events import LEDGER_STREAM, OutputsPruned
+from ledger.plan.actions import Caller
+from ledger.store.reader import Reader
+from ledger.store.transaction import Transaction
+
+# Output may outlive its time by this share, so that not every run is followed by a pruning.
+_MARGIN = 0.01
+
+
+class OldOutputs(Struct, frozen=True):
+    before_index: int = 0
+    runs: int = 0
+    size_bytes: int = 0
+
+
+def outputs_before(reader: Reader, before_ms: int) -> OldOutputs:
+    """Stops at the first newer run, so a clock that was set back never costs newer output."""
+    before_index = runs = size_bytes = 0
+    for index, public, length in reader.db.execute(
+        "SELECT idx, public, length(stdout) + length(stderr) "
+        "FROM outputs CROSS JOIN events USING (idx) ORDER BY outputs.idx"
+    ):
+        if decode_public(public).at_ms >= before_ms:
+            break
+        before_index, runs, size_bytes = index + 1, runs + 1, size_bytes + length
+    return OldOutputs(before_index, runs, size_bytes)
+
+
+def prune(transaction: Transaction, before_index: int, by: Caller) -> None:
+    pruned = OutputsPruned(before_index=before_index)
+    transaction.extend(LEDGER_STREAM, [(pruned, Act(actor=by.actor))])
+    transaction.delete_outputs(before_index)
+
+
+def prune_older(transaction: Transaction, keep_ms: int, by: Caller) -> None:
+    reader, before_ms = transaction.read(), transaction.now_ms - keep_ms
+    if outputs_before(reader, before_ms - round(keep_ms * _MARGIN)).runs:
+        prune(transaction, outputs_before(reader, before_ms).before_index, by)
