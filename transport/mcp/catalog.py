@@ -83,8 +83,8 @@ TOOLS = [
     _tool(
         "terminal_run",
         "Run a command",
-        "Run a shell command in the workspace, sandboxed and on record. Pipes, &&, ||, ;, globs, "
-        "redirects and heredocs work. Nothing carries over between calls (cd, variables) and "
+        "Run a bash command in the workspace, sandboxed and on record. "
+        "Nothing carries over between calls (cd, variables) and "
         "there is no TTY. Reads (ls, cat, grep, find, git log) run at once; policy may block "
         "anything else or ask the user first. If the status is running or pending_approval, "
         "call again with only plan_id: that never runs it twice. Long output keeps its head and "
