@@ -25,7 +25,7 @@ MAX_POLICY_BYTES = 1 << 20
 RuleAction = Literal["allow", "ask", "deny"]
 _ACTIONS: tuple[RuleAction, ...] = ("allow", "ask", "deny")
 # Signs of a pattern, a list of choices, shell syntax or a word processor. Rules know none of them.
-_NOT_LITERAL = re.compile(r"""[*?\[\]{}()|,;&<>$^!`'"\\\u2010-\u201f]""")
+_NOT_LITERAL = re.compile(r"""[*?\[\]{}()|,;&<>$^!`'"\\\u2010-\u201f\uff01-\uff5e]""")
 _SHELL_KEYWORDS = ("if", "then", "else", "for", "while", "until", "do", "case", "function")
 
 _Text = Annotated[str, Meta(description="one string in quotes")]

@@ -9,9 +9,7 @@ that changed after we started, and has the size of another, gets a stand-in that
 """
 
 import os
-import select
 import stat
-import struct
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -20,12 +18,12 @@ from contextlib import suppress
 from blake3 import blake3
 
 from ledger.files import Stamp, file_stamp
+from ledger.workspace.libc import Inotify
 
 MAX_READ_BYTES = 1 << 20
 # The number comes first, so that it survives in the smallest file.
 _NOTICE = b"%x:hidden by term-mcp"
 _CLOSED_UNWRITTEN = 0x10
-_EVENT = struct.Struct("iIII")
 
 
 class StandIns:
@@ -33,8 +31,7 @@ class StandIns:
         self._folder = folder
         self._started_ns = time.time_ns()
         self._stamps: dict[str, Stamp] = {}
-        self._inotify = -1
-        self._events = select.poll()
+        self._inotify: Inotify | None = None
         self._watched: dict[int, str] = {}
         # When each file's stand-in was last seen to have been read, by `time.monotonic`.
         self._read_at: dict[str, float] = {}
@@ -49,17 +46,15 @@ class StandIns:
 
     def read_since(self, moment: float) -> list[str]:
         """The files whose stand-ins a command has read since `moment`."""
-        while self._events.poll(0):
-            for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self._inotify, 1 << 16)):
-                if mask & _CLOSED_UNWRITTEN:
-                    self._read_at[self._watched[watch]] = time.monotonic()
+        for watch, mask, _ in self._inotify.events() if self._inotify else ():
+            if mask & _CLOSED_UNWRITTEN:
+                self._read_at[self._watched[watch]] = time.monotonic()
         return [path for path, read_at in self._read_at.items() if read_at > moment]
 
     def close(self) -> None:
-        if self._inotify >= 0:
-            self._events.unregister(self._inotify)
-            os.close(self._inotify)
-            self._inotify = -1
+        if self._inotify:
+            self._inotify.close()
+            self._inotify = None
 
     def keep_true(self) -> None:
         """Follow edits, at one stat for each file. Writing in place keeps the mounts valid."""
@@ -88,17 +83,10 @@ class StandIns:
         self._stamps = {path: stamps[path] if path in statuses else None for path in paths}
 
     def _watch(self, path: str) -> None:
-        import ctypes
-
-        libc = ctypes.CDLL(None)
-        if self._inotify < 0:
-            self._inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-            if self._inotify < 0:
-                return
-            self._events.register(self._inotify, select.POLLIN)
-        # The file is watched, not its folder, because a mount shows it under another parent.
-        place = os.fsencode(self._place_of(path))
-        self._watched[libc.inotify_add_watch(self._inotify, place, _CLOSED_UNWRITTEN)] = path
+        """The file is watched, not its folder, because a mount shows it under another parent."""
+        with suppress(OSError):
+            self._inotify = self._inotify or Inotify()
+            self._watched[self._inotify.watch(self._place_of(path), _CLOSED_UNWRITTEN)] = path
 
     def _place_of(self, path: str) -> str:
         return f"{self._folder}/{blake3(os.fsencode(path)).hexdigest(16)}"

@@ -47,6 +47,19 @@ def policy(bench):
 def redaction(bench):
     rate = bench.worker("term-mcp", "redaction", bench.count(11))
     yield alone("the standard library's source", rate, "MB/s", at_least=300)
+    workspace = bench.folder("flood")
+    lines = (f'password = "{os.urandom(8).hex()}1a"\n' for _ in range(bench.count(1_000_000)))
+    size = (workspace / "flood").write_text("".join(lines))
+    with bench.stdio(workspace=workspace) as server:
+        server.handshake()
+        server.run("pwd", "")
+        rate = size / 1e3 / timed(server.run, "cat flood", "[REDACTED]")
+        yield alone("a call that prints only credentials", rate, "MB/s", at_least=20)
+        server.start("cat flood flood flood flood")
+        # One of these replies may be the flood's, and the last is taken afterwards.
+        worst = max(timed(server.run, "pwd", "") for _ in range(20))
+        server.finish("")
+        yield alone("the slowest `pwd` beside it", worst, "ms", at_most=200)
 
 
 def bash(bench):

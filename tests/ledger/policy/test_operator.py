@@ -135,7 +135,7 @@ def test_a_faulty_file_names_the_place(write_policy, make_settings, text, place)
 @pytest.mark.parametrize(
     "keys",
     [
-        *(f'program = "git"\nsubcommand = "{text}"' for text in ("*", "pu?h", "push|pull")),
+        *(f'program = "git"\nsubcommand = "{text}"' for text in ("*", "pu?h", "a|b", "\uff50")),
         *(f'program = "git"\nsubcommand = "{text}"' for text in ("a, b", "git push", "log\u200b")),
         'program = "git"\nsubcommand = ["push", "pull"]',
         'program = "git"\nsubcommand = "push \u2013force"',
