@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from ledger.engine.file_history import changes_after, save_before
@@ -123,6 +124,8 @@ class Run:
             timer.cancel()
             await self._job.close()
             self._notes |= self._job.notes
+            while any(capture.work_off() for capture in self._captures.values()):
+                await checkpoint()
             self._pass_on("stdout", self._captures["stdout"].finish())
             self._pass_on("stderr", self._captures["stderr"].finish())
 
