@@ -20,7 +20,7 @@ from anyio.abc import TaskGroup
 
 from ledger.clock import wall_clock_ms
 from ledger.config.settings import Settings
-from ledger.engine import answers, grants, records, sessions
+from ledger.engine import answers, edits, grants, records, sessions
 from ledger.engine.file_history import HistoryUpkeep
 from ledger.engine.planning import Planning, StalePlan
 from ledger.engine.records import Recorder, Submission
@@ -47,6 +47,7 @@ log = logging.getLogger(__name__)
 
 class Engine:
     def __init__(self, services: Services, tasks: TaskGroup) -> None:
+        self.id = services.engine_id
         self.settings = services.settings
         self.sandbox_level = services.sandbox.level
         # A read-only view of the ledger, for projections.
@@ -198,6 +199,12 @@ class Engine:
         await self._store.transact(
             sessions.record_receipt_read, session, self._redacted(by), self._workspace, plan_id
         )
+
+    async def note_edit(self, edit: edits.Edit) -> None:
+        """Save the files that a host is about to edit, or record what it has made of them."""
+        self._services.redactor.refresh()
+        if due := await to_thread.run_sync(edits.save_edit, self._services.tracker, edit):
+            await self._store.transact(edits.record_edit, edit, self._workspace, due)
 
     def redact(self, text: str) -> str:
         self._services.redactor.refresh()

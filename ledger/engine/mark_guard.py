@@ -43,6 +43,11 @@ def guarded(decision: Decision, request: Request, redactor: Redactor) -> Decisio
     return decision
 
 
+def lines_lost_by_replacing(path: str, text: str, redactor: Redactor) -> list[int]:
+    """For a host's own tool, which writes `text` as the whole file."""
+    return _endangered_lines(_read(path), text, True, redactor)
+
+
 def _copied(decision: Decision) -> list[str]:
     stages = [s for s in decision.stages if s.argv and os.path.basename(s.argv[0]) in _COPIERS]
     return [path for stage in stages for path in stage.paths][:MAX_FILES]

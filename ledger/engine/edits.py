@@ -1,0 +1,99 @@
+"""Edits that a host makes with its own tools, and reports before and after.
+
+An edit is the host's word: no policy cleared it, no sandbox held it, and it has no receipt. What is
+proven is each file's content when the host said it would begin, and when it said it was done.
+
+The two reports may reach different processes, and the second never comes if a person refuses the
+edit. They meet in the store of saved files, by the paths that they name.
+"""
+
+from contextlib import closing
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ledger.clock import wall_clock_ms
+from ledger.config.boundary import Boundary
+from ledger.config.policy_file import load_operator_policy
+from ledger.config.settings import Settings, check_workspace
+from ledger.engine import sessions
+from ledger.engine.sessions import Session
+from ledger.ids import new_id
+from ledger.plan.actions import Caller
+from ledger.redaction.redactor import Redactor
+from ledger.store.transaction import Transaction
+from ledger.store.writer import Writer
+from ledger.text import storable
+from ledger.workspace.attribution import Cause
+from ledger.workspace.batches import Batches
+from ledger.workspace.layout import parents
+from ledger.workspace.manifests import Record, record_all
+from ledger.workspace.store import NotSaved, find_workspace
+from ledger.workspace.tracker import Tracker
+
+# How long a person may take over the host's prompt. A later change counts as an outside one.
+PROMPT_MS = 30 * 60_000
+
+
+class Edit(Struct, frozen=True):
+    # Both are names from our own list of hosts, so they need no redaction.
+    host: str
+    tool: str
+    # Relative to the workspace.
+    paths: tuple[str, ...]
+    session: Session
+    is_done: bool
+
+
+def save_edit(tracker: Tracker, edit: Edit) -> list[Record]:
+    """Save the edit's files as they are now. Returns what is due for the ledger. Blocks."""
+    paths = edit.paths
+    only = frozenset(storable(each) for path in paths for each in (*parents(path), path))
+    with tracker.turn():
+        batches = Batches(tracker.store.db, find_workspace(tracker.store, tracker.root))
+        edits = (b for b in batches.unrecorded() if b.is_open and b.cause.kind == "edit")
+        begun = next((b for b in edits if (b.cause.actor, b.cause.only) == (edit.host, only)), None)
+        if edit.is_done and begun and wall_clock_ms() <= begun.cause.until_ms:
+            ended = tracker.end(begun.cause.stream, paths)
+            return [ended] if ended and (ended.manifest.files or ended.manifest.rebuilt) else []
+        if edit.is_done:
+            return tracker.catch_up(paths)
+        if begun:
+            # That one was refused, so whatever has changed since is not the host's doing.
+            with tracker.store.transaction(durable=False):
+                batches.update(begun._replace(cause=replace(begun.cause, until_ms=0)))
+        cause = Cause(
+            stream=new_id(),
+            kind="edit",
+            only=only,
+            until_ms=wall_clock_ms() + PROMPT_MS,
+            actor=edit.host,
+            tool=edit.tool,
+            session_id=edit.session.id,
+        )
+        try:
+            return tracker.begin(cause, paths)
+        except NotSaved as failure:
+            raise NotSaved(
+                f"The edit was stopped, since it could not have been undone: {failure} "
+                "The user can also set SAVE_FILES=false, to write without undo."
+            ) from failure
+
+
+def record_edit(transaction: Transaction, edit: Edit, workspace: str, due: list[Record]) -> None:
+    if edit.is_done:
+        sessions.enter(transaction, edit.session, Caller("stdio", edit.host), workspace)
+    record_all(transaction, due)
+
+
+def note_edit_alone(settings: Settings, edit: Edit) -> None:
+    """As `Engine.note_edit`, with no sandbox to start."""
+    check_workspace(settings)
+    is_secret = Boundary(settings, load_operator_policy(settings)).is_secret
+    with Writer(settings.term_mcp_home) as writer:
+        redactor = Redactor.for_workspace(settings, writer.home.key_texts())
+        with closing(Tracker(settings, is_secret, redactor.text)) as tracker:
+            if due := save_edit(tracker, edit):
+                writer.transact(
+                    lambda transaction: record_edit(transaction, edit, tracker.root, due)
+                )
