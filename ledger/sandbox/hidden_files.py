@@ -1,15 +1,15 @@
 """Finds the untracked secret files that reads must not see, and notices when that list changes."""
 
 import os
-import select
-import struct
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from ledger.config.boundary import git_folders
 from ledger.files import Stamp, entries, file_stamp
 from ledger.sandbox.git.repository import by_repository, tracked
+from ledger.workspace import libc
+from ledger.workspace.layout import CACHE_MARK, is_rebuilt
 
 # The search goes breadth first, so these limits cut off the deepest folders.
 MAX_FOLDERS = 20_000
@@ -19,13 +19,6 @@ MAX_HIDDEN = 500
 QUICK_ENTRIES = 2_000
 # Where the kernel gives no watch, this many folders are checked by their time before each read.
 MAX_POLLED = 200
-# Other people's code: large, and its keys are test data.
-_SKIPPED_NAMES = frozenset((".git", "node_modules", "__pycache__", "site-packages"))
-_SKIPPED_MARK = "CACHEDIR.TAG"
-
-_MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x40, 0x80, 0x100, 0x200
-_OVERFLOW, _IGNORED, _ONLY_FOLDER, _IS_FOLDER = 0x4000, 0x8000, 0x1000000, 0x40000000
-_EVENT = struct.Struct("iIII")
 
 
 class HiddenFiles:
@@ -42,15 +35,10 @@ class HiddenFiles:
         self._folders: dict[int, str] = {}
         self._polled: dict[str, Stamp] = {}
         self._indexes: dict[str, Stamp] = {}
-        self._inotify = -1
-        self._events = select.poll()
-        if sys.platform == "linux":
-            import ctypes
-
-            self._libc = ctypes.CDLL(None)
-            self._inotify = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._inotify >= 0:
-            self._events.register(self._inotify, select.POLLIN)
+        # Reads ask before every call, and also where nothing is saved, so this has its own watches.
+        self._inotify: libc.Inotify | None = None
+        with suppress(OSError):
+            self._inotify = libc.Inotify()
         self._unfinished = False
         self._search(self._roots, QUICK_ENTRIES)
         self._choose()
@@ -58,7 +46,8 @@ class HiddenFiles:
     def quiet(self) -> bool:
         if self._unfinished:
             return False
-        return not (self._events.poll(0) or _changed(self._polled) or _changed(self._indexes))
+        has_events = self._inotify and self._inotify.has_events()
+        return not (has_events or _changed(self._polled) or _changed(self._indexes))
 
     def refresh(self) -> bool:
         """Catch up. True if the mounts that hide files must be made again."""
@@ -76,30 +65,25 @@ class HiddenFiles:
         return replaced or bool(found.intersection(before)) or self.hidden != before
 
     def close(self) -> None:
-        if self._inotify >= 0:
-            os.close(self._inotify)
-            self._inotify = -1
+        if self._inotify:
+            self._inotify.close()
+            self._inotify = None
 
     def _take_events(self) -> tuple[set[str], set[str]]:
         """The folders that arrived, and the secret files that came or went."""
         folders: set[str] = set()
         files: set[str] = set()
-        while self._events.poll(0):
-            data, offset = os.read(self._inotify, 1 << 16), 0
-            while offset < len(data):
-                watch, mask, _, length = _EVENT.unpack_from(data, offset)
-                offset += _EVENT.size + length
-                name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                path = f"{self._folders.get(watch)}/{name}"
-                if mask & _OVERFLOW:
-                    folders.update(self._roots)
-                elif mask & _IGNORED:
-                    self._folders.pop(watch, None)
-                elif mask & _IS_FOLDER:
-                    if name not in _SKIPPED_NAMES:
-                        folders.add(path)
-                elif self._is_secret(path) or path in self.hidden:
-                    files.add(path)
+        for watch, mask, name in self._inotify.events() if self._inotify else ():
+            path = f"{self._folders.get(watch)}/{name}"
+            if mask & libc.OVERFLOW:
+                folders.update(self._roots)
+            elif mask & libc.WATCH_ENDED:
+                self._folders.pop(watch, None)
+            elif mask & libc.IS_FOLDER:
+                if _is_searched(name):
+                    folders.add(path)
+            elif self._is_secret(path) or path in self.hidden:
+                files.add(path)
         return folders, files
 
     def _search(self, starts: Iterable[str], budget: int) -> set[str]:
@@ -116,12 +100,12 @@ class HiddenFiles:
                 self._watch(folder)
                 listing = {entry.name: entry for entry in entries(folder)}
                 budget -= len(listing)
-                descend = folder in self._roots or _SKIPPED_MARK not in listing
+                descend = folder in self._roots or CACHE_MARK not in listing
                 for name, entry in listing.items():
                     if not entry.is_dir(follow_symlinks=False):
                         if self._is_secret(entry.path):
                             found.add(entry.path)
-                    elif descend and name not in _SKIPPED_NAMES:
+                    elif descend and _is_searched(name):
                         queue.append(entry.path)
         self._found |= found
         self._unfinished = budget <= 0
@@ -129,9 +113,9 @@ class HiddenFiles:
 
     def _watch(self, folder: str) -> None:
         watch = -1
-        if self._inotify >= 0 and len(self._folders) < MAX_FOLDERS:
-            mask = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _ONLY_FOLDER
-            watch = self._libc.inotify_add_watch(self._inotify, os.fsencode(folder), mask)
+        if self._inotify and len(self._folders) < MAX_FOLDERS:
+            with suppress(OSError):
+                watch = self._inotify.watch(folder, libc.NAMES_CHANGE | libc.ONLY_FOLDER)
         self._polled.pop(folder, None)
         if watch >= 0:
             self._folders[watch] = folder
@@ -150,6 +134,11 @@ class HiddenFiles:
                 self._indexes[index] = file_stamp(index)
                 files -= tracked(root, paths, self._search_path)
         self.hidden = tuple(sorted(files, key=lambda path: (path.count("/"), path))[:MAX_HIDDEN])
+
+
+def _is_searched(folder_name: str) -> bool:
+    """A rebuilt folder holds other people's code, which is large, and whose keys are test data."""
+    return folder_name != ".git" and not is_rebuilt(folder_name)
 
 
 def _changed(stamps: dict[str, Stamp]) -> list[str]:

@@ -5,13 +5,14 @@ import os
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
+from ledger.config.protected import GIT_CONFIG_FILES
 from ledger.files import within
 
 # A package manager or an interpreter makes these again.
 _REBUILT_NAMES = frozenset({"node_modules", "__pycache__", "site-packages"})
 # Build caches and virtual environments go by many names, but hold one of these files.
-REBUILT_MARKS = frozenset({"CACHEDIR.TAG", "pyvenv.cfg"})
-_GIT_SETTINGS = ("config", "config.worktree")
+CACHE_MARK = "CACHEDIR.TAG"
+REBUILT_MARKS = frozenset({CACHE_MARK, "pyvenv.cfg"})
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 GONE_OR_CLOSED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
 
@@ -41,8 +42,8 @@ def steers_git(inside: str) -> bool:
     """Hooks and configuration make git run programs, in submodules and work trees too."""
     names = inside.split("/")
     if names[0] in ("modules", "worktrees"):
-        return "hooks" in names or names[-1] in _GIT_SETTINGS
-    return names[0] == "hooks" or inside in _GIT_SETTINGS
+        return "hooks" in names or names[-1] in GIT_CONFIG_FILES
+    return names[0] == "hooks" or inside in GIT_CONFIG_FILES
 
 
 def is_git_data(path: str) -> bool:

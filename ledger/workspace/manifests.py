@@ -19,6 +19,7 @@ from ledger.workspace.layout import is_git_data, through_rebuilt_folder
 from ledger.workspace.store import ContentMissing, FileStore
 
 CREATED, MODIFIED, DELETED = range(3)
+KIND_NAMES = ("created", "modified", "deleted")
 
 
 class Record(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ledger.format.manifest import FileChange, FileState, is_a_folder
 from ledger.text import original
 from ledger.workspace.layout import inside_git, selects, through_rebuilt_folder
-from ledger.workspace.manifests import kind_of_change, true_changes
+from ledger.workspace.manifests import KIND_NAMES, kind_of_change, true_changes
 from ledger.workspace.store import ContentMissing, FileStore
 from ledger.workspace.undo_plan import by_path
 from projections.files.entries import HistoryEntry
@@ -27,7 +27,6 @@ OMISSIONS: dict[Omission, str] = {
     "expired": "its content has expired",
     "permissions": "only its permissions changed",
 }
-_KINDS = ("created", "modified", "deleted")
 
 
 class NetChange(Struct, frozen=True):
@@ -90,7 +89,7 @@ def net_changes(
             continue
         if inside_git(path) is None:
             makers = tuple(dict.fromkeys(made_by[path, change.step] for change in chain))
-            files.append(NetChange(path, _KINDS[kind], before, after, makers))
+            files.append(NetChange(path, KIND_NAMES[kind], before, after, makers))
         else:
             git_files += 1
     rebuilt: dict[str, int] = {}

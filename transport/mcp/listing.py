@@ -15,6 +15,7 @@ from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
 from ledger.config.settings import Settings
 from ledger.text import visible
+from ledger.workspace.layout import is_rebuilt
 from transport.mcp import wire
 from transport.mcp.call import Call
 from transport.mcp.catalog import WORKSPACE_URI
@@ -24,9 +25,6 @@ PAGE_FILES = 250
 MAX_FILES = 2000
 MAX_FOLDERS = 2000
 
-_SKIPPED_FOLDERS = frozenset({"node_modules", "__pycache__"})
-# Marks of build caches and virtual environments.
-_SKIPPED_BY_FILE = frozenset({"CACHEDIR.TAG", "pyvenv.cfg"})
 _CURSOR_PREFIX = "after:"
 
 Names = tuple[str, ...]
@@ -66,12 +64,12 @@ def _files(boundary: Boundary) -> Iterator[Names]:
             }
         except OSError:
             continue
-        if folder and not _SKIPPED_BY_FILE.isdisjoint(entries):
+        if folder and is_rebuilt(folder[-1], entries):
             continue
         for name in sorted(entries):
             entry = entries[name]
             if entry.is_dir(follow_symlinks=False):
-                if not name.startswith(".") and name not in _SKIPPED_FOLDERS:
+                if not name.startswith(".") and not is_rebuilt(name):
                     folders.append((*folder, name))
             elif entry.is_file(follow_symlinks=False) and not boundary.is_secret(entry.path):
                 yield (*folder, name)

@@ -1,6 +1,8 @@
 """Tool results. Some hosts show a model only the text and others only the structured form, so
 each is complete alone."""
 
+from collections import Counter
+
 import msgspec
 
 from ledger.format.events import RunFinished
@@ -18,7 +20,8 @@ MAX_LIVE_BYTES = 4000
 
 _RUN_STATUS = {"lost": "failed", "paused": "running", "planned": "running", "approved": "running"}
 _REFUSED = frozenset({"blocked", "denied", "expired", "cancelled", "timed_out", "lost"})
-_REFUSAL_CODES = frozenset({"stage_refused", "launch_failed"})
+_REFUSAL_CODES = frozenset({"stage_refused", "launch_failed", "files_not_saved"})
+_CHANGED_NAMES = 10
 _STREAMS = ("stdout", "stderr")
 _REDRAWN = (
     "Of a line with carriage returns, only the last frame is shown, as on a terminal. "
@@ -60,6 +63,8 @@ def labelled(fields: Json, bodies: tuple[str, ...]) -> str:
     for name, value in fields.items():
         if name == "reasons":
             lines += [f"reason: {visible(reason)}" for reason in value]
+        elif name == "changes":
+            lines.append(f"changes: {visible(encode(value).decode())}")
         elif name not in bodies:
             lines.append(f"{name}: {value}")
     for name in bodies:
@@ -72,8 +77,11 @@ def labelled(fields: Json, bodies: tuple[str, ...]) -> str:
 def is_refused(plan: Plan) -> bool:
     """A command that ran and exited with an error is not refused."""
     end = plan.end
-    return plan.status in _REFUSED or (
-        isinstance(end, RunFinished) and not _REFUSAL_CODES.isdisjoint(end.codes)
+    is_failed_undo = plan.status == "failed" and "undo" in plan.features
+    return (
+        plan.status in _REFUSED
+        or is_failed_undo
+        or (isinstance(end, RunFinished) and not _REFUSAL_CODES.isdisjoint(end.codes))
     )
 
 
@@ -110,6 +118,8 @@ def run_reply(story: Story, output: Output | None) -> Json:
             fields["redacted"] = redacted
         if shown[0].redrawn_bytes or shown[1].redrawn_bytes:
             notes.append(_REDRAWN)
+    if plan.decision and plan.decision.writes and (changes := _changes(story)):
+        fields["changes"] = changes
     if notes:
         fields["reasons"] = notes
     if step := " ".join(steps).strip():
@@ -222,6 +232,23 @@ def next_step(plan: Plan) -> str:
     if plan.start is None:
         return f"It has not started. To go on, {again}."
     return f"To wait for it, {again}. terminal_output shows its output; terminal_cancel stops it."
+
+
+def _changes(story: Story) -> Json:
+    """Counts and the first names of source files, and counts alone for the rest."""
+    from ledger.workspace.batches import recorded_event
+    from ledger.workspace.layout import is_git_data
+    from ledger.workspace.manifests import KIND_NAMES, net_kinds, unrestorable
+
+    changed = recorded_event(story.events)
+    if not (changed and (manifest := story.private(changed))):
+        return {}
+    files = [(path, kind) for path, kind in net_kinds(manifest.files) if not is_git_data(path)]
+    fields: Json = dict(Counter(KIND_NAMES[kind] for _, kind in files))
+    fields["files"] = [path for path, _ in files[:_CHANGED_NAMES]]
+    fields |= {"git": changed.git, "rebuilt": changed.rebuilt}
+    fields["not_saved"] = unrestorable(manifest)[:_CHANGED_NAMES]
+    return {name: value for name, value in fields.items() if value}
 
 
 def _notes(story: Story) -> list[str]:

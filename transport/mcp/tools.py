@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from anyio import to_thread
 
 from ledger.engine.sessions import Session
+from ledger.engine.undo import undo_request
 from ledger.errors import BadInput, Problem, Refusal
+from ledger.format.bodies import UndoTerms
 from ledger.plan.actions import Approve, Caller, Cancel
 from ledger.plan.lifecycle import ACTIVE
 from ledger.plan.plan_events import Story
@@ -65,6 +67,19 @@ async def _run(call: Call, given: RunArguments) -> Json:
         story = story or await engine.submit(
             given.request(), call.by, call.session(given.session_id), listener=progress.listener
         )
+        story = await _carry_on(call, story, deadline, progress)
+    return replies.run_reply(story, await engine.output(story))
+
+
+async def _undo(call: Call, given: Wait) -> Json:
+    engine, deadline = call.engine, _deadline(given)
+    if plan_id := approval.plan_of_retry(call):
+        story = await engine.story(plan_id)
+    else:
+        target = await _named(call, given)
+        request = undo_request(UndoTerms((target.plan.id,)))
+        story = await engine.submit(request, call.by, Session(_session_id(target)))
+    with ProgressNotifier(call) as progress:
         story = await _carry_on(call, story, deadline, progress)
     return replies.run_reply(story, await engine.output(story))
 
@@ -236,6 +251,7 @@ def _deadline(given: Wait | RunArguments) -> float:
 _TOOLS: dict[str, tuple[Callable[[Call, Any], Awaitable[Json]], type[Target]]] = {
     "terminal_run": (_run, RunArguments),
     "terminal_output": (_output, OutputPage),
+    "terminal_undo": (_undo, Wait),
     "terminal_plan": (_plan, Proposal),
     "terminal_approve": (_approve, Wait),
     "terminal_execute": (_execute, Wait),
