@@ -11,6 +11,7 @@ import pytest
 from ledger.format import codec
 from ledger.store.writer import Writer
 from tests import golden, later_release
+from tests.projections.exports import stranger
 from tests.support import ROOT, term_mcp
 from tests.transport.mcp.harness import Stdio
 
@@ -60,10 +61,12 @@ def test_both_write_to_one_ledger_and_agree_on_it(old, workspace, tmp_path):
     ours, theirs = (json.loads(out(run("ledger", "verify", "--json"))) for run in (term_mcp, old))
     assert (ours["head"], ours["unsigned"]) == (theirs["head"], 0)
     receipts, old_receipts = (out(run("export")).splitlines() for run in (term_mcp, old))
-    # The write may hold types that 0.1.0 does not know, and then it gives no receipt for it.
-    assert len(receipts) == 4 and old_receipts in (receipts, receipts[:3]) and read in receipts[1]
+    # The write has saved files, which 0.1.0 does not know, so it neither vouches for nor erases it.
+    assert len(receipts) == 4 and old_receipts == receipts[:3] and read in receipts[1]
+    assert "newer term-mcp" in old("ledger", "erase", asked["plan_id"], "--yes").stderr
     out(old("export", "--format", "bundle", "-o", tmp_path / "bundle"))
     out(term_mcp("verify", tmp_path / "bundle"))
+    assert stranger.verify((tmp_path / "bundle").read_bytes(), ours["key"])[0]
 
 
 def test_it_verifies_every_type_of_this_release(old, home):

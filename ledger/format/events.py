@@ -295,7 +295,7 @@ class Unknown(Public[Private], frozen=True, kw_only=True, tag="unknown"):
     """
 
     name: str
-    # Whatever type erases private bodies lists them in a field of this name.
+    # What it lists, if it is an erasure.
     indexes: tuple[int, ...] = ()
 
 

@@ -41,6 +41,14 @@ from projections.receipts.receipt import PRUNED, Receipt, full_receipt, has_rece
 from projections.strict_json import Malformed
 
 _PROGRESS_LINES = 8192
+# The types that 0.1.0 knows in a plan. An earlier release that exports a plan with any other cannot
+# give its receipt, so that one may be absent.
+_IN_EVERY_RELEASE = frozenset({
+    e.IntentStated, e.PlanDrafted, e.PolicyDecided, e.ApprovalRequested, e.ApprovalGranted,
+    e.ApprovalDenied, e.ApprovalUnanswered, e.ApprovalExpired, e.ApprovalVoided, e.PlanCancelled,
+    e.RunStarted, e.RunPaused, e.RunResumed, e.RunCancelRequested, e.RunFinished, e.RunLost,
+    e.PlanErased,
+})  # fmt: skip
 
 
 class BundleReport(Struct, kw_only=True, omit_defaults=True):
@@ -298,11 +306,12 @@ class _Check:
         if count != self.report.events:
             raise _Fault(f"The end line counts {count} events, but there are {self.report.events}")
         for story in self._open:
-            if has_receipt(story.plan):
+            is_always_known = all(type(event.public) in _IN_EVERY_RELEASE for event in story.events)
+            if has_receipt(story.plan) and is_always_known:
                 fault = f"Plan {story.plan.id} has ended, but its receipt is missing"
                 raise _Fault(fault, story.events[-1].public.index)
             self._note_withheld(story)
-            self.report.unfinished_plans += 1
+            self.report.unfinished_plans += not has_receipt(story.plan)
         if self._withheld is None:
             (self._withheld,) = self._streams.execute("SELECT min(idx) FROM absent").fetchone()
         if self._withheld is not None and self.has_private:

@@ -53,6 +53,17 @@ WORDS = {
     "network_limit": "listed ask",
     "about": "connection",
 }
+FIRST_TYPES = {
+    f"{noun}.{verb}.v1"
+    for noun, verbs in {
+        "intent": "stated",
+        "plan": "drafted cancelled erased",
+        "policy": "decided",
+        "approval": "requested granted denied unanswered expired voided",
+        "run": "started paused resumed cancel_requested finished lost",
+    }.items()
+    for verb in verbs.split()
+}
 ENDS = {
     "approval.denied.v1": ("approval_denied", "Denied"),
     "plan.cancelled.v1": ("cancelled_before_start", "Cancelled before it started"),
@@ -87,6 +98,7 @@ def unbase(text):
 
 def open_note(note, key):
     origin, key_id, public = key.split("+", 2)
+    require(min(note.replace("\n", "")) >= " ", "no control character")
     text, signatures = note.rsplit("\n\n", 1)
     name, size, root = text.split("\n")
     ours = [
@@ -293,7 +305,8 @@ def verify(data, key):
     size, root = open_note(note, key)
     events = proven_events([line for line in lines if "receipt" not in line], size, root)
     require(end == {"end": {"events": len(events)}}, "end line")
-    erased = {index for event in events.values() for index in event.get("indexes", ())}
+    erasures = [event for event in events.values() if event["type"] == "plan.erased.v1"]
+    erased = {index for event in erasures for index in event["indexes"]}
     present = {index for index, event in events.items() if "body" in event}
     require(not present or present | erased >= set(events), "all private bodies or none")
     prunings = [event for event in events.values() if event["type"] == "outputs.pruned.v1"]
@@ -320,5 +333,6 @@ def verify(data, key):
         receipts.append(line["receipt"])
         plan.has_receipt, plan = True, None
     closed = [plan for plan in plans.values() if plan and plan.end and not plan.has_unknown]
-    require(all(plan.has_receipt for plan in closed), "one receipt each")
+    due = [plan for plan in closed if all(event["type"] in FIRST_TYPES for event in plan.events)]
+    require(all(plan.has_receipt for plan in due), "one receipt each")
     return len(events) == size, receipts

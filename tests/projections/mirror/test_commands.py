@@ -133,3 +133,9 @@ def test_follow_backs_off_then_rests_until_the_heartbeat(home):
     ceilings = [1, 2, 4, 8, 16, 32, 60, 60]
     assert all(most / 2 <= wait <= most for wait, most in zip(waits[:8], ceilings, strict=True))
     assert waits[8:] == [100, 100, 100]
+
+
+def test_neither_a_push_nor_an_audit_succeeds_on_nothing(mirror):
+    pushed = term_mcp("ledger", "push", mirror.url())
+    assert pushed.returncode == 2 and "There is no ledger" in pushed.stderr
+    fleet(mirror, "verify", code=2)
