@@ -174,6 +174,9 @@ class _UndoPlanner:
     def _is_intact(self, path: str, chain: Sequence[FileChange], now: FileState | None) -> bool:
         """Whether nothing but these changes has touched the path since the first of them."""
         wanted, after = chain[0].before, chain[-1].after
+        if is_a_folder(now) and is_a_folder(wanted):
+            # Only its mode is left to restore, as after a kill.
+            return True
         # A file and a folder cannot replace each other in one step, and a kill may come between.
         is_halfway = now is None and wanted and after and is_a_folder(wanted) != is_a_folder(after)
         return self._is_unbroken(path, chain) and bool(is_halfway or self._fits(path, now, after))

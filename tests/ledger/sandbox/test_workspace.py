@@ -10,6 +10,7 @@ import pytest
 from ledger.errors import Problem
 from ledger.sandbox import hidden_files
 from ledger.sandbox.connection import INTERPRETER
+from ledger.workspace import libc
 from tests.ledger.sandbox.harness import plant
 from tests.support import git
 
@@ -42,7 +43,7 @@ async def test_untracked_secrets_are_hidden_from_reads(start, backend, workspace
 @pytest.mark.parametrize("watched", [True, False])
 async def test_secrets_stay_hidden_as_files_change(start, workspace, monkeypatch, watched):
     if not watched:
-        monkeypatch.setattr(hidden_files, "sys", SimpleNamespace(platform="without inotify"))
+        monkeypatch.setattr(libc, "sys", SimpleNamespace(platform="without inotify"))
     box = await start()
     plant(workspace / ".env")
     plant(workspace / "new" / "deep" / "server.key", "canary key")
