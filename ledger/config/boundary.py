@@ -29,7 +29,7 @@ class Boundary:
         # As far as names alone tell. `protected_now` also asks the disk.
         self.protected = (*in_git, *others)
         self._outside_git = tuple(map(str, others))
-        self._named = NamedPaths(str(self.workspace))
+        self.named = NamedPaths(str(self.workspace))
         self._env_files = frozenset(map(str, settings.env_files))
         self._secret_files = SecretFiles(operator_policy.secret_files)
 
@@ -47,12 +47,8 @@ class Boundary:
         paths = [f"{folder}/{name}" for folder in (*folders, *inner) for name in GIT_FILES]
         entry = f"{self.workspace}/.git"
         paths.append(entry if os.path.isfile(entry) else f"{entry}/commondir")
-        named = self._named.current(work_trees, search_path)
+        named = self.named.current(work_trees, search_path)
         return (*paths, *self._outside_git, *named)
-
-    def hook_paths(self) -> list[str]:
-        """The hooks outside the workspace that git would run, as `protected_now` last found."""
-        return self._named.hooks
 
     def is_secret(self, path: str) -> bool:
         """Whether a name or a path is a secret file's."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
@@ -49,6 +50,20 @@ class Survey(Struct, frozen=True):
     absent: tuple[str, ...]
     # Each link on the way, and its text.
     links: dict[str, str]
+    # The other entries on the way, and the outermost ones that are missing.
+    passed: tuple[str, ...]
+    first_missing: tuple[str, ...]
+
+    def is_current(self) -> bool:
+        """Whether they still lead there. It is several times cheaper than another survey."""
+        try:
+            return not (
+                any(os.access(path, os.F_OK, follow_symlinks=False) for path in self.first_missing)
+                or any(stat.S_ISLNK(os.lstat(path).st_mode) for path in self.passed)
+                or any(os.readlink(path) != text for path, text in self.links.items())
+            )
+        except OSError:
+            return False
 
 
 def survey(paths: Iterable[str], follow: Mapping[str, str] | None = None) -> Survey:
@@ -56,6 +71,8 @@ def survey(paths: Iterable[str], follow: Mapping[str, str] | None = None) -> Sur
     real = {"": ""}
     links: dict[str, str] = {}
     missing: set[str] = set()
+    passed: list[str] = []
+    first_missing: list[str] = []
 
     def resolve(path: str) -> str:
         if path in real:
@@ -72,7 +89,10 @@ def survey(paths: Iterable[str], follow: Mapping[str, str] | None = None) -> Sur
         try:
             target = links[here] = os.readlink(here)
         except OSError as error:
-            if error.errno != errno.EINVAL:
+            if error.errno == errno.EINVAL:
+                passed.append(here)
+            else:
+                first_missing.append(here)
                 missing.add(here)
             return here
         if follow is None or follow.get(here) == target:
@@ -86,6 +106,8 @@ def survey(paths: Iterable[str], follow: Mapping[str, str] | None = None) -> Sur
         tuple(path for path in ends if path and path not in missing),
         tuple(path for path in ends if path in missing),
         links,
+        tuple(passed),
+        tuple(first_missing),
     )
 
 
@@ -115,11 +137,12 @@ class NamedPaths:
         self._paths: tuple[str, ...] = ()
         # The `core.hooksPath` folders elsewhere that hold a hook, and the links in them.
         self.hooks: list[str] = []
+        # Counts the times that they have been found.
+        self.edition = 0
 
     def current(self, work_trees: Mapping[str, str], search_path: str) -> tuple[str, ...]:
         """`work_trees` gives, for each git folder, the folder that its hooks run in."""
-        is_stale = any(file_stamp(path) != stamp for path, stamp in self._stamps.items())
-        if is_stale or work_trees != self._asked:
+        if self.are_stale() or work_trees != self._asked:
             self._asked, self._stamps, self.hooks = work_trees, {}, []
             found = [*self._users_host_files, *user_config_files()]
             for git_folder, top in work_trees.items():
@@ -127,7 +150,11 @@ class NamedPaths:
                 found += self._linked_from(f"{git_folder}/hooks")
                 found += self._named_in([*user_config_files(), *own], top, search_path)
             self._paths = tuple(dict.fromkeys(found))
+            self.edition += 1
         return self._paths
+
+    def are_stale(self) -> bool:
+        return any(file_stamp(path) != stamp for path, stamp in self._stamps.items())
 
     @cached_property
     def _users_host_files(self) -> list[str]:

@@ -16,7 +16,9 @@ class Protection:
         self.git = git
         self.has_ended = False
         self._has_stopped = False
-        self._paths = OpenPaths(git.view.protected, git.writable, git.vetting.covers)
+        self._paths = OpenPaths(
+            git.view.protected, git.view.survey, git.writable, git.vetting.covers
+        )
         self._mounted = {path: identity(path) for path in git.view.mounted}
         self._stop = stop
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)

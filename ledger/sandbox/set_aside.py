@@ -21,22 +21,28 @@ class OpenPaths:
     """Remembers where the protected paths led when a run began, and keeps them so."""
 
     def __init__(
-        self, protected: Sequence[str], writable: Sequence[str], is_vetted: Callable[[str], bool]
+        self,
+        protected: Sequence[str],
+        before: Survey,
+        writable: Sequence[str],
+        is_vetted: Callable[[str], bool],
     ) -> None:
         """`is_vetted` marks the files that git may create, and whose content is checked instead."""
-        self._protected = protected = [path for path in protected if not is_vetted(path)]
+        self._protected = protected
+        self._is_vetted = is_vetted
         self._writable = writable
-        self._before = survey(protected)
+        self._before = before
         # What became of each path that had to be put right.
         self.outcomes: dict[str, str] = {}
         self.has_recurred = False
 
     def restore(self) -> None:
         before = self._before
-        now = survey(self._protected, before.links)
-        if now == before:
+        if before.is_current():
             return
-        for path in filter(self._is_writable, _strays(before, now)):
+        for path in _strays(before, survey(self._protected, before.links)):
+            if self._is_vetted(path) or not self._is_writable(path):
+                continue
             self.has_recurred |= path in self.outcomes
             try:
                 self.outcomes[path] = _put_right(path, before.links.get(path))

@@ -1,5 +1,6 @@
 """The script that stands in front of git for writes and project code, and what it reports back."""
 
+import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -23,9 +24,15 @@ _UNSIGNED = (
     "Your git signs commits or tags, but the sandbox has no signing key, so any that this command "
     "made are unsigned. No setting opens the key: tell the user, who can sign them afterwards."
 )
+_WITHHELD_ALIAS = (
+    "The sandbox withholds the user's git aliases that begin with `!`, since such a script may "
+    "hold a token. Write out the commands instead."
+)
+_MARKS = {"git_unsigned": _UNSIGNED, "git_alias_withheld": _WITHHELD_ALIAS}
 # Any word can match, which at worst costs a needless check. All else pays only for starting sh.
 _SCRIPT = """#!/bin/sh
-for word do case $word in {signed}) : > {marks}/unsigned; break;; esac; done
+for word do case $word in {signed}) : > {marks}/git_unsigned; break;; esac; done
+case $1 in {withheld}) : > {marks}/git_alias_withheld;; esac
 for word do case $word in {checked}) {check} "$@" < /dev/null || exit; break;; esac; done
 exec {git} "$@"
 """
@@ -46,6 +53,7 @@ class GitFront:
         check = (INTERPRETER, "-I", "-S", "-X", "utf8", f"{folder}/preflight.py", self._facts_file)
         script = _SCRIPT.format(
             signed=_pattern(_SIGNED if user.signs else "", user.aliases),
+            withheld=_pattern(" ".join(sorted(user.withheld_aliases)), {}),
             checked=_pattern(CHECKED, user.aliases),
             marks=shlex.quote(marks),
             check=shlex.join(check),
@@ -58,8 +66,6 @@ class GitFront:
     def tell(self, root: str, protected: Sequence[str], writable: Sequence[str]) -> None:
         facts: dict[str, object] = {"root": root, "protected": protected, "writable": writable}
         if facts != self._facts:
-            import json
-
             self._facts = facts
             fixed = {"git": self._git, "marks": self._marks, "aliases": self._aliases}
             replace_file(self._facts_file, json.dumps(facts | fixed).encode())
@@ -78,8 +84,8 @@ class GitFront:
         """A script may have thrown git's own message away."""
         notes = {}
         for entry in entries(self._marks):
-            if entry.name == "unsigned":
-                notes["git_unsigned"] = _UNSIGNED
+            if entry.name in _MARKS:
+                notes[entry.name] = _MARKS[entry.name]
             elif entry.name == "refused":
                 text = read_config(entry.path, follow=False)[:_MAX_REFUSAL_BYTES]
                 notes["git_refused"] = visible(text.decode(errors="replace"))

@@ -70,7 +70,8 @@ class PrivateConfig:
             self._dropped += self._merge(self._values(self._base), self._values(text))
         real_stamp, self._base = file_stamp(self.real), read_config(self.real)
         # git replaces the copy whatever its mode. Any other writer gets an error.
-        replace_file(self._copy, self._base, 0o444)
+        with suppress(OSError):
+            replace_file(self._copy, self._base, 0o444)
         self._stamps = real_stamp, file_stamp(self._copy)
 
     def take_dropped(self) -> list[str]:

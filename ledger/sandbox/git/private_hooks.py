@@ -5,6 +5,7 @@ Every `npm install` writes them again, mostly as they were, and fails if it cann
 
 import os
 import shutil
+from contextlib import suppress
 
 from ledger.config.git_config import read_config
 from ledger.files import Stamp, entries, file_stamp
@@ -29,7 +30,10 @@ class PrivateHooks:
             return False
         # A new folder, since a command may have left anything in the last one.
         self.folder = f"{self._parent}/{os.urandom(6).hex()}"
-        shutil.copytree(self._real, self.folder, symlinks=True)
+        os.makedirs(self.folder)
+        # The user may be deleting the real one.
+        with suppress(OSError):
+            shutil.copytree(self._real, self.folder, symlinks=True, dirs_exist_ok=True)
         self._real_stamps, self._copy_stamps = real_stamps, _stamps(self.folder)
         return is_current
 

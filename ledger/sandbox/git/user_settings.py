@@ -9,7 +9,8 @@ from ledger.config.git_keys import is_preference
 
 # These can run programs, but only inside the sandbox, and they hold no secret.
 _ALSO_CARRIED = re.compile(
-    r"safe\.directory|core\.hookspath|filter\.lfs\.\w+|protocol\.file\.allow|merge\.ours\.driver"
+    r"safe\.directory|core\.hookspath|protocol\.file\.allow|filter\..+|merge\..+\.\w+"
+    r"|diff\..+\.(textconv|xfuncname|wordregex|binary)"
 )
 _REWRITE = re.compile(r"url\..*\.(push)?insteadof")
 # `git@host` is no secret, but a token can stand as the user name of an HTTP address.
@@ -41,6 +42,7 @@ class UserSettings:
             carried.append((key, f"~/{copy}"))
         self.files[".gitconfig"] = config_text(carried)
         self.aliases = _aliases(carried)
+        self.withheld_aliases = _aliases(settings).keys() - self.aliases.keys()
         self.signs = any(_is_on(last[key]) for key in _SIGNING if key in last)
 
 

@@ -5,9 +5,11 @@ program is: a hook, a pointer to another git folder, and any setting that is not
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
+from ledger.config.boundary import git_folders_at
 from ledger.config.git_config import (
     MAX_CONFIG_BYTES,
     Setting,
@@ -24,6 +26,8 @@ from ledger.text import visible
 
 MAX_NAMED_KEYS = 8
 _VETTED = (*GIT_CONFIG_FILES, "commondir")
+# These make a git folder of a folder, whenever its other files were written.
+_FOUNDING = ("HEAD", "objects", "refs", "commondir")
 
 
 class Vetting:
@@ -35,10 +39,12 @@ class Vetting:
         *,
         mounted: Collection[str],
         writable: Sequence[str],
+        private: Sequence[str],
         search_path: str,
     ) -> None:
         self._known = set(folders)
         self._writable = writable
+        self._private = private
         self._search_path = search_path
         paths = (f"{folder}/{name}" for folder in self._known for name in _VETTED)
         # One that is a link is the user's arrangement, and is protected where it leads.
@@ -60,25 +66,38 @@ class Vetting:
                 if folder not in self._known or path in self._open:
                     self._vet(path)
 
-    def check_changes(self, changed: Iterable[str], earlier: Callable[[str], bytes | None]) -> None:
-        """Vet the repositories anywhere among the files that the run created or modified.
+    def check_changes(
+        self, changed: Mapping[str, bool], earlier: Callable[[str], bytes | None]
+    ) -> None:
+        """Vet the repositories anywhere among the paths that the run changed.
 
-        `earlier` gives a file's content before the run, or None if it was not there.
+        `changed` says of each whether it is new, and `earlier` gives its content before the run.
         """
+        found = []
         for path in changed:
             folder, name = os.path.split(path)
             if folder.endswith("/hooks"):
                 folder, name = os.path.split(folder)
-            if name not in ("HEAD", "objects", "refs", *GIT_FILES) or folder in self._known:
-                continue
-            if not (folder.endswith("/.git") or _is_git_folder(folder)):
-                continue
-            if name in GIT_FILES:
+            if name == ".git":
+                self._vet_pointer(path)
+            elif name in (*_FOUNDING, *GIT_FILES) and self._is_unknown_git_folder(folder):
                 self._earlier.setdefault(path, earlier(path) or b"")
-                self._vet(path)
-            elif earlier(path) is None:
-                # These make a repository of a folder, whenever its other files were written.
+                found.append((path, folder, name))
+        for path, folder, name in found:
+            if changed[path] and name in _FOUNDING:
                 self.check([folder])
+            elif name in GIT_FILES:
+                self._vet(path)
+
+    def _is_unknown_git_folder(self, folder: str) -> bool:
+        return folder not in self._known and _is_git_folder(folder)
+
+    def _vet_pointer(self, path: str) -> None:
+        """Changes in the sandbox's private folders go unseen, so no repository may live there."""
+        folders = [os.path.realpath(path), *map(str, git_folders_at(Path(path)))]
+        if any(within(folder, own) for folder in folders for own in self._private):
+            with suppress(OSError):
+                self._record(path, f"was set aside as {visible(set_aside(path))}")
 
     def _is_writable(self, path: str) -> bool:
         return any(within(path, folder) for folder in self._writable)
@@ -97,7 +116,7 @@ class Vetting:
         try:
             if name in GIT_CONFIG_FILES:
                 self._vet_config(path)
-            elif not _is_inert(folder, name):
+            elif not _is_inert(folder, name) and not self._is_as_before(path):
                 self._record(path, f"was set aside as {visible(set_aside(path))}")
         except FileNotFoundError:
             return
@@ -106,6 +125,10 @@ class Vetting:
         else:
             # The stamp from before the look, so that a change made during it is seen next time.
             self._stamps[path] = stamp
+
+    def _is_as_before(self, path: str) -> bool:
+        earlier = self._earlier.get(path)
+        return bool(earlier) and _is_plain(path) and read_config(path) == earlier
 
     def _vet_config(self, path: str) -> None:
         copy = f"{os.path.dirname(path)}/{link_text(path)}"
@@ -146,7 +169,8 @@ def _is_git_folder(folder: str) -> bool:
     def has(name: str) -> bool:
         return os.path.lexists(f"{folder}/{name}")
 
-    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+    is_whole = has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+    return is_whole or folder.endswith("/.git")
 
 
 def _is_plain(path: str) -> bool:

@@ -9,7 +9,7 @@ Its git folder is writable wherever it lies, but hooks and configuration are not
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from blake3 import blake3
@@ -18,8 +18,14 @@ from msgspec import Struct
 from ledger.config.boundary import Boundary, git_folders_at
 from ledger.config.environment import Environment
 from ledger.config.git_config import read_config
-from ledger.config.protected import GIT_CONFIG_FILES, inner_git_folders, is_husky_folder, survey
-from ledger.files import within
+from ledger.config.protected import (
+    GIT_CONFIG_FILES,
+    Survey,
+    inner_git_folders,
+    is_husky_folder,
+    survey,
+)
+from ledger.files import file_stamp, within
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox.git.front import GitFront
 from ledger.sandbox.git.private_config import MOUNT_POINT, PrivateConfig, has_mount_point
@@ -37,12 +43,14 @@ class GitView(Struct, frozen=True, kw_only=True):
     repository: Repository
     readable: tuple[str, ...]
     # The rest is for writes only.
+    folders: tuple[str, ...] = ()
     writable: tuple[str, ...] = ()
     # Private folders of ours that commands read, and that they write.
     own_readable: tuple[str, ...] = ()
     own_writable: tuple[str, ...] = ()
-    # Every protected path, and the real paths of those that get a read-only mount.
+    # Every protected path, where they lead, and the real paths of those that get a read-only mount.
     protected: tuple[str, ...] = ()
+    survey: Survey = survey(())
     mounted: tuple[str, ...] = ()
     # By path: a link to lay over that file, or a writable folder to show in that folder's place.
     links_over: dict[str, str] = {}
@@ -61,23 +69,72 @@ class WorkspaceGit:
         self._shown = f"{environment.temp}/git/shown"
         self._marks = f"{environment.temp}/git/marks"
         self._private = f"{environment.temp}/git/private"
+        self._view: GitView | None = None
+        self._landmarks = survey(())
+        self._version: object = None
         self.front: GitFront | None = None
         self.configs: dict[str, PrivateConfig] = {}
         self.hooks: dict[str, PrivateHooks] = {}
+
+    @property
+    def is_prepared(self) -> bool:
+        """Not before the first write, nor after a cleaner of old files has come by."""
+        return os.access(self._shown, os.F_OK)
 
     def repository(self) -> Repository:
         return find_repository(self._boundary.workspace, self.environment.user_home)
 
     def view(self, *, writes: bool) -> GitView:
-        """For writes, the temp folder must exist."""
-        repository = self.repository()
-        # git takes a worktree for dead, and prunes it, unless it sees that worktree's `.git` file.
-        worktrees = linked_worktrees(repository)
-        elsewhere = {own: at for own, at in worktrees.items() if at and self._is_elsewhere(at)}
-        readable = (*repository.git_folders, *elsewhere.values())
+        """For writes, the temp folder must exist. Each write asks, so the answer is kept."""
         if not writes:
+            repository = self.repository()
+            elsewhere = self._elsewhere(linked_worktrees(repository))
+            readable = (*repository.git_folders, *elsewhere.values())
             return GitView(repository=repository, readable=readable)
-        self._prepare()
+        if self._view is None or not self.is_current(self._view):
+            self._prepare()
+            repository = self.repository()
+            self._landmarks = survey(self._landmarks_of(repository))
+            layout = self._layout(repository)
+            self._view = self._look(repository)
+            self._version = layout, self._own_version()
+        return self._view
+
+    def is_current(self, view: GitView) -> bool:
+        return (
+            view is self._view
+            and self._landmarks.is_current()
+            and view.survey.is_current()
+            and not self._boundary.named.are_stale()
+            and self._version == (self._layout(view.repository), self._own_version())
+        )
+
+    def _landmarks_of(self, repository: Repository) -> Iterator[str]:
+        """What decides, by coming or going, which repository is the workspace's."""
+        yield self._shown
+        for folder in map(str, (self._boundary.workspace, *self._boundary.workspace.parents)):
+            yield f"{folder}/.git/HEAD"
+            if repository.git_folders and folder == repository.root:
+                break
+        for top in repository.git_folders:
+            yield from (f"{top}/{name}" for name in ("HEAD", MOUNT_POINT))
+
+    def _layout(self, repository: Repository) -> object:
+        """The rest of what a view rests on. It costs next to nothing in a plain repository."""
+        entry = f"{repository.root}/.git"
+        inner = [folder for top in repository.git_folders for folder in inner_git_folders(top)]
+        return (
+            entry not in repository.git_folders and file_stamp(entry),
+            [(folder, file_stamp(f"{folder}/locked")) for folder in inner],
+            inner and linked_worktrees(repository),
+        )
+
+    def _own_version(self) -> object:
+        return self._boundary.named.edition, [hooks.folder for hooks in self.hooks.values()]
+
+    def _look(self, repository: Repository) -> GitView:
+        worktrees = linked_worktrees(repository)
+        elsewhere = self._elsewhere(worktrees)
         writable = repository.git_folders if repository.is_writable else ()
         removable = [
             own
@@ -86,9 +143,10 @@ class WorkspaceGit:
         ]
         protected = self._boundary.protected_now(self.search_path)
         protected += tuple(f"{own}/gitdir" for own in worktrees if own not in removable)
+        found = survey(protected)
         mounted = tuple(
             path
-            for path in survey(protected).present
+            for path in found.present
             if _is_below(path, (self.workspace, *writable)) and not _is_below(path, removable)
         )
         coverable = mounted if self.backend == "bubblewrap" else ()
@@ -97,34 +155,36 @@ class WorkspaceGit:
         copies |= {path: self._hooks(path).folder for path in coverable if is_husky_folder(path)}
         return GitView(
             repository=repository,
-            readable=(*readable, *self._boundary.hook_paths()),
+            readable=(*repository.git_folders, *elsewhere.values(), *self._boundary.named.hooks),
+            folders=self.folders(repository),
             writable=tuple(folder for folder in writable if not within(folder, self.workspace)),
             own_readable=(self._shown,),
             own_writable=(self._marks,),
             protected=protected,
+            survey=found,
             mounted=mounted,
             links_over={config.real: config.link for config in configs},
             copies=copies,
         )
 
-    def folders(self, view: GitView) -> list[str]:
+    def folders(self, repository: Repository) -> tuple[str, ...]:
         """The git folders that are the workspace's now, with those that a run has just made."""
         own = map(str, git_folders_at(self._boundary.workspace / ".git"))
-        tops = dict.fromkeys((*view.repository.git_folders, *map(os.path.realpath, own)))
+        tops = dict.fromkeys((*repository.git_folders, *map(os.path.realpath, own)))
         inner = (folder for top in tops for folder in inner_git_folders(top))
-        return list(dict.fromkeys((*tops, *inner)))
+        return tuple(dict.fromkeys((*tops, *inner)))
 
     @cached_property
     def _program(self) -> str | None:
         return shutil.which("git", path=self.search_path)
 
-    def _is_elsewhere(self, path: str) -> bool:
+    def _elsewhere(self, worktrees: dict[str, str | None]) -> dict[str, str]:
+        """git takes a worktree for dead, and prunes it, unless it sees that one's `.git` file."""
         own = (self.workspace, str(self.environment.temp), str(self.environment.cache))
-        return not _is_below(path, own)
+        return {folder: at for folder, at in worktrees.items() if at and not _is_below(at, own)}
 
     def _prepare(self) -> None:
-        """Again if a cleaner of old files has come by."""
-        if not os.access(self._shown, os.F_OK):
+        if not self.is_prepared:
             self.configs.clear()
             self.hooks.clear()
             for folder in (self._shown, self._marks, self._private):
@@ -169,9 +229,10 @@ class GitRun:
         self._global_file = f"{environment.cache}/home/.gitconfig"
         self._global_text = read_config(self._global_file, follow=False)
         self.vetting = Vetting(
-            git.folders(view),
+            view.folders,
             mounted=view.mounted,
             writable=self.writable,
+            private=private,
             search_path=git.search_path,
         )
 
@@ -181,7 +242,8 @@ class GitRun:
         return self._front.placed_before(spawn, self._git.environment.project["PATH"])
 
     def check(self) -> None:
-        self.vetting.check(self._git.folders(self.view))
+        git, view = self._git, self.view
+        self.vetting.check(view.folders if git.is_current(view) else git.folders(view.repository))
 
     def end(self) -> dict[str, str]:
         """Where git behaved otherwise than outside the sandbox, by code."""
@@ -197,7 +259,7 @@ class GitRun:
                 f"The change to the hooks in {visible(', '.join(rewritten))} was refused and has "
                 "no effect, since git would run them outside the sandbox. Ask the user to make it."
             )
-        if read_config(self._global_file, follow=False) != self._global_text:
+        if self._global_text not in (b"", read_config(self._global_file, follow=False)):
             notes["git_global_private"] = (
                 "The command changed only the sandbox's copy of the global git settings, which "
                 "lasts until the server restarts. Ask the user to change their own."

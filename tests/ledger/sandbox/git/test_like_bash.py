@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.ledger.sandbox.harness import plant
+from tests.support import git
 
 GLOBAL_SETTINGS = """
 [user]
@@ -99,3 +100,12 @@ def test_git_does_what_it_does_in_bash(user, users_settings, tmp_path, case):
     top.with_name("untouched").rename(top)
     got = outcome(user.run(line, top / folder, ALLOW_NETWORK="true"))
     assert got == expected, got[2]
+
+
+@pytest.mark.anyio
+async def test_a_read_sees_a_new_worktree_as_alive(start, workspace):
+    box = await start()
+    for name in ("one", "two"):
+        git(workspace, "worktree", "add", "--quiet", f"../{name}")
+        assert (await box.sh("git worktree list")).stdout == git(workspace, "worktree", "list")
+    assert (await box.sh("cat ../one/README.md")).code == 1

@@ -169,5 +169,6 @@ async def test_global_settings_come_without_credentials(start, workspace, privat
     assert "canary" not in result.stdout and result.notes == {}
     assert "pull.rebase\n" in result.stdout and "insteadof=b:" in result.stdout
     assert list((await box.sh("git ci --allow-empty -m A", writes=True)).notes) == ["git_unsigned"]
+    assert list((await box.sh("git up", writes=True)).notes) == ["git_alias_withheld"]
     changed = await box.sh("git config --global user.name B", writes=True)
     assert list(changed.notes) == ["git_global_private"]
