@@ -105,7 +105,7 @@ def _settings(settings: Settings) -> Check:
         if is_shared and path.parent != settings.term_mcp_home and settings.secrets():
             fault = f"Other users can read {path}, which may hold a token or key."
             return Check("settings", "warning", f"{fault} Run `{_chmod('600', path)}`.")
-    network = "on" if settings.allow_network else "off"
+    network = settings.network_word
     files = "".join(f"; read {path}" for path in settings.env_files)
     return Check("settings", "ok", f"{settings.approval_mode} mode, network {network}{files}")
 

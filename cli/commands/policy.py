@@ -67,6 +67,8 @@ def show(json: JsonFlag = False) -> None:
         "secret_files": (*SECRET_FILES, *operator.secret_files),
         "protected": tuple(map(str, boundary.protected)),
         "pass_variables": operator.pass_variables,
+        "allowed_hosts": tuple(map(str, operator.allowed_hosts)),
+        "forward_ports": tuple(map(str, operator.forward_ports)),
     }
     verdicts = {kind: TABLE[kind][settings.approval_mode] for kind in KINDS}
     if not settings.allow_network:
@@ -81,12 +83,14 @@ def show(json: JsonFlag = False) -> None:
             **facts,
             "workspace": str(settings.workspace_root),
             "policy_file": "".join(facts["policy_file"]) or None,
+            "forward_ports": operator.forward_ports,
             "operator_rules": operator.rules,
             "rules": [{"id": r.id, "kind": r.kind, "programs": names} for r, names in rules],
         }
         print_json(map_text(shown, storable))
         return
     _say("mode", settings.approval_mode)
+    _say("network", settings.network_word)
     _say("verdicts", ", ".join(f"{kind}: {verdict}" for kind, verdict in verdicts.items()))
     for name, values in facts.items():
         _say_list(name.replace("_", " "), values)

@@ -139,13 +139,18 @@ class _Terminal:
 
         async with task_group() as helpers:
             helpers.start_soon(cancel_when_stopped)
-            if story.plan.status == "pending":
-                async with task_group() as asking:
-                    asking.start_soon(self._ask, story)
-                    story = await engine.follow(story, by, math.inf, start=False)
-                    asking.cancel_scope.cancel()
-            self.may_have_run = True
-            story = await engine.follow(story, by, math.inf, listener=listener)
+            while True:
+                if story.plan.awaited:
+                    async with task_group() as asking:
+                        asking.start_soon(self._ask, story)
+                        story = await engine.follow(story, by, math.inf, start=False)
+                        asking.cancel_scope.cancel()
+                self.may_have_run = True
+                story = await engine.follow(
+                    story, by, math.inf, until_asked=True, listener=listener
+                )
+                if not story.plan.awaited:
+                    break
             helpers.cancel_scope.cancel()
         return story
 
@@ -155,7 +160,8 @@ class _Terminal:
             how = f"Run `term-mcp approve {shown.approval_id[:8]}` in another terminal"
             if "cli" not in shown.channels:
                 how = f"Answer through {' or '.join(shown.channels)}"
-            say(f"term-mcp: waiting for approval {shown.approval_id}. {how}.")
+            what = f" to connect to {visible(shown.connection)}" if shown.connection else ""
+            say(f"term-mcp: waiting for approval {shown.approval_id}{what}. {how}.")
             return
         from cli.terminal.question import is_approved
 

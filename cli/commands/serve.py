@@ -49,8 +49,7 @@ def _banner(given: Settings, settings: Settings, sandbox: SandboxLevel | None) -
         return f"as set in {name}" if configured else f"{in_force}  (until this server stops)"
 
     url = base_url(settings)
-    network = "on" if settings.allow_network else "off"
-    policy = f"{settings.approval_mode} mode, network {network}, sandbox {sandbox}"
+    policy = f"{settings.approval_mode} mode, network {settings.network_word}, sandbox {sandbox}"
     rows = {
         "Workspace": visible(str(settings.workspace_root)),
         "Policy": policy if sandbox else "nothing runs, because the ledger is damaged",

@@ -7,6 +7,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from ledger.config.settings import PARSERS, Settings
+from ledger.network.hosts import PROXY_VARIABLES
 
 TEMP_PREFIX = "term-mcp-tmp-"
 VIRTUALENV_NAMES = (".venv", "venv", "env")
@@ -92,6 +93,7 @@ class Environment:
             **common,
             "HOME": f"{self.cache}/home",
             "XDG_CACHE_HOME": f"{self.cache}/home/.cache",
+            **(PROXY_VARIABLES if settings.network_limit else {}),
         }
         if f"{self.user_home}/.local/bin" in self._path:
             self._project["PYTHONUSERBASE"] = f"{self.user_home}/.local"

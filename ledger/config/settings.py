@@ -12,7 +12,7 @@ from msgspec import Struct
 from ledger.config.durations import parse_duration_ms
 from ledger.errors import BadInput
 from ledger.files import unreadable_file
-from ledger.format.vocabulary import ApprovalChannel, Mode, SandboxChoice
+from ledger.format.vocabulary import ApprovalChannel, Mode, NetworkLimit, SandboxChoice
 
 if TYPE_CHECKING:
     from ledger.config.administrator import AdministratorPolicy
@@ -34,7 +34,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     term_mcp_home: Path
     policy_file: Path
     approval_mode: Mode = "inspect"
-    allow_network: bool = False
+    # Any true value gives some network. Only True gives all of it.
+    allow_network: bool | NetworkLimit = False
     sandbox: SandboxChoice = "auto"
     approval_channels: tuple[ApprovalChannel, ...] = ("cli", "console", "elicitation")
     approval_timeout: float = 900
@@ -76,6 +77,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     # False where the workspace is merely the current folder.
     names_workspace: bool = False
     administrator: "AdministratorPolicy | None" = None
+
+    @property
+    def network_limit(self) -> NetworkLimit | None:
+        return None if isinstance(self.allow_network, bool) else self.allow_network
+
+    @property
+    def network_word(self) -> str:
+        """For a status line."""
+        return self.network_limit or ("on" if self.allow_network else "off")
 
     def secrets(self) -> tuple[str, ...]:
         return tuple(value for name in SECRET_NAMES if (value := getattr(self, name.lower())))
@@ -124,6 +134,15 @@ def _flag(text: str) -> bool:
     if text.lower() not in yes + no:
         raise ValueError("Use true or false")
     return text.lower() in yes
+
+
+def _network(text: str) -> bool | str:
+    if text.lower() in get_args(NetworkLimit):
+        return text.lower()
+    try:
+        return _flag(text)
+    except ValueError:
+        raise ValueError("Use false, listed, ask or true") from None
 
 
 def _one_of(*words: str) -> Callable[[str], str]:
@@ -196,7 +215,7 @@ def _origin(text: str) -> str:
 PARSERS: dict[str, Callable[[str], Any]] = {
     "WORKSPACE_ROOT": _path,
     "APPROVAL_MODE": _one_of(*get_args(Mode)),
-    "ALLOW_NETWORK": _flag,
+    "ALLOW_NETWORK": _network,
     "TERM_MCP_HOME": _path,
     "POLICY_FILE": _path,
     "SANDBOX": _one_of(*get_args(SandboxChoice)),

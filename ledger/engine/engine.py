@@ -31,6 +31,7 @@ from ledger.engine.sessions import Session
 from ledger.engine.supervisor import Launch, Supervisor
 from ledger.engine.undo import Ending, record_ending
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
+from ledger.format.events import QuestionAsked
 from ledger.format.output import Output
 from ledger.ids import new_id
 from ledger.plan.actions import Caller, Cancel, Expire
@@ -103,15 +104,17 @@ class Engine:
         wait_s: float,
         *,
         start: bool = True,
+        until_asked: bool = False,
         listener: Listener | None = None,
     ) -> Story:
         """Approval and start: carry a plan on for up to `wait_s`, and never run it twice.
 
-        Without `start`, wait only while it is pending.
+        Without `start`, wait only while it is pending, or while its run's present question is open.
+        With `until_asked`, stop waiting when its run has a question for a person.
         """
         if story.plan.status in CLOSED:
             return story
-        deadline = anyio.current_time() + wait_s
+        deadline, question = anyio.current_time() + wait_s, story.plan.question
         if not self.owns(story.plan.id):
             story = await self.story(story.plan.id)
         with self._watcher.watch(story) as watch:
@@ -123,7 +126,7 @@ class Engine:
                     raise watch.error
                 if plan.is_overdue(self._services.clock()):
                     await self.act(plan.id, Expire())
-                elif not start and plan.status != "pending":
+                elif _ends_wait(plan, question, start=start, until_asked=until_asked):
                     return story
                 elif plan.status in STARTABLE and not self.owns(plan.id):
                     await self._start_recorded(story, self._redacted(by), listener)
@@ -321,6 +324,16 @@ class Engine:
             # The wall clock jumps when a laptop sleeps, so never trust it for long.
             return min(1, max(1, plan.deadline_ms - self._services.clock()) / 1000)
         return _OWNER_CHECK_S
+
+
+def _ends_wait(
+    plan: Plan, question: QuestionAsked | None, *, start: bool, until_asked: bool
+) -> bool:
+    if plan.status == "pending":
+        return False
+    if start:
+        return until_asked and plan.awaited is not None
+    return plan.awaited is None or plan.awaited != question
 
 
 @asynccontextmanager

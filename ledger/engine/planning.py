@@ -42,6 +42,7 @@ class StalePlan(Refusal):
 class Planning:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._allowed_hosts = tuple(sorted(set(map(str, services.operator_policy.allowed_hosts))))
         # By plan id and version: requests that held a secret, which the ledger has redacted.
         self._unredacted: dict[tuple[str, int], Request] = {}
 
@@ -55,6 +56,7 @@ class Planning:
             session_id=session_id,
             engine=services.engine_id,
             settings=services.settings,
+            allowed_hosts=self._allowed_hosts,
             sandbox=services.sandbox.level,
             redactor=services.redactor,
         )
@@ -85,9 +87,14 @@ class Planning:
         now, then = script.decision, plan.decision
         ruling = map_text(ruling_for(now, services.redactor), storable)
         workspace = str(services.settings.workspace_root)
+        limit = plan.terms.network_limit
         comparisons = {
             "mode": (plan.terms.mode, services.settings.approval_mode),
-            "network setting": (plan.terms.allow_network, services.settings.allow_network),
+            "network setting": (limit or plan.terms.allow_network, services.settings.allow_network),
+            "list of hosts": (
+                draft.allowed_hosts,
+                self._allowed_hosts if limit and then.network else (),
+            ),
             "sandbox level": (plan.terms.sandbox, "none" if draft.undo else services.sandbox.level),
             "workspace": (draft.workspace, storable(workspace)),
             "verdict": (then.verdict, then.verdict if now.verdict == "run" else now.verdict),

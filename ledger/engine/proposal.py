@@ -56,7 +56,7 @@ def settings_entry(
     recorded = SettingsRecorded(
         release=VERSION,
         mode=settings.approval_mode,
-        allow_network=settings.allow_network,
+        allow_network=bool(settings.allow_network),
         sandbox=sandbox,
     )
     body = SettingsInForce(settings=settings.described(), policy=policy.text)
@@ -73,11 +73,13 @@ def proposal(
     settings: Settings,
     sandbox: SandboxLevel,
     redactor: Redactor,
+    allowed_hosts: tuple[str, ...] = (),
 ) -> Propose:
     most_bytes, workspace = settings.max_output_bytes, str(settings.workspace_root)
     command = redactor.command(request.command)
     stdin = request.stdin and redactor.command(request.stdin)
     cwd = redacted_folder(decision.cwd, workspace, redactor)
+    is_limited = decision.network and settings.network_limit is not None
     draft = Draft(
         command=command,
         stdin=stdin,
@@ -88,6 +90,7 @@ def proposal(
         literal_globs=request.literal_globs,
         undo=request.undo and redacted(request.undo, redactor.command),
         redacted=(command, stdin, cwd) != (request.command, request.stdin, decision.cwd),
+        allowed_hosts=allowed_hosts if is_limited else (),
     )
     why = redactor.text(request.intent)[:MAX_INTENT_CHARACTERS] if request.intent else ""
     origin = request.origin and redacted(request.origin, redactor.command)
@@ -99,8 +102,9 @@ def proposal(
             version=0,
             mode=settings.approval_mode,
             sandbox="none" if request.undo else sandbox,
-            requires=("undo",) if request.undo else (),
-            allow_network=settings.allow_network,
+            requires=("undo",) if request.undo else ("hosts",) * is_limited,
+            allow_network=bool(settings.allow_network),
+            network_limit=settings.network_limit,
         ),
         draft=draft,
         decision=PolicyDecided(

@@ -9,6 +9,7 @@ from typing import Literal
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
+from ledger.engine.connections import RunConnections
 from ledger.engine.file_history import changes_after, save_before
 from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
@@ -46,12 +47,18 @@ class Run:
             "stdout": Capture(services.redactor, runnable.max_output_bytes),
             "stderr": Capture(services.redactor, runnable.max_output_bytes),
         }
+        self._has_whole_network = decision.network and not services.settings.network_limit
         self._job = services.sandbox.job(
             writes=decision.writes,
-            network=decision.network,
+            network=self._has_whole_network,
             stdin=runnable.stdin.encode(errors="surrogateescape"),
             on_output=self._receive,
         )
+        self._connections: RunConnections | None = None
+        if decision.writes:
+            self._connections = RunConnections(
+                services, plan_id, self._job, has_network=decision.network
+            )
         self._paused = False
         self._cause: StopCause | None = None
         self._over = False
@@ -111,6 +118,8 @@ class Run:
         timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
         self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
         try:
+            if self._connections:
+                await self._connections.attach()
             execution = await execute(self._script, self._job)
             if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
                 # We were suspended, and the launcher kept the limit for us.
@@ -124,6 +133,8 @@ class Run:
             timer.cancel()
             await self._job.close()
             self._notes |= self._job.notes
+            if self._connections:
+                self._notes |= await self._connections.detach()
             while any(capture.work_off() for capture in self._captures.values()):
                 await checkpoint()
             self._pass_on("stdout", self._captures["stdout"].finish())
@@ -157,10 +168,12 @@ class Run:
         output = self.output()
         exit_code = execution.exit_code if execution else None
         status = self._status(execution, output)
+        destinations = self._connections.destinations() if self._connections else ()
         outcome = Outcome(
             stages=execution.stages if execution else (),
             reasons=tuple(self._notes.values()),
             changes=changed,
+            destinations=destinations,
         )
         outcome = replace(
             # Expanded arguments can come from files, and nobody approves an outcome.
@@ -178,6 +191,13 @@ class Run:
             files_changed=sum(changed.counts) if changed else None,
             source_changed=source,
         )
+        if destinations:
+            summary = replace(
+                summary,
+                connections=sum(to.connections for to in destinations),
+                sent_bytes=sum(to.sent_bytes for to in destinations),
+                received_bytes=sum(to.received_bytes for to in destinations),
+            )
         return Finish(
             engine=self._services.engine_id, summary=summary, outcome=outcome, output=output
         )
@@ -201,11 +221,14 @@ class Run:
             return "failed"
         if execution.exit_code == 0:
             return "succeeded"
+        if any(code.startswith("connection_") for code in self._notes):
+            # The proxy has said what happened, which beats a guess from the output.
+            return "failed"
         stderr = output.stderr.stored() or output.stdout.stored()
         if hint := self._services.sandbox.explain(
             stderr[-_STDERR_BYTES_TO_EXPLAIN:].decode(errors="replace"),
             writes=decision.writes,
-            network=decision.network,
+            network=self._has_whole_network,
         ):
             self._notes["sandbox_denied"] = hint
         return "failed"

@@ -10,6 +10,7 @@ from msgspec import Struct
 from ledger.config.boundary import Boundary
 from ledger.config.policy_file import OperatorPolicy, load_operator_policy
 from ledger.config.settings import Settings, check_workspace
+from ledger.engine.network import SharedNetwork, open_network
 from ledger.policy.policy import Policy
 from ledger.redaction.redactor import Redactor
 from ledger.sandbox.sandbox import Sandbox
@@ -32,6 +33,7 @@ class Services(Struct, frozen=True, kw_only=True):
     policy: Policy
     redactor: Redactor
     tracker: Tracker
+    network: SharedNetwork
 
     @property
     def engine_id(self) -> str:
@@ -52,21 +54,23 @@ async def open_services(settings: Settings, clock: Callable[[], int]) -> AsyncIt
         redactor = Redactor.for_workspace(settings, reader.home.key_texts())
         tracker = Tracker(settings, boundary.is_secret, redactor.text, watch=True)
         try:
-            yield Services(
-                settings=settings,
-                operator_policy=operator_policy,
-                clock=clock,
-                store=store,
-                reader=reader,
-                watcher=watcher,
-                boundary=boundary,
-                sandbox=sandbox,
-                policy=Policy(
-                    settings, operator_policy, boundary, sandbox.environment, sandbox.level
-                ),
-                redactor=redactor,
-                tracker=tracker,
-            )
+            async with open_network(settings, operator_policy, sandbox, redactor) as network:
+                yield Services(
+                    settings=settings,
+                    operator_policy=operator_policy,
+                    clock=clock,
+                    store=store,
+                    reader=reader,
+                    watcher=watcher,
+                    boundary=boundary,
+                    sandbox=sandbox,
+                    policy=Policy(
+                        settings, operator_policy, boundary, sandbox.environment, sandbox.level
+                    ),
+                    redactor=redactor,
+                    tracker=tracker,
+                    network=network,
+                )
         finally:
             if tracker.is_open:
                 with anyio.CancelScope(shield=True):

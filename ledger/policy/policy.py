@@ -33,7 +33,9 @@ _DOES: dict[Kind, str] = {
     "never": "is never allowed",
 }
 _WAY_FORWARD = {
-    "network_off": "The operator can set ALLOW_NETWORK=true, in confirm or trusted mode.",
+    "network_off": "The operator can set ALLOW_NETWORK to listed, ask or true, in confirm or "
+    "trusted mode.",
+    "publishes": "It publishes, which cannot be undone, so a person must approve it.",
     "weak_sandbox": "The sandbox here is not full, so a person must approve it.",
     "operator_allow": "The operator's policy allows it.",
     "operator_ask": "The operator's policy asks for a person's approval.",
@@ -86,7 +88,8 @@ class Policy:
         self.sandbox_level = sandbox_level
         self.rules = VerdictRules(
             mode=settings.approval_mode,
-            allow_network=settings.allow_network,
+            allow_network=bool(settings.allow_network),
+            network_limit=settings.network_limit,
             sandbox_level=sandbox_level,
             sandbox_choice=settings.sandbox,
             operator_policy=operator_policy,

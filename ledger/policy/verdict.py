@@ -9,7 +9,8 @@ from msgspec import Struct
 from ledger.config.policy_file import OperatorPolicy, OperatorRule
 from ledger.config.secret_files import SecretFiles
 from ledger.format.bodies import Stage
-from ledger.format.vocabulary import Kind, Mode, Risk, SandboxLevel, Verdict
+from ledger.format.vocabulary import Kind, Mode, NetworkLimit, Risk, SandboxLevel, Verdict
+from ledger.policy.programs.network import publishes, stays_on_loopback
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -36,6 +37,7 @@ CODES = {
     "writes_workspace": "It changes files in the workspace.",
     "uses_network": "It uses the network.",
     "network_off": "It needs the network, and ALLOW_NETWORK is off.",
+    "publishes": "It publishes, which cannot be undone, and ALLOW_NETWORK is listed or ask.",
     "weak_sandbox": "Project code would run without a full sandbox.",
     "operator_allow": "A rule of the operator's allows it.",
     "operator_ask": "A rule of the operator's asks for approval.",
@@ -69,6 +71,7 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
 
     mode: Mode
     allow_network: bool
+    network_limit: NetworkLimit | None
     sandbox_level: SandboxLevel
     sandbox_choice: str
     operator_policy: OperatorPolicy
@@ -81,16 +84,23 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
         rule = self._rule_for(stage)
         if rule and rule.action == "deny":
             return "block", "operator_deny", rule
-        if kind == "network" and not self.allow_network:
+        if kind == "network" and not self.allow_network and not self._is_on_loopback(stage):
             return "block", "network_off", None
         if rule and rule.action == "allow":
             return "run", "operator_allow", rule
         if rule and verdict != "block":
             return "ask", "operator_ask", rule
+        may_send = self.network_limit and kind in ("project", "network")
+        if may_send and verdict != "block" and publishes(stage):
+            return "ask", "publishes", None
         if kind == "project" and verdict == "run" and self.sandbox_level != "full":
             accepted = self.sandbox_choice in ("off", "landlock", "seatbelt")
             return ("run", code, None) if accepted else ("ask", "weak_sandbox", None)
         return verdict, code, None
+
+    def _is_on_loopback(self, stage: Stage) -> bool:
+        """Below the full level, the loopback is the host's own, or there is none."""
+        return self.sandbox_level == "full" and stays_on_loopback(stage.argv)
 
     def _rule_for(self, stage: Stage) -> OperatorRule | None:
         """An ask or a deny also applies if a computed argument could make the stage match it."""

@@ -13,8 +13,10 @@ from ledger.text import visible
 
 _TAIL_CHARACTERS = 16_000
 _WORDS_A_LINE = 40
+# For an address that has no route, curl uses the same words as for a port that refuses.
+_NO_ROUTE = r"network is unreachable|failed to connect to (?!localhost|127\.|::1|0\.0\.0\.0)"
 _NO_NETWORK = (
-    r"network is unreachable|(?-i:ENETUNREACH|EAI_AGAIN|ENOTFOUND)"
+    rf"{_NO_ROUTE}|(?-i:ENETUNREACH|EAI_AGAIN|ENOTFOUND)"
     # Bundlers and package managers also "could not resolve" a module or a version.
     r"|could(?:n't| not) resolve (?:host|hostname|proxy)"
     r"|failure in name resolution|name or service not known|nodename nor servname"
@@ -53,20 +55,30 @@ class Explainer(Struct, frozen=True, kw_only=True):
                     if cause := self._path_cause(path, description, denied):
                         return cause
         if not description.network and (cause := self._network_cause(text)):
-            if self.settings.allow_network:
-                return f"{cause} Only commands that the policy classes as network get it."
-            return f"{cause} The operator can allow network commands with ALLOW_NETWORK=true."
+            return cause
         if _says("read-only file system|(?-i:EROFS)", text):
             return f"The sandbox denied a write. {_what_is_writable(description)}"
         return None
 
     def _network_cause(self, text: str) -> str | None:
+        fix = "The operator can set ALLOW_NETWORK to listed, ask or true."
+        if self.settings.allow_network:
+            fix = "Only commands that the policy classes as network get it."
+        if self.own_loopback and _says(_LOCAL_REFUSAL, text) and not _says(_NO_ROUTE, text):
+            return (
+                "Commands have a private loopback, where nothing listened on that port. For a "
+                "service of this machine, the operator can set ALLOW_NETWORK=listed and add "
+                "localhost:PORT to `allowed_hosts`."
+            )
+        if _says(_NO_NETWORK, text) and self.settings.network_limit:
+            return (
+                "The only way out of the sandbox is the proxy that HTTPS_PROXY names. A program "
+                "that ignores it, such as ssh, has no network and no DNS."
+            )
         if _says(_NO_NETWORK, text):
-            return "The sandbox gave this command no network."
-        if self.own_loopback and _says(_LOCAL_REFUSAL, text):
-            return "This command had a loopback of its own, so it cannot reach servers outside it."
+            return f"The sandbox gave this command no network. {fix}"
         if not self.own_loopback and _says(_DENIED, text) and _says(_SOCKET_CALL, text):
-            return "The sandbox gave this command no network, loopback included."
+            return f"The sandbox gave this command no network, loopback included. {fix}"
         return None
 
     def _path_cause(self, path: str, description: SandboxSpec, denied: bool) -> str | None:

@@ -84,6 +84,10 @@ class Job:
         self._end = asyncio.get_running_loop().create_future()
         return PipelineEnd(await self._end, bytes(self._captured))
 
+    def leader(self) -> int | None:
+        """The process above all of the job's, once there is one."""
+        return self._connection.pid if self._connection else None
+
     def emit(self, stream: OutputStream, data: bytes) -> None:
         self._on_output(stream, data)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
@@ -39,6 +40,8 @@ class LauncherSpec(Struct, frozen=True):
 
 class LauncherPool:
     def __init__(self, settings: Settings, boundary: Boundary, environment: Environment) -> None:
+        # The words that start a command on the loopback that writes share, once there is one.
+        self.enter_loopback: list[str] = []
         self._backend: SandboxBackend = "none"
         self._settings = settings
         self._boundary = boundary
@@ -257,6 +260,9 @@ class LauncherPool:
         # A stand-in keeps `grep -r` quiet. Where one could be committed, an error is safer.
         in_project = [path for path in description.hidden if not path.startswith("/etc/")]
         stand_ins = {} if writes else self.stand_ins.for_files(in_project)
+        if enter := self.enter_loopback if writes and not network else []:
+            # The network that bubblewrap starts on, and now keeps, is that loopback.
+            description = replace(description, network=True)
         words, pinned = bubblewrap.arguments(
             description, stand_ins=stand_ins, locked_file=self._scratch.locked_file
         )
@@ -269,7 +275,7 @@ class LauncherPool:
         if self._is_enclosed:
             outer = bubblewrap.enclosure(description, str(self._environment.temp))
             wrapper = [program, *outer, os.path.realpath(program), *words]
-        return LauncherSpec(wrapper, setup | checks, versions)
+        return LauncherSpec([*enter, *wrapper], setup | checks, versions)
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

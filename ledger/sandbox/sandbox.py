@@ -86,6 +86,10 @@ class Sandbox:
             protect=self._protect if writes else None,
         )
 
+    def share_loopback(self, enter: list[str]) -> None:
+        """From now on, writes without the whole network start behind these words."""
+        self._launchers.enter_loopback = enter
+
     def explain(self, stderr: str, *, writes: bool, network: bool) -> str | None:
         """If the sandbox is the likely cause of a failure: what it denied, and what opens it."""
         from ledger.sandbox.explain import Explainer

@@ -72,6 +72,7 @@ class PolicyReplay:
         rules = VerdictRules(
             mode=terms.mode,
             allow_network=terms.allow_network,
+            network_limit=terms.network_limit,
             sandbox_level=terms.sandbox,
             sandbox_choice=settings[0],
             operator_policy=self._policy,

@@ -36,7 +36,7 @@ async def _server(context: RequestContext) -> object:
         "role": context.role,
         "mode": settings.approval_mode,
         "workspace": visible(str(settings.workspace_root)),
-        "network": settings.allow_network,
+        "network": settings.network_word,
         "sandbox": "unknown" if is_read_only else context.engine.sandbox_level,
         "timeout_s": settings.command_timeout,
         "advisor": visible(settings.deepseek_model) if has_advisor else None,

@@ -49,7 +49,7 @@ class _FormAnswer(Struct):
 
 def is_open_to(call: Call, story: Story, channel: ApprovalChannel) -> bool:
     """Both the settings that the plan was made under and ours must allow the channel."""
-    request = story.plan.request
+    request = story.plan.awaited
     is_allowed = channel in call.engine.settings.approval_channels
     return is_allowed and request is not None and channel in request.channels
 
@@ -60,19 +60,22 @@ def plan_of_retry(call: Call) -> str | None:
 
 
 async def wait_for_answer(call: Call, story: Story, wait_s: float, *, insist: bool) -> Story:
-    """Ask, where the host can, and wait until the plan is no longer pending.
+    """Ask, where the host can, and wait until the plan's request or question is answered.
 
     A host that closes the form ends the wait, so that the agent can tell its user. Unless
     `insist`, later calls then wait for the other channels and do not open the form again.
     """
-    assert story.plan.request
-    approval_id = story.plan.request.approval_id
+    assert story.plan.awaited
+    approval_id = story.plan.awaited.approval_id
     by = Caller(call.peer.form_channel, call.by.actor)
     can_ask = call.has_forms and is_open_to(call, story, call.peer.form_channel)
     answer = (call.params.input_responses or {}).get(_FORM_KEY)
     if can_ask and answer and _is_retry(call) and _unseal(call)[1] == approval_id:
         return await _record(call.engine, story.plan.id, by, approval_id, answer)
-    was_closed = isinstance(story.events[-1].public, ApprovalUnanswered)
+    was_closed = any(
+        isinstance(event.public, ApprovalUnanswered) and event.public.approval_id == approval_id
+        for event in story.events
+    )
     should_ask = can_ask and (insist or not was_closed)
     form = form_for(review(story), call.by.actor) if should_ask else None
     if form is None:

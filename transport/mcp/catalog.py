@@ -17,6 +17,12 @@ WORKSPACE_URI = "workspace:///"
 RECEIPT_URI = "ledger:///receipts/"
 PROMPT_NAME = "safe_terminal_task"
 
+_NETWORKS = {
+    "off": "off",
+    "listed": "limited to the operator's list of hosts",
+    "ask": "limited to listed hosts and those that the user approves",
+    "on": "on",
+}
 _MODES = {
     "inspect": "reads run at once; writes and project code are blocked",
     "confirm": "reads run at once; writes and project code wait for the user's approval",
@@ -28,7 +34,7 @@ def instructions(settings: Settings) -> str:
     mode = settings.approval_mode
     return (
         f"Run shell commands in {settings.workspace_root} with terminal_run. The mode is {mode}: "
-        f"{_MODES[mode]}. The network is {'on' if settings.allow_network else 'off'}, and paths "
+        f"{_MODES[mode]}. The network is {_NETWORKS[settings.network_word]}, and paths "
         f"outside the workspace are blocked. A command has {settings.command_timeout:g} s; "
         f"timeout_seconds can ask for up to {settings.max_command_timeout:g} s. Every command, "
         "even a blocked one, is recorded in a ledger that the user can audit. When a reply has "

@@ -98,8 +98,8 @@ async def _plan(call: Call, given: Proposal) -> Json:
 async def _approve(call: Call, given: Wait) -> Json:
     deadline, story = _deadline(given), await _named(call, given)
     plan = story.plan
-    if plan.request and plan.status == "pending" and approval.is_open_to(call, story, "tool"):
-        command = Approve(Caller("tool", call.by.actor), plan.request.approval_id)
+    if plan.awaited and approval.is_open_to(call, story, "tool"):
+        command = Approve(Caller("tool", call.by.actor), plan.awaited.approval_id)
         story = await call.engine.act(plan.id, command)
     with ProgressNotifier(call) as progress:
         story = await _carry_on(call, story, deadline, progress, start=False)
@@ -182,19 +182,29 @@ async def _carry_on(
     """Take a plan through approval, and with `start` on to its end, until `deadline`."""
     engine, now = call.engine, asyncio.get_running_loop().time
     try:
-        if story.plan.status == "pending":
-            # Records an expiry, so that nobody is asked about a request that has lapsed.
-            story = await engine.follow(story, call.by, 0, start=False)
-        if story.plan.status == "pending":
-            progress.activity = f"Waiting for the user to {replies.how_to_approve(story.plan)}"
-            story = await approval.wait_for_answer(call, story, deadline - now(), insist=not start)
-            progress.activity = "Running"
-            if story.plan.status == "pending":
+        while True:
+            if story.plan.awaited:
+                # Records an expiry, so that nobody is asked about a request that has lapsed.
+                story = await engine.follow(story, call.by, 0, start=False)
+            if asked := story.plan.awaited:
+                progress.activity = f"Waiting for the user to {replies.how_to_approve(story.plan)}"
+                story = await approval.wait_for_answer(
+                    call, story, deadline - now(), insist=not start
+                )
+                progress.activity = "Running"
+                if story.plan.status == "pending" or story.plan.awaited == asked:
+                    return story
+            approval.close_forms(call, story.plan.id)
+            story = await engine.follow(
+                story,
+                call.by,
+                deadline - now(),
+                start=start,
+                until_asked=True,
+                listener=progress.listener,
+            )
+            if not (start and story.plan.awaited):
                 return story
-        approval.close_forms(call, story.plan.id)
-        return await engine.follow(
-            story, call.by, deadline - now(), start=start, listener=progress.listener
-        )
     except asyncio.CancelledError:
         approval.close_forms(call, story.plan.id)
         await call.cancel_if_withdrawn(story.plan.id)

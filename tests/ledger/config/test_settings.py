@@ -88,7 +88,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(from_file, saved):
         ("PORT=1\nAPPROVAL_MODE: confirm", "line 2: expected NAME=value"),
         ('APPROVAL_MODE="confirm', "line 1: expected NAME=value"),
         ("APPROVAL_MODE=yolo", "'yolo' in .*settings.env is not valid. Use one of inspect"),
-        ("ALLOW_NETWORK=maybe", "true or false"),
+        ("ALLOW_NETWORK=maybe", "listed, ask or true"),
         ("COMMAND_TIMEOUT=20s", "number of seconds"),
         ("COMMAND_TIMEOUT=nan", "number of seconds"),
         ("MAX_OUTPUT_BYTES=1,024", "digits alone"),

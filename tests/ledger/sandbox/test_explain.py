@@ -41,7 +41,9 @@ async def test_the_network_is_named(start, backend, allowed):
         connect = f"import socket; socket.create_connection({server.getsockname()})"
         said = await hint(box, f'{INTERPRETER} -c "{connect}"')
     assert "loopback" in said
-    assert ("ALLOW_NETWORK=true" in said) != allowed
+    assert ("ALLOW_NETWORK" in said) == (backend == "bubblewrap" or not allowed)
+    no_route = "curl: (7) Failed to connect to 192.0.2.1 port 80: Couldn't connect to server"
+    assert "no network" in box.sandbox.explain(no_route, writes=True, network=False)
     lookup = "curl: (6) Could not resolve host: example.invalid"
     assert "no network" in box.sandbox.explain(lookup, writes=True, network=False)
     assert box.sandbox.explain(lookup, writes=True, network=True) is None

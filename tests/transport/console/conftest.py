@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-_WITHOUT_NETWORK = [
+WITHOUT_NETWORK = [
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
@@ -23,7 +23,7 @@ def browser():
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_WITHOUT_NETWORK)
+        yield playwright.chromium.launch(executable_path=path, args=WITHOUT_NETWORK)
 
 
 @pytest.fixture

@@ -162,7 +162,7 @@ class Stdio:
         with suppress(BrokenPipeError):
             self.process.stdin.close()
         with self.process.stdout, self.process.stderr:
-            assert self.process.stderr.read() == b""
+            assert (said := self.process.stderr.read()) == b"", said.decode()
         self._conversation.server_sent([m for unread in self.unread for m in each(unread)])
 
     def _read(self):

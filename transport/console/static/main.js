@@ -44,7 +44,7 @@ function describe(server) {
   const item = (label, value, tone = "plain") => h("div", h("dt", label), h(`dd.${tone}`, value));
   return [
     item("Mode", server.mode, server.mode === "trusted" ? "wait" : "plain"),
-    item("Network", server.network ? "on" : "off", server.network ? "wait" : "plain"),
+    item("Network", server.network, server.network === "off" ? "plain" : "wait"),
     item("Sandbox", server.sandbox, { full: "good", partial: "wait" }[server.sandbox] ?? "bad"),
     item("Token", server.role),
     item("Workspace", h("bdi", { title: server.workspace }, server.workspace), "path"),

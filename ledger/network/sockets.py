@@ -1,0 +1,167 @@
+"""Accepting, connecting and relaying, on plain sockets.
+
+Waiting happens on the event loop. Bytes are copied by two threads for each connection, which hold
+no lock while the kernel works, so a fast download does not delay the server's other calls.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import anyio
+from anyio import to_thread
+
+from ledger.tasks import task_group
+
+CHUNK_BYTES = 1 << 18
+CONNECT_TIMEOUT_S = 30
+# An address that neither answers nor refuses gets this head start on the next (RFC 8305).
+_HEAD_START_S = 0.25
+LOOPBACKS = ("127.0.0.1", "::1")
+
+MakeSocket = Callable[[socket.AddressFamily], socket.socket]
+
+
+class Meter:
+    """What one connection has carried. Each count has one thread that writes it."""
+
+    def __init__(self) -> None:
+        self.sent_bytes = 0
+        self.received_bytes = 0
+        # Set once all that the client wrote has been passed on.
+        self.sent_all = anyio.Event()
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def waiting_clients(listener: socket.socket) -> Iterator[socket.socket]:
+    """Accepts those that have connected to a non-blocking listener, without waiting for more."""
+    while True:
+        try:
+            client, _ = listener.accept()
+        except BlockingIOError:
+            return
+        client.setblocking(False)
+        yield client
+
+
+async def keep_accepting(listener: socket.socket, take_clients: Callable[[], None]) -> None:
+    while True:
+        await anyio.wait_readable(listener)
+        try:
+            take_clients()
+        except OSError:
+            # No descriptor is free. The client waits in the backlog.
+            await anyio.sleep(0.1)
+
+
+async def connect(
+    addresses: Sequence[str], port: int, make: MakeSocket = socket.socket
+) -> socket.socket:
+    """A non-blocking socket to the first address that answers. Raises OSError if none does."""
+    with anyio.fail_after(CONNECT_TIMEOUT_S):
+        if len(addresses) == 1:
+            return await _connect(addresses[0], port, make)
+        return await _connect_to_any(addresses, port, make)
+
+
+async def _connect_to_any(addresses: Sequence[str], port: int, make: MakeSocket) -> socket.socket:
+    connected: list[socket.socket] = []
+    errors: list[OSError] = []
+
+    async def attempt(address: str, failed: anyio.Event) -> None:
+        try:
+            connected.append(await _connect(address, port, make))
+            tasks.cancel_scope.cancel()
+        except OSError as error:
+            errors.append(error)
+            failed.set()
+
+    try:
+        async with task_group() as tasks:
+            for address in addresses:
+                failed = anyio.Event()
+                tasks.start_soon(attempt, address, failed)
+                with anyio.move_on_after(_HEAD_START_S):
+                    await failed.wait()
+        if not connected:
+            raise errors[0]
+        return connected.pop()
+    finally:
+        for spare in connected:
+            spare.close()
+
+
+async def _connect(address: str, port: int, make: MakeSocket) -> socket.socket:
+    sock = make(family_of(address))
+    try:
+        sock.setblocking(False)
+        with suppress(BlockingIOError):
+            sock.connect((address, port))
+        await anyio.wait_writable(sock)
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def hang_up_of(sock: socket.socket) -> None:
+    """Returns when the other end closes, unless it has written first."""
+    await anyio.wait_readable(sock)
+    with suppress(ConnectionError):
+        if sock.recv(1, socket.MSG_PEEK):
+            await anyio.sleep_forever()
+
+
+def chunks_of(sock: socket.socket) -> Iterator[bytes]:
+    return iter(partial(sock.recv, CHUNK_BYTES), b"")
+
+
+async def relay(
+    client: socket.socket,
+    server: socket.socket,
+    meter: Meter,
+    upload: Iterable[bytes] | None = None,
+) -> None:
+    """Copy both ways until both have ended. `upload` stands in for all that the client writes."""
+    threads, received_all = anyio.CapacityLimiter(2), anyio.Event()
+
+    async def direction(chunks: Iterable[bytes], sink: socket.socket, done: anyio.Event) -> None:
+        await to_thread.run_sync(_copy, chunks, sink, meter, sink is server, limiter=threads)
+        done.set()
+
+    for sock in (client, server):
+        sock.setblocking(True)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    async with task_group() as tasks:
+        tasks.start_soon(direction, upload or chunks_of(client), server, meter.sent_all)
+        tasks.start_soon(direction, chunks_of(server), client, received_all)
+        try:
+            await meter.sent_all.wait()
+            await received_all.wait()
+        finally:
+            # A thread cannot be cancelled, but this makes its blocked call return.
+            for sock in (client, server):
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+
+def _copy(chunks: Iterable[bytes], sink: socket.socket, meter: Meter, is_upload: bool) -> None:
+    with suppress(OSError):
+        for chunk in chunks:
+            rest = memoryview(chunk)
+            while rest:
+                count = sink.send(rest)
+                rest = rest[count:]
+                if is_upload:
+                    meter.sent_bytes += count
+                else:
+                    meter.received_bytes += count
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)

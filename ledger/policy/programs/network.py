@@ -1,0 +1,67 @@
+"""What a command line shows of its use of the network. The sandbox enforces; this only explains."""
+
+import os
+import re
+
+from ledger.config.policy_file import may_name
+from ledger.format.bodies import Stage
+from ledger.policy.programs.rule import Argv
+from ledger.policy.programs.writes import launched
+
+_LOOPBACK = re.compile(
+    r"(?:--[\w-]+=)?(?:[\w+]+://)?(?:[^/@\s]*@)?"
+    r"(?:localhost|127(?:\.[0-9]+){3}|0\.0\.0\.0|\[::1\]|::1)(?::[^/@]*)?(?:[/?]|$)",
+    re.IGNORECASE,
+)
+_URL = re.compile(r"(?:--[\w-]+=)?[\w+]+://")
+# Programs, and their subcommands that put something where it cannot be taken back.
+_PUBLISHING = {
+    "git": "push, send-email, lfs push, subtree push, svn dcommit",
+    "hg": "push",
+    "jj": "git push",
+    "gh glab": "pr create, pr merge, pr comment, pr review, mr create, mr merge, issue create, "
+    "issue comment, release create, release upload, release delete, repo create, repo delete, "
+    "gist create",
+    "npm pnpm yarn bun": "publish, unpublish, deprecate, dist-tag add, npm publish",
+    "uv poetry pdm hatch flit maturin deno jsr lerna changeset vsce ovsx": "publish",
+    "twine": "upload",
+    "cargo": "publish, yank",
+    "gem": "push, yank",
+    "dotnet": "nuget push",
+    "nuget helm": "push",
+    "dart flutter": "pub publish",
+    "mix": "hex.publish",
+}
+_SUBCOMMANDS = {
+    program: [tuple(each.split()) for each in subcommands.split(",")]
+    for programs, subcommands in _PUBLISHING.items()
+    for program in programs.split()
+}
+# These take several goals in any order.
+_BUILD_TOOLS = ("mvn", "mvnw", "gradle", "gradlew", "sbt")
+_PUBLISHING_GOAL = re.compile(r"(?:.*:)?(?:deploy|perform|publish(?!.*Local)\w*)")
+
+
+def stays_on_loopback(argv: Argv) -> bool:
+    """Whether it names the loopback, and has no URL that leads elsewhere."""
+    elsewhere = [word for word in argv[1:] if not _LOOPBACK.match(word)]
+    return len(elsewhere) < len(argv) - 1 and not any(map(_URL.match, elsewhere))
+
+
+def publishes(stage: Stage) -> bool:
+    argv = stage.argv
+    name = os.path.basename(argv[0]) if argv else ""
+    if name in _SUBCOMMANDS and stage.computed[:1] == (1,):
+        return True
+    inner = launched(name, argv)
+    if name.startswith("python") and argv[1:2] == ("-m",):
+        inner = "".join(argv[2:3])
+    if inner and _publishes(inner.partition("@")[0], argv[argv.index(inner, 1) + 1 :]):
+        return True
+    return _publishes(name, argv[1:])
+
+
+def _publishes(name: str, arguments: Argv) -> bool:
+    if name in _BUILD_TOOLS:
+        return any(map(_PUBLISHING_GOAL.fullmatch, arguments))
+    return any(may_name(subcommand, arguments) for subcommand in _SUBCOMMANDS.get(name, ()))
