@@ -227,6 +227,9 @@ class Engine:
             self._tidy(partial(self._upkeep.save_ahead, lambda: self._supervisor.is_stopping))
 
     def after_checkpoint(self, on_settled: Callable[[], None] | None) -> None:
+        # A signature can finish during the shutdown, when the reader is already closed.
+        if self._is_stopped:
+            return
         if self._supervisor.has_orphans():
             self._tidy(self._supervisor.close_orphans)
         if on_settled:
