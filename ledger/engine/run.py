@@ -97,6 +97,9 @@ class Run:
         if not writes:
             return Ending(self._finish(execution, duration_ms, None, None))
         record, changed = await changes_after(self._services, self._plan_id)
+        if record:
+            await self._job.vet_changes(self._services.tracker, record.manifest)
+            self._notes |= self._job.notes
         finish = self._finish(execution, duration_ms, changed, record.event.source if record else 0)
         return Ending(finish, [record] if record else [])
 

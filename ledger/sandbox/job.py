@@ -6,11 +6,16 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
+from anyio import to_thread
+
+from ledger.format.manifest import Manifest
 from ledger.format.vocabulary import OutputStream
 from ledger.sandbox.connection import PATIENCE_SECONDS, Connection, LauncherFailed
+from ledger.sandbox.git.nested_repositories import may_hold_repository, vet_repositories
 from ledger.sandbox.launcher import wire
 from ledger.sandbox.protection import Protection
 from ledger.sandbox.spawn import PipelineEnd, Spawn
+from ledger.workspace.tracker import Tracker
 
 # How long after SIGKILL was due a launcher may still be suspended.
 SUSPENDED_SECONDS = 0.5
@@ -114,9 +119,15 @@ class Job:
         try:
             await self._end_processes()
         finally:
-            if self._protection:
+            if self._protection and not self._protection.has_ended:
                 self.notes |= self._protection.end()
-                self._protection = None
+
+    async def vet_changes(self, tracker: Tracker, manifest: Manifest) -> None:
+        """After `close`: vet the repositories among what the run changed, and add to `notes`."""
+        if self._protection and may_hold_repository(manifest):
+            vetting = self._protection.git.vetting
+            await to_thread.run_sync(vet_repositories, vetting, tracker, manifest)
+            self.notes |= self._protection.set_aside_notes()
 
     async def _end_processes(self) -> None:
         self.stopped = True

@@ -132,7 +132,8 @@ class LauncherPool:
 
     def begin_git_run(self, *, is_alone: bool) -> GitRun:
         self._check_open()
-        self._scratch.prepare(writes=True)
+        if not self._git.is_prepared:
+            self._scratch.prepare(writes=True)
         return GitRun(self._git, is_alone=is_alone)
 
     def describe(self, writes: bool, network: bool) -> SandboxSpec:

@@ -24,8 +24,11 @@ class Protection:
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)
 
     def check(self) -> None:
-        self._paths.restore()
-        self.git.check()
+        if self.git.is_as_found():
+            self.git.vetting.check(self.git.view.folders)
+        else:
+            self._paths.restore()
+            self.git.vetting.check(self.git.folders_now())
         if (self._paths.has_recurred or self.git.vetting.has_recurred) and not self.has_ended:
             self._has_stopped = True
             self._stop()

@@ -28,6 +28,12 @@ MAX_NAMED_KEYS = 8
 _VETTED = (*GIT_CONFIG_FILES, "commondir")
 # These make a git folder of a folder, whenever its other files were written.
 _FOUNDING = ("HEAD", "objects", "refs", "commondir")
+_NAMES = frozenset((".git", *_FOUNDING, *GIT_FILES))
+
+
+def may_steer_git(path: str) -> bool:
+    folder, _, name = path.rpartition("/")
+    return name in _NAMES or folder.endswith("/hooks")
 
 
 class Vetting:
@@ -74,13 +80,13 @@ class Vetting:
         `changed` says of each whether it is new, and `earlier` gives its content before the run.
         """
         found = []
-        for path in changed:
+        for path in filter(may_steer_git, changed):
             folder, name = os.path.split(path)
             if folder.endswith("/hooks"):
                 folder, name = os.path.split(folder)
             if name == ".git":
                 self._vet_pointer(path)
-            elif name in (*_FOUNDING, *GIT_FILES) and self._is_unknown_git_folder(folder):
+            elif folder not in self._known and _is_git_folder(folder):
                 self._earlier.setdefault(path, earlier(path) or b"")
                 found.append((path, folder, name))
         for path, folder, name in found:
@@ -88,9 +94,6 @@ class Vetting:
                 self.check([folder])
             elif name in GIT_FILES:
                 self._vet(path)
-
-    def _is_unknown_git_folder(self, folder: str) -> bool:
-        return folder not in self._known and _is_git_folder(folder)
 
     def _vet_pointer(self, path: str) -> None:
         """Changes in the sandbox's private folders go unseen, so no repository may live there."""

@@ -241,9 +241,12 @@ class GitRun:
             return spawn
         return self._front.placed_before(spawn, self._git.environment.project["PATH"])
 
-    def check(self) -> None:
-        git, view = self._git, self.view
-        self.vetting.check(view.folders if git.is_current(view) else git.folders(view.repository))
+    def is_as_found(self) -> bool:
+        """Whether the repository's layout and every protected path are as the run found them."""
+        return self._git.is_current(self.view)
+
+    def folders_now(self) -> tuple[str, ...]:
+        return self._git.folders(self.view.repository)
 
     def end(self) -> dict[str, str]:
         """Where git behaved otherwise than outside the sandbox, by code."""

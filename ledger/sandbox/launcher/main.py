@@ -270,8 +270,9 @@ class Launcher:
                 for _ in range(MAX_DRAIN_READS):
                     if not self._relay(fd):
                         break
-        # Scratch files outlast their writer, however quickly it made them.
-        job.exceeded = job.exceeded or job.meter.exceeded([])
+        # Scratch files outlast their writer, which may have ended between two measures.
+        if not job.exceeded and not (self._shared and time.monotonic() - job.began < HOLD_SECONDS):
+            job.exceeded = job.meter.exceeded([])
         if job.exceeded:
             self._outbox += report(job.id, LIMIT, job.exceeded.encode())
         self._outbox += report(job.id, END, " ".join(map(str, job.exit_codes)).encode())
