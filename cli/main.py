@@ -1,16 +1,15 @@
-"""The entry point. It imports only the module of the command that was asked for."""
+"""The entry point. It imports only the module of the command that was asked for.
+
+A host waits for `hook` at every tool call, so even `typing` is too slow to import here.
+"""
 
 import importlib
 import io
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any, cast
 
-from cli import context
-from ledger.errors import Problem
-from ledger.text import visible
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     import typer
 
@@ -53,7 +52,10 @@ COMMANDS = {
     "fleet status": "fleet:status",
     "fleet replay": "fleet:replay",
     "fleet verify": "fleet:verify",
+    "connect": "hosts:connect",
+    "disconnect": "hosts:disconnect",
     "config": "hosts:config",
+    "hook": "hosts:hook",
     "doctor": "setup:doctor",
     "demo": "setup:demo",
     "token": "about:token",
@@ -72,7 +74,7 @@ Every command takes --env-file FILE to read settings from a file."""
 EPILOG = """Try: term-mcp demo
 
 Then: term-mcp run "git log --oneline -3" && term-mcp ledger replay"""
-_PASSWORD = re.compile(r"(?<=://).*(?=@)|(?<=password=).*")
+_PASSWORD = r"(?<=://).*(?=@)|(?<=password=).*"
 
 
 def build(arguments: list[str]) -> "typer.Typer":
@@ -106,6 +108,14 @@ def build(arguments: list[str]) -> "typer.Typer":
 
 def main() -> None:
     _steady_standard_streams()
+    match sys.argv[1:]:
+        case ["hook", host] if not host.startswith("-"):
+            _run_hook(host, None)
+        case ["hook", host, "--env-file", env_file]:
+            _run_hook(host, env_file)
+    from cli import context
+    from ledger.errors import Problem
+
     try:
         try:
             code = _invoke(context.take_env_file(sys.argv[1:]))
@@ -126,7 +136,15 @@ def main() -> None:
     sys.exit(code)
 
 
+def _run_hook(host: str, env_file: str | None) -> None:
+    from transport.hosts.hooks.client import run
+
+    sys.exit(run(host, env_file))
+
+
 def _invoke(arguments: list[str]) -> int:
+    from typing import Any, cast
+
     from typer import Abort, TyperException
 
     arguments = ["version"] if arguments == ["--version"] else arguments
@@ -136,7 +154,7 @@ def _invoke(arguments: list[str]) -> int:
         # Usage errors have Click's `show`, though typer does not export their class.
         cast(Any, misuse).show(usage := io.StringIO())
         # A usage error quotes the arguments, and a mirror's address may hold a password.
-        _complain(_PASSWORD.sub("***", usage.getvalue()))
+        _complain(re.sub(_PASSWORD, "***", usage.getvalue()))
         return misuse.exit_code
     except Abort:
         _complain("\nStopped.\n")
@@ -148,6 +166,8 @@ def _invoke(arguments: list[str]) -> int:
 
 
 def _complain(text: str) -> None:
+    from ledger.text import visible
+
     sys.stderr.write(visible(text, keep="\n"))
 
 

@@ -66,7 +66,7 @@ class EngineLoader:
 
     async def load_ahead(self, *modules: str) -> None:
         """Import in a thread, so that messages are answered meanwhile. A call reports any fault."""
-        for module in ("ledger.engine.engine", *modules):
+        for module in ("transport.hosts.hooks.listener", *modules):
             await asyncio.to_thread(importlib.import_module, module)
         with suppress(Problem):
             await self.load()
@@ -88,7 +88,9 @@ class EngineLoader:
     async def _hold(self, opened: "asyncio.Future[Engine]") -> None:
         """An engine must be closed by the task that opened it."""
         try:
-            async with new_engine(self.settings) as engine:
+            from transport.hosts.hooks.listener import serving_hooks
+
+            async with new_engine(self.settings) as engine, serving_hooks(engine, self.connection):
                 self._engine = engine
                 opened.set_result(engine)
                 engine.save_ahead()

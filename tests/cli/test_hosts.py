@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -7,7 +6,7 @@ import pytest
 
 from tests.support import TERM_MCP, term_mcp
 from tests.transport.mcp.harness import TOKEN, message
-from transport.hosts.entries import HOSTS
+from transport.hosts.known import HOSTS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,14 +23,21 @@ def entry(host, *options, **variables):
     assert TOKEN not in done.stdout + done.stderr
     if host == "codex":
         return tomllib.loads(done.stdout)["mcp_servers"]["term"]
-    return json.loads(done.stdout)["servers" if host == "vscode" else "mcpServers"]["term"]
+    (servers,) = json.loads(done.stdout).values()
+    if host == "opencode" and "command" in (found := servers["term"]):
+        return {
+            "command": found["command"][0],
+            "args": found["command"][1:],
+            "env": found["environment"],
+        }
+    return servers["term"]
 
 
 @pytest.mark.parametrize("host", PARSED_HERE)
-def test_the_entry_starts_the_server_from_anywhere(host, tmp_path, home):
+def test_an_entry_with_a_workspace_starts_the_server_from_anywhere(host, tmp_path, home):
     folder = tmp_path.resolve() / 'my "café" \\ 😀 \x7f #1'
     folder.mkdir()
-    found = entry(host, "--mode", "Confirm", cwd=folder, AUTH_TOKEN=TOKEN)
+    found = entry(host, "--mode", "Confirm", "--workspace", ".", cwd=folder, AUTH_TOKEN=TOKEN)
     assert (found["command"], found["env"]["TERM_MCP_HOME"]) == (TERM_MCP, str(home))
     reply = subprocess.check_output(
         [found["command"], *found["args"]],
@@ -42,6 +48,14 @@ def test_the_entry_starts_the_server_from_anywhere(host, tmp_path, home):
     instructions = json.loads(reply)["result"]["instructions"]
     assert str(folder) in instructions
     assert "The mode is confirm" in instructions
+
+
+@pytest.mark.parametrize(("host", "project"), [("gemini", "."), ("cursor", "${workspaceFolder}")])
+def test_an_entry_follows_the_host_and_a_shared_one_names_no_path(host, project, tmp_path):
+    assert entry(host, cwd="/")["env"]["WORKSPACE_ROOT"] == project
+    shared = entry(host, "--shared", "--mode", "confirm", POLICY_FILE=tmp_path / "rules.toml")
+    assert shared["env"] == {"WORKSPACE_ROOT": project, "APPROVAL_MODE": "confirm"}
+    assert "/" not in json.dumps(shared)
 
 
 def test_the_entry_keeps_the_settings_in_force_with_absolute_paths(workspace, tmp_path):
@@ -69,6 +83,8 @@ def test_an_http_entry_names_the_tokens_variable_and_not_its_value(host):
         (["Claude Desktop", "--http"], "Leave out --http"),
         (["dsh", "--url", "localhost:8000"], "not a URL"),
         (["dsh", "--http", "--mode", "confirm"], "the server decides"),
+        (["dsh", "--shared", "--workspace", "."], "names no path"),
+        (["claude-desktop", "--shared"], "is in no project"),
         (["dsh", "--mode", "yolo"], "inspect, confirm, trusted"),
         (["dsh", "--workspace", "/no/such"], "not a folder"),
         (["dsh", "--workspace", "/"], "overlaps TERM_MCP_HOME"),
@@ -80,42 +96,12 @@ def test_an_entry_that_could_not_work_is_refused(workspace, arguments, words):
     assert words in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("host", "program", "file"),
-    [
-        ("gemini", ".bin/gemini", ".gemini/settings.json"),
-        ("claude-code", "@anthropic-ai/claude-code-linux-x64/claude", ".claude.json"),
-    ],
-)
-def test_a_host_that_expands_variables_passes_on_the_same_paths(
-    host, program, file, node_modules, tmp_path
-):
-    if not (node_modules / program).exists() and os.environ.get("CI") != "true":
-        pytest.skip(f"{host} is not installed")
-    folder, user = tmp_path.resolve() / r"$HOME $unset ${PATH} ${a:-b} \$c $$", tmp_path / "user"
-    for path in (folder, user / ".gemini"):
-        path.mkdir(parents=True)
-    (folder / "term-mcp").symlink_to(TERM_MCP)
-    (folder / "settings").touch()
-    command = [folder / "term-mcp", "config", host, "--env-file", "settings"]
-    (user / file).write_bytes(subprocess.check_output(command, cwd=folder))
-    (user / ".gemini/trustedFolders.json").write_text(json.dumps({str(user): "TRUST_FOLDER"}))
-    # The server starts only if its program, its settings file and its workspace all exist.
-    offline = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
-    listing = subprocess.run(
-        [*offline, node_modules / program, "mcp", "list"],
-        cwd=user,
-        env={"HOME": str(user), "PATH": os.environ["PATH"]},
-        capture_output=True,
-        text=True,
-    )
-    assert " Connected" in listing.stdout + listing.stderr
-
-
 @pytest.mark.parametrize("host", ["cursor", "vscode"])
 def test_a_path_that_a_host_is_bound_to_expand_is_refused(host, tmp_path):
     for name in ("$plain", "${userHome}"):
         (tmp_path / name).mkdir()
-    assert entry(host, cwd=tmp_path / "$plain")["env"]["WORKSPACE_ROOT"].endswith("/$plain")
-    done = term_mcp("config", host, cwd=tmp_path / "${userHome}")
+    assert entry(host, "--workspace", tmp_path / "$plain")["env"]["WORKSPACE_ROOT"].endswith(
+        "/$plain"
+    )
+    done = term_mcp("config", host, "--workspace", tmp_path / "${userHome}")
     assert (done.returncode, done.stdout) == (2, "") and "as a variable" in done.stderr

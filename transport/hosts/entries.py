@@ -1,110 +1,145 @@
-"""The entry that connects each host to term-mcp, in that host's own format."""
+"""What a host must be told to start the server and the hook, in that host's own format."""
 
-import json
 import os
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ledger.config.settings import Settings, check_workspace
+from ledger.config.settings import PARSERS, SECRET_NAMES, Settings, check_workspace
 from ledger.errors import BadInput
 from ledger.text import storable
+from transport.hosts.documents import with_additions
+from transport.hosts.known import HOSTS, SERVER, SERVER_NAME, Addition, with_values
 
-SERVER_NAME = "term"
-TOKEN_VARIABLE = "AUTH_TOKEN"
-
-# A host may start the server from any folder and with almost no environment.
-_ALWAYS_CARRIED = ("WORKSPACE_ROOT", "APPROVAL_MODE", "TERM_MCP_HOME")
-_CARRIED_IF_SET = (
-    "ALLOW_NETWORK", "POLICY_FILE", "SANDBOX", "APPROVAL_CHANNELS", "APPROVAL_TIMEOUT",
-    "COMMAND_TIMEOUT", "MAX_COMMAND_TIMEOUT", "MAX_OUTPUT_BYTES", "MAX_COMMAND_LENGTH",
-    "MAX_REQUEST_BYTES", "MAX_PROCESSES", "AUDIT_LOG", "LOG_LEVEL", "MAX_MEMORY_BYTES",
-    "MAX_TASKS", "MAX_SCRATCH_BYTES",
-    "SAVE_FILES", "MAX_SAVED_FILE_BYTES", "MAX_SAVED_BYTES", "KEEP_SAVED", "KEEP_OUTPUT",
+# Other programs set some of these names too, and stdio has no use for any of them.
+NOT_CARRIED = (
+    *SECRET_NAMES, "WORKSPACE_ROOT", "HOST", "PORT", "ALLOWED_ORIGINS", "RATE_LIMIT_PER_MINUTE",
+    "TRUST_PROXY", "MAX_CONCURRENT_SESSIONS", "SESSION_TIMEOUT",
 )  # fmt: skip
-
-# A variable that nobody sets, whose default is the dollar sign itself.
-_DOLLAR = "${TERM_MCP_DOLLAR_SIGN:-$}"
 
 Entry = dict[str, object]
 
 
-class Host(Struct, frozen=True):
-    file: str
-    # How its configuration names the token's variable. None where it takes no HTTP entry.
-    token: str | None
-    section: str = "mcpServers"
-    url_field: str = "url"
-    names_transport: bool = False
-    # The host reads this in any string of an entry as the start of a variable.
-    variable_mark: str | None = None
-    # What the host turns into a plain `$`: in the command and its arguments, and in `env`.
-    dollar: str | None = None
-    dollar_in_env: str | None = None
+class Invocation(Struct, frozen=True):
+    """How a host starts term-mcp. It holds no secret."""
+
+    program: str
+    variables: Mapping[str, str]
+    options: tuple[str, ...] = ()
+    # None follows the project that the host is in.
+    workspace: str | None = None
 
 
-HOSTS = {
-    "dsh": Host("~/.dsh/cordis.patch.yml", f"${{process.env.{TOKEN_VARIABLE}}}"),
-    "claude-code": Host(
-        ".mcp.json in the project",
-        f"${{{TOKEN_VARIABLE}}}",
-        names_transport=True,
-        variable_mark="${",
-        dollar=_DOLLAR,
-    ),
-    "claude-desktop": Host("claude_desktop_config.json", None),
-    "codex": Host("~/.codex/config.toml", TOKEN_VARIABLE),
-    "cursor": Host(
-        ".cursor/mcp.json in the project", f"${{env:{TOKEN_VARIABLE}}}", variable_mark="${"
-    ),
-    "vscode": Host(
-        ".vscode/mcp.json in the project",
-        f"${{env:{TOKEN_VARIABLE}}}",
-        section="servers",
-        names_transport=True,
-        variable_mark="${",
-    ),
-    "gemini": Host(
-        "~/.gemini/settings.json",
-        f"${{{TOKEN_VARIABLE}}}",
-        url_field="httpUrl",
-        variable_mark="$",
-        dollar=_DOLLAR,
-        # It expands `env` a second time, and there a backslash protects the sign.
-        dollar_in_env=f"\\{_DOLLAR}",
-    ),
-}
-
-
-def host_name(typed: str) -> str:
-    name = "-".join(typed.lower().replace("_", " ").split())
-    if name not in HOSTS:
-        raise BadInput(f"{typed[:80]!r} is not a host that we know. Use {', '.join(HOSTS)}.")
-    return name
-
-
-def stdio_entry(
-    name: str,
+def invocation_here(
     settings: Settings,
     program: str,
     env_file: str | None,
+    *,
+    pins_workspace: bool,
     environ: Mapping[str, str] = os.environ,
-) -> str:
-    """Starts `program` with the settings that are in force now. It holds no secret."""
-    check_workspace(settings)
+) -> Invocation:
+    """With the settings that are in force now, since a host may pass on almost no environment."""
+    if pins_workspace:
+        check_workspace(settings)
     described = settings.described()
-    carried = (*_ALWAYS_CARRIED, *filter(environ.get, _CARRIED_IF_SET))
-    variables = {variable: described[variable] for variable in carried}
-    arguments = ["stdio", *(["--env-file", env_file] if env_file else [])]
-    entry: Entry = {
-        "command": verbatim(name, program),
-        "args": [verbatim(name, argument) for argument in arguments],
-        "env": {key: verbatim(name, value, in_env=True) for key, value in variables.items()},
+    given = [name for name in PARSERS if environ.get(name) and not name.startswith("DEEPSEEK_")]
+    carried = ("APPROVAL_MODE", "TERM_MCP_HOME", *(n for n in given if n not in NOT_CARRIED))
+    return Invocation(
+        program,
+        {variable: described[variable] for variable in carried},
+        ("--env-file", env_file) if env_file else (),
+        str(settings.workspace_root) if pins_workspace else None,
+    )
+
+
+def invocation_anywhere(settings: Settings, program: str) -> Invocation:
+    """For other people's machines, where each has their own TERM_MCP_HOME and settings."""
+    return Invocation(program, {"APPROVAL_MODE": settings.approval_mode})
+
+
+def stdio_entry(name: str, invocation: Invocation) -> Entry:
+    host = HOSTS[name]
+    pinned = invocation.workspace and _verbatim(name, invocation.workspace, in_env=True)
+    if not (workspace := pinned or host.project):
+        raise BadInput(f"{host.title} is in no project, so its entry must name this machine's.")
+    variables = {
+        key: _verbatim(name, text, in_env=True) for key, text in invocation.variables.items()
     }
-    return _render(name, "stdio", entry)
+    variables = {"WORKSPACE_ROOT": workspace, **variables}
+    words = [_verbatim(name, word) for word in (invocation.program, "stdio", *invocation.options)]
+    if name == "opencode":
+        return _completed(name, {"command": words, "environment": variables}, is_http=False)
+    entry: Entry = {"command": words[0], "args": words[1:], "env": variables}
+    return _completed(name, entry, is_http=False)
 
 
-def verbatim(name: str, text: str, *, in_env: bool = False) -> str:
+def http_entry(name: str, url: str) -> Entry:
+    """The host reads the token from its own environment."""
+    host = HOSTS[name]
+    if host.token is None:
+        raise BadInput(
+            f"{host.entry_file} can only start a local server. Leave out --http and --url."
+        )
+    if not url.lower().startswith(("http://", "https://")):
+        raise BadInput(f"{url[:80]!r} is not a URL. Give one like http://127.0.0.1:8000/mcp.")
+    if name == "codex":
+        return _completed(name, {"url": url, "bearer_token_env_var": host.token}, is_http=True)
+    bearer = f"Bearer {host.token}"
+    headers: Entry = {"Authorization": bearer}
+    if name == "dsh":
+        from transport.hosts.formats.yaml_rows import JavaScript
+
+        # A client without a session is recorded under its User-Agent, which would be "node".
+        headers = {"Authorization": JavaScript(f"`{bearer}`"), "User-Agent": "dsh"}
+    return _completed(name, {host.url_field: url, "headers": headers}, is_http=True)
+
+
+def entry_text(name: str, entry: Entry) -> str:
+    """A settings file that holds only this entry."""
+    file, addition = next(
+        (file, addition)
+        for file in HOSTS[name].files
+        for addition in file.additions
+        if addition.role == "server"
+    )
+    return with_additions(Path(file.names[0]), None, [filled(addition, {SERVER: entry})])
+
+
+def hook_words(name: str, invocation: Invocation) -> list[str]:
+    """`env` sets the variables in the same way under every shell, and under none."""
+    variables = {"WORKSPACE_ROOT": ".", **invocation.variables}
+    if "=" in invocation.program:
+        raise BadInput(f"A hook cannot start {invocation.program}, which has a =. Rename it.")
+    assignments = [f"{variable}={value}" for variable, value in variables.items()]
+    return ["/usr/bin/env", *assignments, invocation.program, "hook", name, *invocation.options]
+
+
+def hook_line(name: str, invocation: Invocation) -> str:
+    hooks = HOSTS[name].hooks
+    assert hooks
+    words = [shlex.quote(word) for word in hook_words(name, invocation)]
+    if hooks.project_variable:
+        words[1] = f'WORKSPACE_ROOT="${hooks.project_variable}"'
+    line = " ".join(words) + (" || exit 2" if hooks.fails_open else "")
+    return _verbatim(name, line) if hooks.expands_variables else line
+
+
+def filled(addition: Addition, values: Mapping[str, object]) -> Addition:
+    return replace(addition, value=with_values(addition.value, values))
+
+
+def _completed(name: str, entry: Entry, *, is_http: bool) -> Entry:
+    host = HOSTS[name]
+    if name == "dsh":
+        transport = "streamable-http" if is_http else "stdio"
+        return {"serverName": SERVER_NAME, "transport": transport, **entry}
+    return {**({"type": host.types[is_http]} if host.types else {}), **entry, **host.loaded}
+
+
+def _verbatim(name: str, text: str, *, in_env: bool = False) -> str:
     """`text` as an entry must hold it, for the host to pass it on unchanged."""
     host = HOSTS[name]
     if storable(text) != text:
@@ -118,65 +153,3 @@ def verbatim(name: str, text: str, *, in_env: bool = False) -> str:
             "another path. Rename it."
         )
     return text.replace(host.variable_mark, dollar + host.variable_mark[1:])
-
-
-def http_entry(name: str, url: str) -> str:
-    """The host reads the token from its own environment."""
-    host = HOSTS[name]
-    if host.token is None:
-        raise BadInput(f"{host.file} can only start a local server. Leave out --http and --url.")
-    if not url.lower().startswith(("http://", "https://")):
-        raise BadInput(f"{url[:80]!r} is not a URL. Give one like http://127.0.0.1:8000/mcp.")
-    if name == "codex":
-        return _render(name, "http", {"url": url, "bearer_token_env_var": host.token})
-    bearer = f"Bearer {host.token}"
-    headers: Entry = {"Authorization": bearer}
-    if name == "dsh":
-        # A client without a session is recorded under its User-Agent, which would be "node".
-        headers = {"Authorization": _JavaScript(f"`{bearer}`"), "User-Agent": "dsh"}
-    return _render(name, "http", {host.url_field: url, "headers": headers})
-
-
-class _JavaScript(str):
-    """An expression that DeepSeek Harness evaluates when it loads its configuration."""
-
-
-def _render(name: str, transport: str, entry: Entry) -> str:
-    host = HOSTS[name]
-    if name == "dsh":
-        kind = "streamable-http" if transport == "http" else transport
-        config = {"serverName": SERVER_NAME, "transport": kind, **entry}
-        row = {"name": "@deepseek-ai/dsh-mcp-client", "config": config}
-        return "\n".join(["- insert:", f"    - id: mcp-{SERVER_NAME}", *_yaml(row, " " * 6)])
-    if name == "codex":
-        return "\n".join(_toml(f"mcp_servers.{SERVER_NAME}", entry))
-    named = {"type": transport} if host.names_transport else {}
-    return json.dumps({host.section: {SERVER_NAME: named | entry}}, indent=2, ensure_ascii=False)
-
-
-def _yaml(fields: Mapping[str, object], indent: str) -> list[str]:
-    lines = []
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            lines += [f"{indent}{key}:", *_yaml(value, indent + "  ")]
-        else:
-            tag = "!!js " if isinstance(value, _JavaScript) else ""
-            lines.append(f"{indent}{key}: {tag}{_literal(value)}")
-    return lines
-
-
-def _toml(table: str, fields: Mapping[str, object]) -> list[str]:
-    """A nested table must be the last of the fields."""
-    lines = [f"[{table}]"]
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            lines += ["", *_toml(f"{table}.{key}", value)]
-        else:
-            lines.append(f"{key} = {_literal(value)}")
-    return lines
-
-
-def _literal(value: object) -> str:
-    """YAML and TOML read JSON's strings and lists, but not its surrogate pairs or a bare DEL."""
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

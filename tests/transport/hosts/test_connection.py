@@ -1,0 +1,130 @@
+"""`connect` and `disconnect`, through the real command."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from tests.support import term_mcp
+from transport.hosts.known import HOSTS
+
+THEIR_HOOK = {"matcher": "Edit", "hooks": [{"type": "command", "command": "prettier"}]}
+THEIRS = {
+    ".claude.json": '{"numStartups":3,"mcpServers":{"term":{"command":"older"}}}',
+    ".claude/settings.json": json.dumps({"hooks": {"PostToolUse": [THEIR_HOOK]}}, indent=4),
+    ".codex/config.toml": '# Mine.\r\nmodel = "m"\r\n\r\n[features]\r\nshell_tool = true\r\n',
+    ".copilot/mcp-config.json": "",
+    ".cursor/hooks.json": '{"version": 1, "hooks": {}}\n',
+    ".config/opencode/opencode.jsonc": '{\n  // Mine.\n  "permission": {"bash": "ask"},\n}\n',
+    ".config/Code/User/mcp.json": '\ufeff{\n\t"inputs": []\n}',
+    ".dsh/cordis.patch.yml": "# Mine.\n- id: tool-bash\n  config:\n    shell: !!js env.SHELL\n",
+    ".gemini/settings.json": '{\n  "tools": {"exclude": ["web_fetch"]} /* Mine. */\n}\n',
+}
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch, workspace):
+    (path := tmp_path.resolve() / "user").mkdir()
+    monkeypatch.setenv("HOME", str(path))
+    for host in HOSTS.values():
+        monkeypatch.delenv(host.moved_by[0] if host.moved_by else "UNSET", raising=False)
+    return path
+
+
+def write(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+
+
+def contents(folder):
+    return {p: (p.is_file() and p.read_bytes(), p.stat().st_mode) for p in folder.rglob("*")}
+
+
+def succeeds(*arguments, **variables):
+    done = term_mcp(*arguments, **variables)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("name", HOSTS)
+def test_disconnect_gives_back_each_file_as_it_was(user, name):
+    write(user, THEIRS)
+    before = contents(user)
+    assert succeeds("connect", name, "--yes").stdout
+    connected = contents(user)
+    again = succeeds("connect", name)
+    assert (again.stdout, contents(user)) == ("", connected) and "already" in again.stderr
+    succeeds("disconnect", name, "--yes")
+    assert contents(user) == before != connected
+
+
+@pytest.mark.parametrize("name", ["claude-code", "copilot", "dsh"])
+@pytest.mark.parametrize("loses_record", [False, True])
+def test_files_that_connect_made_go_again(user, home, name, loses_record):
+    succeeds("connect", name, "--yes")
+    if loses_record:
+        shutil.rmtree(home)
+    succeeds("disconnect", name, "--yes")
+    assert [path for path in user.rglob("*") if path.is_file() or not loses_record] == []
+
+
+def test_later_changes_of_the_users_stay_and_what_was_replaced_comes_back(user):
+    write(user, THEIRS)
+    succeeds("connect", "claude-code", "--yes")
+    for name in (".claude.json", ".claude/settings.json"):
+        (user / name).write_text(json.dumps({**json.loads((user / name).read_text()), "new": 1}))
+    succeeds("connect", "claude-code", "--mode", "trusted", "--yes")
+    settings = (user / ".claude/settings.json").read_text()
+    assert (settings.count("=trusted"), settings.count("=confirm")) == (3, 0)
+    succeeds("disconnect", "claude-code", "--yes")
+    for name in (".claude.json", ".claude/settings.json"):
+        assert json.loads((user / name).read_text()) == {**json.loads(THEIRS[name]), "new": 1}
+
+
+def test_disconnect_leaves_a_host_that_was_never_connected(user):
+    write(user, {".claude/settings.json": '{"permissions": {"deny": ["Bash"]}}', **THEIRS})
+    before = contents(user)
+    assert "is not connected" in succeeds("disconnect", "claude-code", "--yes").stderr
+    assert contents(user) == before
+
+
+def test_nothing_changes_without_a_yes_or_in_a_dry_run(user, home):
+    assert "+++ " in succeeds("connect", "codex", "--dry-run").stdout
+    unasked = term_mcp("connect", "codex")
+    assert unasked.returncode == 2 and "--yes" in unasked.stderr
+    assert contents(user) == {} and not home.exists()
+
+
+@pytest.mark.parametrize("text", [b'{"a": 1,, }', "{}".encode("utf-16")])
+def test_a_file_that_does_not_parse_is_named_and_no_file_changes(user, text):
+    (user / ".claude").mkdir()
+    (user / ".claude/settings.json").write_bytes(text)
+    before = contents(user)
+    done = term_mcp("connect", "claude-code", "--yes")
+    assert done.returncode == 2 and f"{user}/.claude/settings.json" in done.stderr
+    assert contents(user) == before
+
+
+def test_a_linked_file_stays_linked_and_a_moved_folder_is_followed(user, tmp_path):
+    write(tmp_path, {"dotfiles/claude.json": "{}\n"})
+    (moved := tmp_path / "moved").mkdir()
+    (moved / "settings.json").symlink_to(tmp_path / "dotfiles/claude.json")
+    succeeds("connect", "claude-code", "--yes", CLAUDE_CONFIG_DIR=moved)
+    assert "Bash" in (tmp_path / "dotfiles/claude.json").read_text()
+    assert sorted(os.listdir(moved)) == [".claude.json", "settings.json"]
+    assert contents(user) == {}
+
+
+def test_a_fault_in_our_own_settings_keeps_nobody_connected(user, home):
+    succeeds("connect", "gemini", "--yes")
+    (home / ".env").write_text("APPROVAL_MODE=yolo\n")
+    succeeds("disconnect", "gemini", "--yes")
+    assert contents(user) == {}
+
+
+def test_the_person_is_told_what_is_left_to_do(user):
+    write(user, {".codex/config.toml": "features.hooks = false\n"})
+    said = succeeds("connect", "codex", "--yes").stderr
+    assert "/hooks" in said and "features.hooks in" in said

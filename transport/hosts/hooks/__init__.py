@@ -1,0 +1,1 @@
+"""What a host calls before and after each of its own tools."""

@@ -1,0 +1,194 @@
+"""What a host's own tools may not do. All else is left to the host's prompts."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from urllib.parse import unquote
+
+from ledger.config.boundary import Boundary
+from ledger.config.policy_file import load_operator_policy
+from ledger.config.protected import HOST_FILES, survey
+from ledger.config.secret_files import is_private_key
+from ledger.config.settings import ADMINISTRATOR_FILE, Settings
+from ledger.errors import Refusal
+from ledger.files import entries, within
+from ledger.policy.paths import resolve
+from ledger.redaction.rules import MARKER
+from ledger.text import visible
+from ledger.workspace.layout import is_rebuilt
+from transport.hosts.hooks.payload import ToolUse
+from transport.hosts.known import HOSTS
+from transport.hosts.project import check_project
+
+# A search of more than this is left to a sandboxed command, which needs no look beforehand.
+MAX_SEARCHED_ENTRIES = 1000
+_USE_A_COMMAND = "Search with terminal_run (grep -rn, rg or git grep), which hides secret files."
+_OUR_CODE = os.path.realpath(f"{__file__}/../../../..")
+
+
+class ToolGuard:
+    """Paths are compared in lower case, as macOS compares names."""
+
+    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+        self._settings, self._environ = settings, environ
+        self._workspace = str(settings.workspace_root)
+
+    def check(self, use: ToolUse) -> None:
+        """Raises a Problem that tells the model why not, and what to do instead."""
+        if use.kind == "shell":
+            raise Refusal("own_shell", "This host's own shell is off. Use terminal_run.")
+        if use.kind == "edit":
+            if self._settings.approval_mode == "inspect":
+                raise Refusal(
+                    "inspect_mode",
+                    "Inspect mode allows no edit. The user can run `term-mcp connect` again with "
+                    "--mode confirm.",
+                )
+            check_project(self._settings)
+        for text in use.paths or ("." if use.kind == "search" else ()):
+            # A host may follow links before `..` or after, and read a path as a URL or a mention.
+            for named in self._readings(use, text):
+                for path in {os.path.normpath(named), resolve("/", named)}:
+                    self._check_path(use, text, path)
+            if (
+                use.needs_file
+                and not os.path.isabs(text)
+                and not os.path.exists(self._at(use, text))
+            ):
+                # Gemini CLI would search the project for a file of that name.
+                raise _refused(text, "is not there. Give the file's absolute path.")
+
+    def edited_paths(self, use: ToolUse) -> tuple[str, ...]:
+        """Every path in the workspace that the edit may write, relative to the workspace."""
+        named = (each for text in use.paths for each in self._readings(use, text))
+        found: set[str] = set()
+        for path in named:
+            # A host may write through a link, or replace it.
+            folder, name = os.path.split(os.path.normpath(path))
+            found |= {resolve("/", path), os.path.join(resolve("/", folder), name)}
+        inside = (path for path in found if path.startswith(f"{self._workspace}/"))
+        return tuple(sorted(path[len(self._workspace) + 1 :] for path in inside))
+
+    def _readings(self, use: ToolUse, text: str) -> set[str]:
+        if "\0" in unquote(text):
+            raise _refused(text, "holds a NUL, which no path can.")
+        bare = text.strip().removeprefix("@").removeprefix("file://")
+        forms = {text, bare, unquote(bare)}
+        return {self._at(use, form) for form in forms | set(map(os.path.expanduser, forms))}
+
+    def _at(self, use: ToolUse, path: str) -> str:
+        return os.path.join(self._workspace, use.cwd, path)
+
+    def _check_path(self, use: ToolUse, text: str, path: str) -> None:
+        if within(path, "/proc") or (within(path, "/dev") and not within(path, "/dev/shm")):
+            raise _refused(text, "is a process or a device, not a file.")
+        if _is_under(path, [self._settings.term_mcp_home]):
+            raise _refused(text, "is in term-mcp's own folder, with its ledger, keys and policy.")
+        if self._boundary.is_secret(path) or is_private_key(path):
+            raise _refused(
+                text, "is a secret file. Ask the user, or use its template, such as .env.example."
+            )
+        if self._is_hosts_own(path, at_any_depth=use.kind == "edit"):
+            raise _refused(text, "holds a host's own settings or credentials. Ask the user.")
+        if use.kind == "edit" and self._is_protected(path):
+            raise _refused(
+                text,
+                "is protected: only the user may change git's own files, a host's settings and "
+                "hooks, and term-mcp with its policy.",
+            )
+        if use.kind == "search":
+            self._check_contents(text, path)
+        if use.kind == "edit" and MARKER.decode() in use.whole_text:
+            self._check_marks(text, path, use.whole_text)
+
+    def _check_marks(self, text: str, path: str, whole_text: str) -> None:
+        """An agent that read the file through us has a mark where each secret value is."""
+        from ledger.engine.mark_guard import lines_lost_by_replacing
+        from ledger.redaction.redactor import Redactor
+
+        if lines := lines_lost_by_replacing(
+            path, whole_text, Redactor.for_workspace(self._settings, ())
+        ):
+            raise _refused(
+                text,
+                f"has a real value in line {lines[0]}, where this would write {MARKER.decode()}. "
+                "Edit the other lines, and leave that one as it is.",
+            )
+
+    def _check_contents(self, text: str, top: str) -> None:
+        """A search prints lines of any file below `top`, and no host says beforehand which."""
+        pending, room = deque([top]), MAX_SEARCHED_ENTRIES
+        while pending:
+            folder = pending.popleft()
+            listing = entries(folder, room + 1)
+            if folder != top and is_rebuilt("", [entry.name for entry in listing]):
+                continue
+            if (room := room - len(listing)) < 0:
+                raise _refused(text, f"is too large to check for secret files. {_USE_A_COMMAND}")
+            for entry in listing:
+                if entry.is_dir(follow_symlinks=False) and entry.name != ".git":
+                    pending += () if is_rebuilt(entry.name) else (entry.path,)
+                elif (
+                    self._boundary.is_secret(entry.path)
+                    or self._is_hosts_own(entry.path, at_any_depth=False)
+                    or is_private_key(entry.path)
+                ):
+                    raise _refused(text, f"holds the secret file {entry.name}. {_USE_A_COMMAND}")
+
+    def _is_hosts_own(self, path: str, *, at_any_depth: bool) -> bool:
+        """Agents keep plans and notes in a host's folder, and read skills from folders within."""
+        lowered = path.lower()
+        if lowered in self._hosts_files:
+            return True
+        if lowered.endswith(".md") or within(path, self._workspace):
+            return False
+        if at_any_depth:
+            return any(within(lowered, folder) for folder in self._hosts_folders)
+        return os.path.dirname(lowered) in self._hosts_folders and not os.path.isdir(path)
+
+    def _is_protected(self, path: str) -> bool:
+        # A host that is started in another folder obeys the same names there.
+        names = path.removeprefix(self._workspace if within(path, self._workspace) else "").lower()
+        if any(f"/{name}/" in f"{names}/" for name in (".git", *HOST_FILES)):
+            return True
+        return _is_under(path, self._protected)
+
+    @cached_property
+    def _boundary(self) -> Boundary:
+        return Boundary(self._settings, load_operator_policy(self._settings))
+
+    @cached_property
+    def _protected(self) -> list[str]:
+        listed = self._boundary.protected_now(os.environ.get("PATH", os.defpath))
+        managed = (os.path.dirname(f.names[0]) for host in HOSTS.values() for f in host.managed)
+        ours = (os.path.abspath(sys.argv[0]), sys.prefix, _OUR_CODE)
+        # Whoever works on term-mcp, or installs it in the project, has chosen to let it be edited.
+        elsewhere = (
+            p for p in ours if not within(p, self._workspace) and not within(self._workspace, p)
+        )
+        return _with_real_paths([*listed, *managed, *elsewhere, str(ADMINISTRATOR_FILE.parent)])
+
+    @cached_property
+    def _hosts_folders(self) -> set[str]:
+        folders = (str(host.own_folder(self._environ)) for host in HOSTS.values())
+        return set(map(str.lower, _with_real_paths(folders)))
+
+    @cached_property
+    def _hosts_files(self) -> set[str]:
+        files = (host.path_of(f, self._environ) for host in HOSTS.values() for f in host.files)
+        return set(map(str.lower, _with_real_paths(map(str, files))))
+
+
+def _with_real_paths(paths: Iterable[str]) -> list[str]:
+    found = survey(listed := list(paths))
+    return [*listed, *found.present, *found.absent]
+
+
+def _is_under(path: str, folders: Iterable[object]) -> bool:
+    return any(within(path.lower(), str(folder).lower()) for folder in folders)
+
+
+def _refused(text: str, why: str) -> Refusal:
+    return Refusal("guarded_path", f"`{visible(text[:300])}` {why}")

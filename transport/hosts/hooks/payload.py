@@ -1,0 +1,124 @@
+"""Reads a hook's payload, from any host, into what the tool is about to do. Pure."""
+
+import json
+import re
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ledger.errors import Refusal
+from transport.hosts.hooks.client import MAX_PAYLOAD_BYTES
+from transport.hosts.known import Hooks, ToolKind
+
+MAX_PATHS = 2000
+_EVENTS_AFTER = ("posttooluse", "posttoolusefailure", "aftertool")
+_EVENTS_BEFORE = ("", "pretooluse", "beforetool")
+_PATH_KEYS = ("file_path", "filePath", "notebook_path", "path", "paths", "dir_path", "target_file")
+_PATCH_KEYS = ("command", "patchText", "patch", "input")
+_PATCHED_PATH = re.compile(
+    r"^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):(.*)", re.MULTILINE
+)
+# Signs that a tool which we do not know changes files: in its name, or among its arguments' names.
+_WRITING_NAME = re.compile(
+    r"(?i)(?!.*(?:todo|agent))(?:.*(?:write|edit|patch|replace)|(?=.*file).*(?:create|delete|move))"
+)
+_CONTENT_KEY = re.compile(r"(?i)content|^new|text$|edit|patch|diff|^dest|^data$")
+_LISTING_NAME = re.compile(r"(?i)glob|list|^ls$")
+
+
+class ToolUse(Struct, frozen=True, kw_only=True):
+    is_done: bool
+    tool: str
+    # None for a tool that touches no file. An edit by patch is an edit.
+    kind: Literal["shell", "read", "search", "edit"] | None
+    # As the model wrote them.
+    paths: tuple[str, ...] = ()
+    # The tool changes text in a file that it expects to be there.
+    needs_file: bool = False
+    # The text of a file that the tool writes whole.
+    whole_text: str = ""
+    cwd: str = ""
+    session: str = ""
+
+
+def read_payload(hooks: Hooks, payload: bytes) -> ToolUse | None:
+    """None if it is not about a tool of this host. Refuses what may write and is not understood."""
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise _unknown(f"it is over {MAX_PAYLOAD_BYTES >> 20} MiB")
+    fields = _parsed(payload)
+    if not isinstance(fields, dict):
+        raise _unknown("it is not a JSON object")
+    event = _text(fields, "hook_event_name").lower()
+    tool = _text(fields, "tool_name", "toolName")
+    if hooks.foreign_key in fields or (not tool and event not in _EVENTS_BEFORE):
+        return None
+    if not tool:
+        raise _unknown("it names no tool")
+    # Copilot names no event.
+    is_done = event in _EVENTS_AFTER or (
+        not event and ("toolResult" in fields or "error" in fields)
+    )
+    given = fields.get("tool_input", fields.get("toolArgs"))
+    if isinstance(given, str) and isinstance(inner := _parsed(given), dict):
+        given = inner
+    arguments = given if isinstance(given, dict) else {"input": given}
+    kind = _kind(hooks, tool, arguments)
+    patch = "\n".join(_text(arguments, key) for key in _PATCH_KEYS) if kind == "patch" else ""
+    paths = _patched_paths(patch) if kind == "patch" else _named_paths(arguments)
+    if kind in ("edit", "patch", "read") and not paths:
+        raise _unknown(f"it names no file for {tool[:80]}")
+    if len(paths) > MAX_PATHS:
+        raise _unknown(f"it names over {MAX_PATHS:,} files")
+    return ToolUse(
+        is_done=is_done,
+        tool=tool,
+        kind="edit" if kind == "patch" else kind,
+        paths=paths,
+        needs_file=bool(arguments.get("old_string")),
+        whole_text=patch if "*** Add File:" in patch else _text(arguments, "content", "file_text"),
+        cwd=_text(fields, "cwd"),
+        session=_text(fields, "session_id", "sessionId", "conversation_id"),
+    )
+
+
+def _kind(hooks: Hooks, tool: str, arguments: dict[str, Any]) -> ToolKind | None:
+    for kind, names in hooks.tools.items():
+        if tool in names.split():
+            # One tool of some hosts both shows files and edits them.
+            return "read" if kind == "edit" and arguments.get("command") == "view" else kind
+    if re.match(hooks.mcp_tool, tool):
+        return None
+    has_path = bool(_named_paths(arguments))
+    if _WRITING_NAME.match(tool) or (has_path and any(map(_CONTENT_KEY.search, arguments))):
+        raise _unknown(f"the tool {tool[:80]} is new to it")
+    return "read" if has_path and not _LISTING_NAME.search(tool) else None
+
+
+def _named_paths(arguments: dict[str, Any]) -> tuple[str, ...]:
+    values = (arguments.get(key) for key in _PATH_KEYS)
+    paths = (path for value in values for path in (value if isinstance(value, list) else [value]))
+    return tuple(path for path in paths if isinstance(path, str) and path)
+
+
+def _patched_paths(patch: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(str.strip, _PATCHED_PATH.findall(patch)))))
+
+
+def _parsed(text: bytes | str) -> object:
+    # Unlike msgspec, json reads the half of a surrogate pair that JavaScript may write.
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _text(fields: dict[str, Any], *keys: str) -> str:
+    return next((value for key in keys if isinstance(value := fields.get(key), str)), "")
+
+
+def _unknown(why: str) -> Refusal:
+    return Refusal(
+        "unknown_payload",
+        f"term-mcp cannot tell what this call would touch, since {why}. Use terminal_run. If the "
+        "host has changed, the user can upgrade term-mcp, or run `term-mcp disconnect`.",
+    )
