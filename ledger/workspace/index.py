@@ -3,13 +3,14 @@
 import os
 import sqlite3
 import stat
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ledger.format.manifest import FileKind, FileState
 from ledger.text import original, storable
 
-# For a folder, REBUILT describes what is in it. UNSAVED marks source that has no saved content,
-# and UNEXAMINED a folder that could not be listed.
+# REBUILT marks a folder that a tool rebuilds, UNSAVED a file that has no saved content, and
+# UNEXAMINED a folder that could not be listed.
 KEYED, REBUILT, UNSAVED, UNEXAMINED = 1, 2, 4, 8
 _KINDS: dict[int, FileKind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
 _COLUMNS = "ctime, stamp, mode, size, digest, flags"
@@ -72,6 +73,29 @@ class Index:
             (self._id, storable(f"{path}/"), storable(f"{path}0")),
         )
         return [(original(row[0].decode()), Seen._make(row[1:])) for row in rows]
+
+    def rebuilt_names(self, folder: str) -> set[str]:
+        query = "SELECT names FROM rebuilt_files WHERE workspace = ? AND folder = ?"
+        row = self._db.execute(query, (self._id, storable(folder))).fetchone()
+        return set(original(row[0].decode()).split("/")) if row else set()
+
+    def rebuilt_below(self, path: str) -> list[tuple[str, list[str]]]:
+        rows = self._db.execute(
+            "SELECT folder, names FROM rebuilt_files "
+            "WHERE workspace = ? AND folder >= ? AND folder < ?",
+            (self._id, storable(f"{path}/"), storable(f"{path}0")),
+        )
+        return [(original(row[0].decode()), original(row[1].decode()).split("/")) for row in rows]
+
+    def update_rebuilt(self, folders: Mapping[str, Collection[str]]) -> None:
+        self._db.executemany(
+            "DELETE FROM rebuilt_files WHERE workspace = ? AND folder = ?",
+            [(self._id, storable(folder)) for folder, names in folders.items() if not names],
+        )
+        self._db.executemany(
+            "REPLACE INTO rebuilt_files VALUES (?, ?, ?)",
+            [(self._id, storable(f), storable("/".join(n))) for f, n in folders.items() if n],
+        )
 
     def unsaved(self, max_bytes: int) -> list[str]:
         rows = self._db.execute(

@@ -153,6 +153,7 @@ def _forget(store: FileStore, path: str) -> None:
             ).fetchone()
             if row:
                 db.execute("DELETE FROM files WHERE workspace = ?", row)
+                db.execute("DELETE FROM rebuilt_files WHERE workspace = ?", row)
                 db.execute("DELETE FROM workspaces WHERE id = ?", row)
 
 

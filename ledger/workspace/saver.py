@@ -5,11 +5,11 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
-from ledger.format.manifest import FileChange
+from ledger.format.manifest import FileChange, FileState
 from ledger.ids import new_id
 from ledger.text import storable
 from ledger.workspace.attribution import NO_END_MS, Cause, cause_of
@@ -17,7 +17,7 @@ from ledger.workspace.batches import Batch, Batches
 from ledger.workspace.index import KEYED, REBUILT, UNSAVED, Index, Seen, stamp_of
 from ledger.workspace.layout import open_folder
 from ledger.workspace.store import FileStore, NotSaved
-from ledger.workspace.survey import Difference, over_byte_limit
+from ledger.workspace.survey import Difference, NameDifference, Survey, over_byte_limit
 
 # Other workspaces wait while one commit is written, so none is much larger than this.
 _COMMIT_BYTES = 16 << 20
@@ -29,6 +29,7 @@ _RESERVE_BYTES = 1 << 30
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 # The clock that Linux stamps files from. Python has no name for it.
 _CLOCK_REALTIME_COARSE = 5
+_REBUILT_FILE = FileState("file")
 _OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
@@ -48,6 +49,8 @@ class Scan(Struct, kw_only=True):
     # The bytes of the workspace's current files that are saved.
     size: int
     step: int
+    # When a scan last looked into a rebuilt folder.
+    looked_ns: int
     # Oldest first.
     unrecorded: Sequence[Batch]
     ending: str | None
@@ -82,23 +85,27 @@ class Saver:
         self._folder: tuple[str, int] | None = None
         self._room_bytes: int | None = None
         self._rows: dict[str, Seen | None] = {}
+        self._names: dict[str, Collection[str]] = {}
         self._contents: dict[bytes, bytes] = {}
         self._content_bytes = 0
         self._noticed: list[tuple[Cause, FileChange, bool]] = []
 
     @property
     def has_found_any(self) -> bool:
-        return bool(self._rows or self._has_committed)
+        return bool(self._rows or self._names or self._has_committed)
 
-    def take(self, differences: Sequence[Difference], check_stop: Callable[[], None]) -> None:
+    def take(self, survey: Survey, check_stop: Callable[[], None]) -> None:
         """Commits as it goes. The rest waits for `write`, in a transaction of the caller's."""
+        differences = survey.differences
         if self._scan.must_save:
             self._require_room(differences)
-        newest_unsaved_ns = 0
+        newest_unsaved_ns = self._scan.looked_ns
+        for names in survey.name_differences:
+            self._take_names(names)
         try:
             for path, old, found in differences:
                 new = found
-                if found and not (found.flags or found.is_folder):
+                if found and not found.is_folder:
                     check_stop()
                     new = self._with_content(path, old, found)
                 if new and not new.digest and new.ctime > newest_unsaved_ns:
@@ -114,18 +121,21 @@ class Saver:
     def write(self) -> None:
         db, scan = self._store.db, self._scan
         db.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?)", self._contents.items())
-        Index(db, scan.workspace_id).update(self._rows)
+        index = Index(db, scan.workspace_id)
+        index.update(self._rows)
+        index.update_rebuilt(self._names)
         batches = Batches(db, scan.workspace_id)
         for cause, change, rebuilt in self._noticed:
             if cause.stream not in self._batch_ids:
                 self._batch_ids[cause.stream] = batches.add(cause, is_open=False).id
             batches.note(self._batch_ids[cause.stream], change, rebuilt=rebuilt)
         db.execute(
-            "UPDATE workspaces SET size = ?, step = ? WHERE id = ?",
-            (scan.size, scan.step, scan.workspace_id),
+            "UPDATE workspaces SET size = ?, step = ?, looked_ns = ? WHERE id = ?",
+            (scan.size, scan.step, scan.looked_ns, scan.workspace_id),
         )
         self.written_bytes += self._content_bytes
-        self._rows, self._contents, self._noticed, self._content_bytes = {}, {}, [], 0
+        self._rows, self._names, self._contents, self._noticed = {}, {}, {}, []
+        self._content_bytes = 0
 
     def _commit(self) -> None:
         # The last commit of the scan makes this one durable too.
@@ -137,21 +147,35 @@ class Saver:
             self.written_bytes = 0
 
     def _take_change(self, path: str, old: Seen | None, new: Seen | None, ctime_ns: int) -> None:
-        scan = self._scan
         self._rows[path] = new
-        scan.size += (new.saved_bytes if new else 0) - (old.saved_bytes if old else 0)
+        self._scan.size += (new.saved_bytes if new else 0) - (old.saved_bytes if old else 0)
         if old and new and not _differs(old, new):
             return
-        cause = None
+        if all(seen.is_folder and seen.flags & REBUILT for seen in (old, new) if seen):
+            return
+        if cause := self._cause_of(path, ctime_ns, is_new=old is None):
+            was, is_now = (seen.state() if seen else None for seen in (old, new))
+            self._noticed.append((cause, FileChange(path, self._scan.step, was, is_now), False))
+
+    def _take_names(self, found: NameDifference) -> None:
+        self._names[found.folder] = found.now
+        if not (self._causes or self._scan.was_walked):
+            return
+        before, now = set(found.before), set(found.now)
+        for name in (*(before ^ now), *found.modified):
+            path = found.folder + name
+            if cause := self._cause_of(path, 0, is_new=name not in before):
+                was, is_now = (_REBUILT_FILE if name in names else None for names in (before, now))
+                self._noticed.append((cause, FileChange(path, self._scan.step, was, is_now), True))
+
+    def _cause_of(self, path: str, ctime_ns: int, *, is_new: bool) -> Cause | None:
+        """None where a path that is new to the index need not be new to the workspace."""
+        scan, cause = self._scan, None
         if self._causes:
             cause = cause_of(storable(path), ctime_ns // 1_000_000, self._causes, scan.ending)
-        if old is None and (path.startswith(scan.revealed) or not (cause or scan.was_walked)):
-            return
-        rebuilt = all(seen.flags & REBUILT for seen in (old, new) if seen)
-        if rebuilt and all(seen.is_folder for seen in (old, new) if seen):
-            return
-        change = FileChange(path, scan.step, old.state() if old else None, new and new.state())
-        self._noticed.append((cause or self._outside, change, rebuilt))
+        if is_new and (path.startswith(scan.revealed) or not (cause or scan.was_walked)):
+            return None
+        return cause or self._outside
 
     def _with_content(self, path: str, old: Seen | None, found: Seen) -> Seen | None:
         if not (stat.S_ISREG(found.mode) or stat.S_ISLNK(found.mode)):
@@ -246,8 +270,8 @@ def _looks_saved(old: Seen | None, found: Seen) -> bool:
 
 
 def _differs(old: Seen, new: Seen) -> bool:
-    if old.mode != new.mode:
-        return True
+    if old.mode != new.mode or old.is_folder:
+        return old.mode != new.mode
     if old.digest and new.digest:
         return old.digest != new.digest
     # A file that is saved for the first time has not changed by that.

@@ -27,12 +27,14 @@ CREATE TABLE contents (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
 CREATE TABLE workspaces (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path TEXT NOT NULL UNIQUE,
     walked INTEGER NOT NULL DEFAULT 0, size INTEGER NOT NULL DEFAULT 0,
-    step INTEGER NOT NULL DEFAULT 0);
+    step INTEGER NOT NULL DEFAULT 0, looked_ns INTEGER NOT NULL DEFAULT 0);
 CREATE TABLE files (
     workspace INTEGER, folder TEXT, name TEXT,
     ctime INTEGER, stamp INTEGER, mode INTEGER, size INTEGER, digest BLOB, flags INTEGER,
     PRIMARY KEY (workspace, folder, name)) WITHOUT ROWID;
 CREATE INDEX unsaved_files ON files (workspace, size) WHERE flags = 4;
+CREATE TABLE rebuilt_files (
+    workspace INTEGER, folder TEXT, names TEXT, PRIMARY KEY (workspace, folder)) WITHOUT ROWID;
 CREATE TABLE batches (
     id INTEGER PRIMARY KEY, workspace INTEGER NOT NULL, stream TEXT NOT NULL, cause BLOB NOT NULL,
     is_open INTEGER NOT NULL, event INTEGER, at_ms INTEGER);

@@ -2,12 +2,18 @@
 
 A walk and a look at the paths that the watcher named share all their logic, so they agree.
 Folders are opened through their parent's descriptor, so no link is ever followed.
+
+Rebuilt folders hold most of a project's files, so the index keeps only their names. Such a file
+counts as modified if its ctime is later than the last scan that looked there.
 """
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from ledger.workspace.index import REBUILT, UNEXAMINED, Index, Seen, stamp_of
 from ledger.workspace.layout import (
@@ -23,13 +29,32 @@ from ledger.workspace.watcher import ChangeWatcher
 
 MAX_SOURCE_ENTRIES = 300_000
 # Past these two, the rest is left unexamined.
-MAX_REBUILT_ENTRIES = 1_000_000
+MAX_REBUILT_ENTRIES = 2_000_000
 MAX_DEPTH = 320
 
 # A path, its row in the index, and its status now, which has no digest yet.
 Difference = tuple[str, Seen | None, Seen | None]
 # The names to look at in a folder. Under each: the names to look at in that, or None for all.
 Tree = dict[str, "Tree | None"]
+
+
+class NameDifference(NamedTuple):
+    """Of the files directly in one rebuilt folder."""
+
+    # With a closing slash.
+    folder: str
+    before: Collection[str]
+    now: Collection[str]
+    modified: Collection[str] = ()
+
+
+class Scope(Struct, frozen=True, kw_only=True):
+    max_file_bytes: int
+    max_bytes: int
+    # When rebuilt folders were last looked at. None where nothing needs their modified files.
+    looked_ns: int | None
+    # An edit or an undo names each of its paths, and gets them saved wherever they lie.
+    saves_named: bool
 
 
 class TooLarge(NotSaved):
@@ -52,6 +77,17 @@ def tree_of(paths: Iterable[str], *, with_contents: bool) -> Tree:
     return tree
 
 
+class _Folder(NamedTuple):
+    descriptor: int
+    # With a closing slash, or empty for the workspace.
+    prefix: str
+    rebuilt: bool
+    # Its row in the index, if it was a folder then too.
+    old: Seen | None
+    # Another folder has taken its name.
+    is_replaced: bool = False
+
+
 class Survey:
     def __init__(
         self,
@@ -59,98 +95,147 @@ class Survey:
         index: Index,
         watcher: ChangeWatcher | None,
         check_stop: Callable[[], None],
-        *,
-        max_file_bytes: int,
-        max_bytes: int,
+        scope: Scope,
     ) -> None:
         # In an order in which the index can take any number of them and stay a tree.
         self.differences: list[Difference] = []
+        self.name_differences: list[NameDifference] = []
         self.is_complete = True
+        self.has_seen_rebuilt = False
         # Folders that can be listed again. What is new to the index there may be old.
         self.revealed: list[str] = []
+        # No change that was found is later than this.
         self.newest_ns = 0
         self._root = root
         self._index = index
         self._watcher = watcher
         self._check_stop = check_stop
-        self._max_file_bytes = max_file_bytes
-        self._max_bytes = max_bytes
+        self._scope = scope
         self._source_bytes = self._source_entries = self._rebuilt_entries = 0
 
     def look(self, root: int, tree: Tree | None) -> None:
-        self._folder(root, "", tree, rebuilt=False)
+        self._folder(_Folder(root, "", rebuilt=False, old=Seen(0, 0, 0, 0, None, 0)), tree)
 
-    def _folder(self, descriptor: int, path: str, tree: Tree | None, *, rebuilt: bool) -> None:
-        prefix = f"{path}/" if path else ""
+    def _folder(self, folder: _Folder, tree: Tree | None) -> None:
+        prefix, old = folder.prefix, folder.old
+        listed = self._index.rebuilt_names(prefix) if old and old.flags & REBUILT else set()
         if tree is None:
-            self._check_stop()
-            if self._watcher:
-                self._watcher.watch_folder(path)
-            known = self._index.listing(prefix)
-            names = os.listdir(descriptor)
-            self._count(len(names), rebuilt=rebuilt)
-            for name in known.keys() - names:
-                self._replace(descriptor, prefix + name, known[name], None)
+            known = self._index.listing(prefix) if old else {}
+            names, files = self._list(folder, known)
+            names += known.keys() - names
         else:
-            names = list(tree)
+            names, files = list(tree), listed - tree.keys()
             known = {name: seen for name in names if (seen := self._index.get(prefix + name))}
         # Git never rewrites an object, so a second link to one is no risk.
-        watcher = None if is_git_object(path) else self._watcher
+        watcher = None if is_git_object(prefix[:-1]) else self._watcher
+        adopted = set()
         for name in names:
-            old = known.get(name)
+            row = known.get(name)
             try:
-                status = os.lstat(name, dir_fd=descriptor)
+                status = os.lstat(name, dir_fd=folder.descriptor)
             except FileNotFoundError:
-                if old:
-                    self._replace(descriptor, prefix + name, old, None)
+                self._replace(folder, name, row, None)
                 continue
-            mode = status.st_mode
-            if stat.S_ISDIR(mode):
-                inner = tree and tree[name]
-                self._subfolder(descriptor, prefix + name, old, status, inner, rebuilt)
-                continue
-            # What was saved once stays saved, though a tool has since claimed its folder.
-            is_source = not rebuilt or bool(old and old.digest)
-            if is_source:
-                self._add_source(status.st_size)
-                if watcher and stat.S_ISREG(mode):
-                    # A write between the two would otherwise be missed.
-                    watcher.watch_file(prefix + name)
-                    with suppress(FileNotFoundError):
-                        status = os.lstat(name, dir_fd=descriptor)
-            flags = 0 if is_source else REBUILT
-            new = Seen(status.st_ctime_ns, stamp_of(status), mode, status.st_size, None, flags)
-            if old is None or old[:3] != new[:3] or self._must_read(old, new, tree is not None):
-                self._replace(descriptor, prefix + name, old, new)
+            if stat.S_ISDIR(status.st_mode):
+                self._subfolder(folder, name, row, status, tree and tree[name])
+            elif folder.rebuilt and not (self._scope.saves_named or (row and not row.is_folder)):
+                # A file that was source stays source, though a tool has since claimed its folder.
+                self._replace(folder, name, row, None)
+                files.add(name)
+            else:
+                if name in listed:
+                    adopted.add(name)
+                    row = _seen(status)._replace(flags=REBUILT)
+                self._file(folder, name, row, status, watcher, was_named=tree is not None)
+        if folder.rebuilt or listed:
+            self._compare_names(folder, listed - adopted, files, tree, must_store=bool(adopted))
 
-    def _must_read(self, old: Seen, new: Seen, was_named: bool) -> bool:
-        """For a file whose status is as it was."""
-        if new.flags:
-            return not old.flags & REBUILT
-        if old.digest is None:
-            return bool(old.flags & REBUILT) or new.size <= self._max_file_bytes
-        # A write through `mmap` need not change the status.
-        return was_named
+    def _list(self, folder: _Folder, known: Collection[str]) -> tuple[list[str], set[str]]:
+        """The names that need a closer look, and those of the files that a tool rebuilds."""
+        self._check_stop()
+        if self._watcher:
+            self._watcher.watch_folder(folder.prefix[:-1])
+        if not folder.rebuilt:
+            names = os.listdir(folder.descriptor)
+            self._source_entries += len(names)
+            if self._source_entries > MAX_SOURCE_ENTRIES:
+                raise TooLarge(self._root, f"{MAX_SOURCE_ENTRIES:,} files outside rebuilt folders")
+            return names, set()
+        names, files = [], set()
+        with os.scandir(folder.descriptor) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False) or entry.name in known:
+                    names.append(entry.name)
+                else:
+                    files.add(entry.name)
+        self._rebuilt_entries += len(names) + len(files)
+        return names, files
+
+    def _compare_names(
+        self, folder: _Folder, before: set[str], now: set[str], tree: Tree | None, must_store: bool
+    ) -> None:
+        self.has_seen_rebuilt = True
+        modified, looked_ns = [], self._scope.looked_ns
+        if before and looked_ns is not None:
+            for name in before.intersection(now, now if tree is None else tree):
+                with suppress(FileNotFoundError):
+                    changed_ns = os.lstat(name, dir_fd=folder.descriptor).st_ctime_ns
+                    if changed_ns > looked_ns or folder.is_replaced:
+                        modified.append(name)
+                        self.newest_ns = max(self.newest_ns, changed_ns)
+        if before != now or modified or must_store:
+            self.name_differences.append(NameDifference(folder.prefix, before, now, modified))
+            if folder.old:
+                self.newest_ns = max(self.newest_ns, os.fstat(folder.descriptor).st_ctime_ns)
+
+    def _file(
+        self,
+        folder: _Folder,
+        name: str,
+        old: Seen | None,
+        status: os.stat_result,
+        watcher: ChangeWatcher | None,
+        was_named: bool,
+    ) -> None:
+        is_savable = status.st_size <= self._scope.max_file_bytes
+        self._source_bytes += status.st_size * is_savable
+        if self._source_bytes > self._scope.max_bytes:
+            raise over_byte_limit(self._root, self._scope.max_bytes)
+        if watcher and stat.S_ISREG(status.st_mode):
+            watcher.watch_file(folder.prefix + name)
+            if status.st_nlink > 1:
+                # A write through another link, just before the watch, would be missed.
+                with suppress(FileNotFoundError):
+                    status = os.lstat(name, dir_fd=folder.descriptor)
+        new = _seen(status)
+        if old and old[:3] == new[:3] and not old.flags & REBUILT:
+            # A write through `mmap` need not change the status.
+            must_read = was_named if old.digest else is_savable
+            if not must_read:
+                return
+        self._replace(folder, name, old, new)
 
     def _subfolder(
         self,
-        parent: int,
-        path: str,
+        parent: _Folder,
+        name: str,
         old: Seen | None,
         status: os.stat_result,
         tree: Tree | None,
-        rebuilt: bool,
     ) -> None:
-        name = path.rpartition("/")[2]
-        old_flags = old.flags if old and old.is_folder else 0
+        path, rebuilt = parent.prefix + name, parent.rebuilt
+        was = old if old and old.is_folder else None
+        old_flags = was.flags if was else 0
         is_past_limit = rebuilt and self._rebuilt_entries > MAX_REBUILT_ENTRIES
-        descriptor = None if is_past_limit or path.count("/") >= MAX_DEPTH else _enter(parent, name)
+        is_out_of_reach = is_past_limit or path.count("/") >= MAX_DEPTH
+        descriptor = None if is_out_of_reach else _enter(parent.descriptor, name, status)
         try:
             if not rebuilt and inside_git(path) is None:
                 marked = old_flags & REBUILT if descriptor is None else _is_marked(descriptor)
                 rebuilt = bool(marked) or is_rebuilt(name)
             flags = REBUILT * rebuilt | UNEXAMINED * (descriptor is None)
-            if (new := Seen(0, 0, status.st_mode, 0, None, flags)) != old:
+            new = Seen(0, hash(status.st_ino), status.st_mode, 0, None, flags)
+            if new != old:
                 self.differences.append((path, old, new))
                 self.newest_ns = max(self.newest_ns, status.st_ctime_ns)
             if descriptor is None:
@@ -159,48 +244,44 @@ class Survey:
                 return
             if old_flags & UNEXAMINED:
                 self.revealed.append(f"{path}/")
-            if old and old.is_folder and flags != old_flags:
+            if was and flags != old_flags:
                 tree = None
-            self._folder(descriptor, path, tree, rebuilt=rebuilt)
+            is_replaced = bool(was and was.stamp != new.stamp)
+            self._folder(_Folder(descriptor, f"{path}/", rebuilt, was, is_replaced), tree)
         except (PermissionError, FileNotFoundError):
             self.is_complete = False
         finally:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def _replace(self, parent: int, path: str, old: Seen | None, new: Seen | None) -> None:
+    def _replace(self, folder: _Folder, name: str, old: Seen | None, new: Seen | None) -> None:
+        if not (old or new):
+            return
+        path = folder.prefix + name
         # A deletion leaves its time only on the folder.
-        changed_ns = new.ctime if new else os.fstat(parent).st_ctime_ns
-        if changed_ns > self.newest_ns:
-            self.newest_ns = changed_ns
+        changed_ns = new.ctime if new else os.fstat(folder.descriptor).st_ctime_ns
+        self.newest_ns = max(self.newest_ns, changed_ns)
         if old and old.is_folder:
             self.differences += [(inner, seen, None) for inner, seen in self._index.below(path)]
+            gone = self._index.rebuilt_below(path)
+            self.name_differences += [NameDifference(inner, names, ()) for inner, names in gone]
         self.differences.append((path, old, new))
-
-    def _count(self, entries: int, *, rebuilt: bool) -> None:
-        if rebuilt:
-            self._rebuilt_entries += entries
-            return
-        self._source_entries += entries
-        if self._source_entries > MAX_SOURCE_ENTRIES:
-            raise TooLarge(self._root, f"{MAX_SOURCE_ENTRIES:,} files outside rebuilt folders")
-
-    def _add_source(self, size: int) -> None:
-        if size <= self._max_file_bytes:
-            self._source_bytes += size
-            if self._source_bytes > self._max_bytes:
-                raise over_byte_limit(self._root, self._max_bytes)
 
 
 def over_byte_limit(root: str, max_bytes: int) -> TooLarge:
     return TooLarge(root, f"{max_bytes:,} bytes of files", ", or raise MAX_SAVED_BYTES")
 
 
-def _enter(parent: int, name: str) -> int | None:
+def _seen(status: os.stat_result) -> Seen:
+    return Seen(status.st_ctime_ns, stamp_of(status), status.st_mode, status.st_size, None, 0)
+
+
+def _enter(parent: int, name: str, status: os.stat_result) -> int | None:
     """None for a folder that is closed to us, or is a folder no longer."""
     try:
-        # A folder that can be listed but not entered fails here.
-        os.lstat(f"{name}/.", dir_fd=parent)
+        if status.st_mode & 0o111 != 0o111:
+            # A folder that can be listed but not entered fails here.
+            os.lstat(f"{name}/.", dir_fd=parent)
         return os.open(name, OPEN_FOLDER, dir_fd=parent)
     except OSError as error:
         if error.errno in GONE_OR_CLOSED:

@@ -19,6 +19,7 @@ Every method blocks. From an event loop, use a thread.
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -47,7 +48,7 @@ from ledger.workspace.store import (
     store_problem,
     workspace_lock,
 )
-from ledger.workspace.survey import Survey, tree_of
+from ledger.workspace.survey import Scope, Survey, tree_of
 from ledger.workspace.watcher import ChangeWatcher
 
 _SCANS_A_CHECKPOINT = 48
@@ -190,8 +191,8 @@ class Tracker:
             with self.store.transaction(durable=False) as db:
                 db.execute("INSERT INTO workspaces (path) VALUES (?)", (storable(self.root),))
             workspace_id = self._find_workspace()
-        query = "SELECT walked, size, step FROM workspaces WHERE id = ?"
-        walked, size, step = self.store.db.execute(query, (workspace_id,)).fetchone()
+        query = "SELECT walked, size, step, looked_ns FROM workspaces WHERE id = ?"
+        walked, size, step, looked_ns = self.store.db.execute(query, (workspace_id,)).fetchone()
         return Scan(
             root_path=self.root,
             root=root,
@@ -199,6 +200,7 @@ class Tracker:
             size=size,
             # Steps follow the clock, so that they go on rising after the store has been emptied.
             step=max(step + 1, wall_clock_ms() * 1000),
+            looked_ns=looked_ns,
             unrecorded=self._batches(workspace_id).unrecorded(),
             ending=ending,
             was_walked=bool(walked),
@@ -225,7 +227,7 @@ class Tracker:
                 only = None
             survey = self._survey(scan, only, check_stop)
             saver = Saver(self.store, scan, self.limits, self._is_secret)
-            saver.take(survey.differences, check_stop)
+            saver.take(survey, check_stop)
             recorded = self._newly_recorded(scan)
             with self.store.transaction(durable=saver.has_found_any) as db:
                 saver.write()
@@ -257,15 +259,18 @@ class Tracker:
             # Another process, or a full disk, may have left these without their content.
             paths.update(index.unsaved(self.limits.max_file_bytes) if scan.must_save else ())
             tree = tree_of(paths, with_contents=True)
-        survey = Survey(
-            self.root,
-            index,
-            watcher,
-            check_stop,
+        # What is modified in a rebuilt folder while nothing runs is not worth a look at each file.
+        needs_modified = only is None and bool(scan.under_way)
+        scope = Scope(
+            looked_ns=scan.looked_ns if needs_modified else None,
+            saves_named=only is not None,
             max_file_bytes=self.limits.max_file_bytes,
             max_bytes=self.limits.max_bytes if scan.must_save else 1 << 62,
         )
+        survey = Survey(self.root, index, watcher, check_stop, scope)
         survey.look(scan.root, tree)
+        if survey.has_seen_rebuilt and only is None:
+            scan.looked_ns = time.time_ns()
         scan.revealed, scan.newest_ms = tuple(survey.revealed), survey.newest_ns // 1_000_000
         return survey
 

@@ -19,7 +19,7 @@ from tests.bench.fill import fill
 from tests.support import git
 
 _WORKERS = Path(__file__).parent / "workers"
-_PROGRAMS = "pwd,grep,git,cat,cut,sort,uniq,head"
+_PROGRAMS = "pwd,grep,git,cat,cut,sort,uniq,head,tee"
 _MEMORY_SAMPLE_S = 0.05
 
 

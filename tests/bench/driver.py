@@ -39,7 +39,7 @@ class Client:
     """A subclass starts `self.process` and moves the messages."""
 
     def __init__(self, name):
-        self._tool, self._spell = _TOOLS[name]
+        self._tool, self.spell = _TOOLS[name]
         self._ids = itertools.count(1)
 
     def __enter__(self):
@@ -74,7 +74,7 @@ class Client:
         self.request("tools/call", {"name": self._tool, "arguments": arguments})
 
     def start(self, command):
-        self.call(command=self._spell(command))
+        self.call(command=self.spell(command))
 
     def finish(self, output):
         result = self.receive()

@@ -148,26 +148,3 @@ def idle(bench):
         for name, server in servers.items():
             percent = (usage.processor_ms(server.process.pid) - before[name]) / seconds / 10
             yield alone(f"{name}, over {seconds} s", percent, "% CPU", at_most=0.1)
-
-
-def changes(bench):
-    files, big, small = bench.count(100_000), bench.folder("big"), bench.folder("small")
-    for number in range(files):
-        path = big / f"package{number // 1000}" / f"folder{number // 20}" / f"file{number}.js"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"export {};\n")
-    home = bench.folder("home")
-    start = partial(bench.stdio, APPROVAL_MODE="trusted")
-
-    def write_ms(server):
-        return timed(server.run, "echo $HOME | tee -a notes.txt", "/home")
-
-    with start(home, big) as in_big, start(None, small) as in_small:
-        servers = {f"{files:,} files": in_big.handshake(), "no files": in_small.handshake()}
-        samplers = {name: partial(write_ms, server) for name, server in servers.items()}
-        first = {name: sampler() for name, sampler in samplers.items()}
-        later = interleaved(samplers, bench.count(11), warm_up=0)
-    story = newest_story(home)
-    expect("notes.txt", story.private(story.plan.end).changes.modified)
-    yield added(f"added to a first write by {files:,} files", first, "ms", at_most=1000)
-    yield added("added to each later write", later, "ms", at_most=1000)

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from ledger.errors import Problem
-from tests.bench import calls, features, report, storage
+from tests.bench import calls, features, history, report, storage
 from tests.bench.bench import Bench
 from tests.bench.environments import CACHE
 from tests.bench.fill import fill
@@ -46,7 +46,9 @@ SECTIONS = {
     "http": features.http,
     "approval": features.approval,
     "idle": features.idle,
-    "changes": features.changes,
+    "history": history.history,
+    "large-history": history.large_history,
+    "log": history.log,
     "mirror": team_mirror,
 }
 

@@ -117,6 +117,7 @@ TOOLS = [
             stderr=_TEXT,
             omitted_bytes=_INTEGER,
             redacted=_INTEGER,
+            changes=_OBJECT,
             receipt_id=_TEXT,
             approval_id=_TEXT,
             reasons=_TEXTS,
@@ -144,6 +145,16 @@ TOOLS = [
             next=_TEXT,
         ),
         _READS,
+        required="plan_id",
+    ),
+    _tool(
+        "terminal_undo",
+        "Undo a command",
+        "Take back the file changes of an earlier plan, ignored files and git state included. If "
+        "a file has changed since, it does nothing. Replies as terminal_run, with a new plan_id.",
+        {"plan_id": _TEXT} | _WAIT,
+        _result("status plan_id session_id", changes=_OBJECT, reasons=_TEXTS, next=_TEXT),
+        _ACTS | {"openWorldHint": False},
         required="plan_id",
     ),
     _tool(

@@ -8,12 +8,15 @@ from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
 from ledger.engine.personal_undo import open_undo
 from ledger.format.bodies import UndoTerms
+from ledger.ids import new_id
+from ledger.plan.lifecycle import Plan
+from ledger.plan.plan_events import Story
 from ledger.store.writer import Writer
 from ledger.workspace.attribution import Cause
 from ledger.workspace.manifests import record_all
 from ledger.workspace.summary import summarise
 from ledger.workspace.tracker import Tracker
-from tests.ledger.samples import PERSON, add_plan, finish, start
+from tests.ledger.samples import PERSON, finish, propose, start
 
 
 class Recorded:
@@ -33,8 +36,11 @@ class Recorded:
 
     def begin(self, **cause):
         engine = self.writer.id
-        story = self.writer.transact(lambda t: t.apply(add_plan(t, engine, "make"), start(engine)))
-        plan_id = story.plan.id
+        plan_id = new_id()
+        proposal = propose("make", session_id=new_id(), engine=engine, workspace=str(self.root))
+        self.writer.transact(
+            lambda t: t.apply(t.apply(Story(Plan(plan_id)), proposal), start(engine))
+        )
         self.due = self.record(
             self.tracker.begin(Cause(stream=plan_id, kind="run", owner=engine, **cause))
         )

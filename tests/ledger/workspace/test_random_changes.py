@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ledger.workspace.layout import inside_git, is_git_object
+from ledger.workspace.manifests import CREATED, DELETED, MODIFIED, changed_files
 from ledger.workspace.store import saved_files
 from projections.files.diffs import net_changes, patch_of
 from projections.files.entries import open_timeline
@@ -18,6 +19,8 @@ from projections.files.unified import Patch
 from tests.ledger.workspace.harness import picture
 from tests.support import git
 
+SEEDS = 8
+OPERATIONS = "write write edit edit rename link hard_link chmod folder remove retype git"
 NAMES = [
     *("a", "b", "c.txt", "src", ".env", "with space", "-dash", "new\nline", 'q"\\t\t', "é"),
     *("caf\udce9", "\U0010ffe9", "*", ".gitignore"),
@@ -30,15 +33,14 @@ GIT_COMMANDS = [
 
 
 class Operations:
-    def __init__(self, root, seed):
-        self.root, self.random = root, random.Random(seed)
+    def __init__(self, root, seed, names=OPERATIONS):
+        self.root, self.random, self.names = root, random.Random(seed), names.split()
 
     def some(self, most=6):
-        names = "write write edit edit rename link hard_link chmod folder remove retype git"
         for _ in range(self.random.randint(1, most)):
             # Many make no sense in the state that the workspace is in.
             with suppress(OSError, IndexError, subprocess.CalledProcessError):
-                getattr(self, self.random.choice(names.split()))()
+                getattr(self, self.random.choice(self.names))()
 
     def existing(self, is_kind=lambda mode: True):
         found = picture(self.root, skip=lambda path: inside_git(path) is not None)
@@ -148,7 +150,28 @@ def copy_of_files(root, copy):
     return copy
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORY_SEEDS", 8))))
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_rebuilt_folders_are_listed_alike_and_truly(workspace, make_recorded, tmp_path, seed):
+    watching = make_recorded()
+    walking = make_recorded(watch=False, TERM_MCP_HOME=tmp_path / "second")
+    (modules := workspace / "node_modules").mkdir()
+    operations = Operations(modules, seed, "write write edit rename link folder remove retype")
+    operations.some(30)
+    for _ in range(8):
+        before = as_git_sees_it(modules)
+        with watching.run(), walking.run():
+            operations.some()
+        after, listed = as_git_sees_it(modules), dict(changed_files(watching.last.manifest))
+        assert listed == dict(changed_files(walking.last.manifest))
+        for path in before.keys() | after.keys():
+            kind = listed.get(f"node_modules/{path}")
+            if path in before and path in after:
+                assert kind == MODIFIED or (kind is None and before[path] == after[path])
+            else:
+                assert kind == (CREATED if path in after else DELETED)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_changes_are_recorded_and_undone(workspace, make_recorded, tmp_path, seed):
     watching = make_recorded()
     walking = make_recorded(watch=False, TERM_MCP_HOME=tmp_path / "second")

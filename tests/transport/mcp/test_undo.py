@@ -1,0 +1,121 @@
+"""What servers record of the workspace, and an agent's undo."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from ledger.store.home import Home
+from ledger.workspace.store import saved_files
+from tests.cli.test_history import log, ok, run
+from tests.ledger.workspace.harness import picture, write
+from tests.support import eventually, git
+from tests.transport.mcp.harness import approve, text_of
+
+
+def test_a_reply_names_its_changes_and_an_agent_takes_them_back(connect, workspace, era):
+    client, before = connect(era, APPROVAL_MODE="trusted"), picture(workspace)
+    assert "changes" not in client.fields("run", command="ls")
+    done = client.tool("run", command="rm -r src; echo x >> README.md; echo y > new")
+    changes = {"modified": 1, "created": 1, "deleted": 1}
+    changes["files"] = ["README.md", "new", "src/app.py"]
+    assert done["structuredContent"]["changes"] == changes and "src/app.py" in text_of(done)
+    undone = client.fields("undo", plan_id=done["structuredContent"]["plan_id"])
+    assert undone["status"] == "succeeded" and "bring back  src/app.py" in undone["stdout"]
+    assert picture(workspace) == before
+    assert "changed none" in client.refusal(
+        "undo", plan_id=client.fields("run", command="ls")["plan_id"]
+    )
+
+
+def test_an_agents_undo_is_a_write_and_never_forces(connect, workspace):
+    plan_id = run("echo agent > a; echo agent > b")
+    assert connect().fields("undo", plan_id=plan_id)["status"] == "blocked"
+    client = connect(APPROVAL_MODE="confirm")
+    for expected in ("failed", "succeeded"):
+        pending = client.fields("undo", plan_id=plan_id, wait_seconds=0)
+        assert pending["status"] == "pending_approval" and "a, b" in pending["reasons"][0]
+        write(workspace, "b", text="mine\n" if expected == "failed" else "agent\n")
+        approve(pending["approval_id"])
+        result = client.tool("run", plan_id=pending["plan_id"])
+        assert result["structuredContent"]["status"] == expected
+        assert result["isError"] == (workspace / "a").exists() == (expected == "failed")
+    ok("ledger", "verify")
+
+
+def test_only_a_person_restores_a_protected_path(connect, workspace):
+    run("true > first")
+    write(workspace, ".mcp.json", ".git/hooks/pre-commit")
+    run("true > second")
+    ok("undo", log("--path", ".mcp.json")[0]["id"], "--yes")
+    removal, client = log()[0]["id"], connect(APPROVAL_MODE="trusted")
+    refusal = client.refusal("undo", plan_id=removal)
+    assert "only a person" in refusal and ".git/hooks/pre-commit, .mcp.json" in refusal
+    assert not (workspace / ".mcp.json").exists()
+    ok("undo", removal, "--yes")
+    assert (workspace / ".mcp.json").exists()
+
+
+def test_a_persons_edits_are_not_blamed_on_a_running_server(connect, workspace):
+    client = connect(APPROVAL_MODE="trusted")
+    server = client.fields("run", command="touch ready; sleep 15", wait_seconds=0)["plan_id"]
+    eventually((workspace / "ready").exists)
+    write(workspace, "by-a-person")
+    assert client.fields("run", command="touch short")["changes"]["files"] == ["short"]
+    client.tool("cancel", plan_id=server)
+    assert "[2 files changed while it ran]" in ok("log", "--plan", server)
+    told = ok("show", server)
+    assert "Changed while it ran: 2 files" in told and "short" not in told
+
+
+def test_the_changes_of_a_killed_server_are_recorded_by_the_next_process(connect, workspace):
+    client = connect(APPROVAL_MODE="trusted")
+    command = "rm README.md; touch made; sleep 15"
+    plan_id = client.fields("run", command=command, wait_seconds=0)["plan_id"]
+    eventually((workspace / "made").exists)
+    client.process.send_signal(signal.SIGKILL)
+    client.process.wait()
+    (entry,) = log()
+    assert (entry["id"], entry["status"], entry["files_changed"]) == (plan_id, "lost", 2)
+    ok("undo", "--yes")
+    assert git(workspace, "status", "--short") == ""
+    ok("ledger", "verify")
+
+
+def test_a_server_saves_ahead_and_records_what_an_editor_changed(connect, workspace):
+    run("touch first")
+    write(workspace, "README.md", text="edited\n")
+    connect(APPROVAL_MODE="confirm")
+    (entry,) = eventually(lambda: [entry for entry in log() if entry["kind"] == "outside"])
+    assert entry["who"] == "" and "+edited" in ok("diff", entry["id"])
+
+
+def test_two_servers_and_a_person_lose_nothing(connect, workspace, home):
+    clients = [connect(APPROVAL_MODE="trusted") for _ in range(2)]
+    clients[0].fields("run", command="touch first")
+    stop, typed = threading.Event(), []
+
+    def person():
+        while not stop.wait(0.01):
+            with open(workspace / "diary", "a") as diary:
+                typed.append(f"line {len(typed)}\n")
+                diary.write(typed[-1])
+
+    def agent(name):
+        for turn in range(12):
+            line = f"echo {name}-{turn} > file-{name}"
+            assert clients[name].fields("run", command=line)["status"] == "succeeded"
+
+    with ThreadPoolExecutor(3) as pool:
+        typing = pool.submit(person)
+        try:
+            list(pool.map(agent, range(2)))
+        finally:
+            stop.set()
+        typing.result()
+    assert (workspace / "diary").read_text() == "".join(typed)
+    with saved_files(Home(home)) as store:
+        saved = {row[0] for row in store.db.execute("SELECT data FROM contents")}
+    assert {f"{name}-{turn}\n".encode() for name in range(2) for turn in range(12)} <= saved
+    ok("undo", "--since", "1h", "--path", "file-*", "--yes")
+    assert not list(workspace.glob("file-*"))
+    ok("ledger", "verify")
