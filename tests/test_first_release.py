@@ -13,7 +13,7 @@ from ledger.store.writer import Writer
 from tests import golden, later_release
 from tests.projections.exports import stranger
 from tests.support import ROOT, term_mcp
-from tests.transport.mcp.harness import Stdio
+from tests.transport.mcp.harness import Stdio, message, modern_meta
 
 RELEASE = "de92aec"
 
@@ -72,6 +72,18 @@ def test_both_write_to_one_ledger_and_agree_on_it(old, workspace, tmp_path):
 def test_it_verifies_every_type_of_this_release(old, home):
     golden.write_ledger(home)
     assert json.loads(out(old("ledger", "verify", "--json")))["unknown"]
+
+
+def test_it_does_not_run_a_plan_that_is_limited_to_some_hosts(old, first_release, workspace):
+    with closing(Stdio(APPROVAL_MODE="trusted", ALLOW_NETWORK="listed")) as client:
+        plan_id = client.fields("plan", command='python3 -c \'open("ran", "w")\'')["id"]
+    call = {"name": "terminal_run", "arguments": {"plan_id": plan_id}, "_meta": modern_meta()}
+    settings = {"APPROVAL_MODE": "trusted", "ALLOW_NETWORK": "true"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*first_release, "stdio"], env=os.environ | settings, **pipes) as server:
+        print(json.dumps(message("tools/call", 1, **call)), file=server.stdin, flush=True)
+        assert "newer term-mcp" in server.stdout.readline()
+    assert not (workspace / "ran").exists()
 
 
 def test_it_does_not_act_on_a_plan_that_requires_a_feature(old, home, monkeypatch):

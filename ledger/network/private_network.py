@@ -55,6 +55,8 @@ class PrivateNetwork:
         try:
             for port in (PROXY_PORT, *local_ports) if proxy else ():
                 self._listen(port)
+            if forward_ports:
+                self._check_table()
         except BaseException:
             self.close()
             raise
@@ -98,6 +100,12 @@ class PrivateNetwork:
                     raise OSError(
                         f"port {port} cannot be opened on it ({error.strerror})"
                     ) from error
+
+    def _check_table(self) -> None:
+        """Without it, no port would ever be seen to need forwarding."""
+        with self._loopback.listen(sockets.LOOPBACKS[0], 0) as listener:
+            if not self._table.listener(*listener.getsockname()):
+                raise OSError("the kernel lacks the module tcp_diag")
 
     def _take_clients(self, listener: socket.socket) -> None:
         port = self._listeners[listener]

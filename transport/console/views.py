@@ -100,6 +100,7 @@ def approval_request(story: Story) -> dict[str, object]:
         "risk": shown.risk,
         "command": plain(shown.summary[:_ROW_CHARACTERS]),
         "channels": shown.channels,
+        "is_from_run": story.plan.start is not None,
         "can_remember": bool(shown.connection) or not shown.redacted,
         "asked_ms": request.at_ms,
         "expires_ms": request.expires_at_ms,

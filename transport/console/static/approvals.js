@@ -121,7 +121,7 @@ async function explainEnd(node) {
   const plan = await get(`plans/${node.dataset.planId}`).catch(() => null);
   // This page's own answer may have been confirmed meanwhile.
   if (!plan || node.dataset.answered) return;
-  const status = plan.review ? "revised" : ui.words(plan.status);
+  const status = plan.review && !plan.review.is_from_run ? "revised" : ui.words(plan.status);
   markEnded(node, `No longer waiting: ${status}`);
 }
 

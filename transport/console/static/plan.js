@@ -111,8 +111,10 @@ function requestPane(server, node, onAnswered) {
       isRevised
         ? h(
             "div.row",
-            h("p", `Request ${chosen.id.slice(0, 8)} was revised, and cannot be answered.`),
-            button("Show the new version", choose),
+            request.is_from_run
+              ? h("p", "The running command has a new request.")
+              : h("p", `Request ${chosen.id.slice(0, 8)} was revised, and cannot be answered.`),
+            button(request.is_from_run ? "Show it" : "Show the new version", choose),
           )
         : requestParts(server, request, onAnswered),
     );
