@@ -15,6 +15,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from cli.checks.hosts import describe_host
 from ledger.config.boundary import Boundary
 from ledger.config.env_hint import env_file_hint
 from ledger.config.environment import Environment
@@ -27,6 +28,7 @@ from ledger.store.machine import network_file_system
 from ledger.workspace.store import size_on_disk
 from projections.display.amounts import Progress, counted
 from projections.verification.verifier import verify_ledger
+from transport.hosts.status import installed_hosts
 
 READ_PROGRAMS = "cat ls head tail wc find grep sed awk sort uniq cut diff stat du git"
 LOW_DISK_BYTES = 100 << 20
@@ -65,6 +67,8 @@ async def examine(
         checks.append(await _attempt("sandbox", _sandbox(settings)))
         if checks[-1].status != "failed":
             checks.append(await _attempt("stdio", _round_trip(settings, command)))
+    for name in installed_hosts():
+        checks.append(await _attempt(name, in_thread(_host, name)))
     if connectivity:
         checks.append(await _attempt("advisor", _advisor(settings)))
     return checks
@@ -124,8 +128,23 @@ def _workspace(settings: Settings) -> Check:
 
 def _policy(settings: Settings) -> Check:
     policy = load_operator_policy(settings)
-    own = f", and {counted(len(policy.rules), 'rule')} in {settings.policy_file}"
-    return Check("policy", "ok", f"the built-in rules{own if policy.text else ''}")
+    administrator = settings.administrator
+    own = len(policy.rules) - (len(administrator.policy.rules) if administrator else 0)
+    detail = "the built-in rules"
+    detail += f", and {counted(own, 'rule')} in {settings.policy_file}" if policy.text else ""
+    detail += f", within the administrator's {administrator.path}" if administrator else ""
+    if administrator and administrator.overridden:
+        overridden = ", ".join(administrator.overridden)
+        return Check("policy", "warning", f"{detail}, which does not allow {overridden}.")
+    return Check("policy", "ok", detail)
+
+
+def _host(settings: Settings, name: str) -> Check:
+    try:
+        is_well, detail = describe_host(settings, name)
+    except Problem as problem:
+        is_well, detail = False, str(problem)
+    return Check(name, "ok" if is_well else "warning", detail)
 
 
 def _keys(settings: Settings) -> Check:
@@ -169,6 +188,8 @@ def _ledger(settings: Settings, progress: Progress) -> Check:
 async def _sandbox(settings: Settings) -> Check:
     sandbox = await Sandbox.open(settings, Boundary(settings, load_operator_policy(settings)))
     await sandbox.close()
+    if settings.administrator:
+        settings.administrator.check_sandbox(sandbox.level, sandbox.advice)
     if sandbox.level == "full":
         return Check("sandbox", "ok", f"full, by {sandbox.backend}")
     return Check("sandbox", "warning", f"The level is {sandbox.level}. {sandbox.advice}")

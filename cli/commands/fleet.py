@@ -90,14 +90,21 @@ def push(
 def status(url: Url, only: LedgerOption = None, as_json: JsonFlag = False) -> None:
     """List each ledger in a mirror with its size, its last push and any refused pushes.
 
+    Warns of machines that lately ran without a full sandbox or the administrator's policy.
+
     Example: term-mcp fleet status postgresql://auditor@db.example.com/audit
     """
-    with _fleet(url, only) as (_, ledgers):
+    with _fleet(url, only) as (mirror, ledgers):
+        from projections.mirror.conduct import RECENT_DAYS, add_conduct
+
+        has_policy = add_conduct(mirror, ledgers)
         if as_json:
             rows = to_builtins(ledgers)
             print_json([{name: row[name] for name in row if name != "id"} for row in rows])
         elif ledgers:
             print("\n".join(_table(ledgers)))
+            if not has_policy and any(ledger.recent_runs["all"] for ledger in ledgers):
+                print(f"No run of the last {RECENT_DAYS} days had an administrator's policy.")
 
 
 def verify(

@@ -53,13 +53,19 @@ def settings_entry(
     settings: Settings, policy: OperatorPolicy, sandbox: SandboxLevel, redactor: Redactor
 ) -> Entry:
     """Opens an engine's stream."""
+    administrator = settings.administrator
     recorded = SettingsRecorded(
         release=VERSION,
         mode=settings.approval_mode,
         allow_network=bool(settings.allow_network),
         sandbox=sandbox,
+        administrator_policy=administrator.digest if administrator else "",
     )
-    body = SettingsInForce(settings=settings.described(), policy=policy.text)
+    body = SettingsInForce(
+        settings=settings.described(),
+        policy=policy.text,
+        administrator_policy=administrator.policy.text if administrator else "",
+    )
     return recorded, map_text(body, redactor.text)
 
 

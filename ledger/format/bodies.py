@@ -22,6 +22,7 @@ class Act(Private, frozen=True, kw_only=True):
 class SettingsInForce(Private, frozen=True, kw_only=True):
     settings: dict[str, str]
     policy: str = ""
+    administrator_policy: str = ""
 
 
 class SessionPlace(Private, frozen=True, kw_only=True):

@@ -99,6 +99,8 @@ class SettingsRecorded(
     mode: Mode
     allow_network: bool
     sandbox: SandboxLevel
+    # The hex digest of its text, if one was in force.
+    administrator_policy: str = ""
 
 
 class SessionOpened(Public[SessionPlace], frozen=True, kw_only=True, tag="session.opened.v1"):

@@ -54,6 +54,8 @@ class Mirrored(Struct):
     succeeds: str | None = None
     succeeded_by: str | None = None
     forks: list[Fork] = []
+    # Counts that only `fleet status` fills in.
+    recent_runs: dict[str, int] = {}
     # What an auditor should know, though the mirror's copy may be sound.
     warnings: list[str] = []
 

@@ -5,12 +5,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
 
 from ledger.config.administrator import read_administrator_policy
 from ledger.config.policy_file import FileKeys, OperatorPolicy, load_operator_policy
 from ledger.errors import BadInput
+from ledger.format.events import SettingsRecorded
 from tests.namespaces import isolated
 from tests.support import TERM_MCP
+from tests.transport.hosts.real import events_of
 
 NO_TOUCH = '[[rule]]\naction = "deny"\nprogram = "touch"\n'
 
@@ -54,6 +57,9 @@ def managed(policy_file, workspace):
         ('max_mode = "confirm"', "APPROVAL_MODE", "inspect", "inspect"),
         ("max_network = false", "ALLOW_NETWORK", "true", "false"),
         ('max_network = "true"', "ALLOW_NETWORK", "false", "false"),
+        ('max_network = "ask"', "ALLOW_NETWORK", "true", "ask"),
+        ('max_network = "ask"', "ALLOW_NETWORK", "listed", "listed"),
+        ('allowed_hosts = ["a.test"]', "ALLOW_NETWORK", "ask", "listed"),
         ("", "SANDBOX", "off", "auto"),
         ('require_sandbox = "partial"', "SANDBOX", "required", "required"),
         ('require_sandbox = "none"', "SANDBOX", "off", "off"),
@@ -122,7 +128,7 @@ def test_a_faulty_policy_is_named(limited, policy_file, text, words):
     assert str(policy_file) in str(raised.value)
 
 
-def test_no_setting_of_the_users_gets_round_it(managed, policy_file, workspace, tmp_path):
+def test_no_setting_of_the_users_gets_round_it(managed, policy_file, workspace, home, tmp_path):
     policy_file.write_text(f'max_mode = "inspect"\nsecret_files = ["README.md"]\n{NO_TOUCH}')
     (own := tmp_path / "own.toml").write_text(NO_TOUCH.replace("deny", "allow"))
     loose = {"APPROVAL_MODE": "trusted", "POLICY_FILE": str(own), "SANDBOX": "off"}
@@ -131,6 +137,10 @@ def test_no_setting_of_the_users_gets_round_it(managed, policy_file, workspace, 
     assert "administrator set this rule" in managed("run", "touch made", **loose).stderr
     assert "secret file" in managed("run", "cat README.md", **loose).stderr
     assert not (workspace / "made").exists()
+    recorded, body = events_of(home, SettingsRecorded)[0]
+    assert (recorded.mode, body.administrator_policy) == ("inspect", policy_file.read_text())
+    assert recorded.administrator_policy == blake3(policy_file.read_bytes()).hexdigest()
+    assert "does not allow APPROVAL_MODE=trusted" in managed("doctor", **loose).stdout
 
 
 def test_a_policy_that_does_not_parse_stops_everything(managed, policy_file):

@@ -128,3 +128,21 @@ def test_the_person_is_told_what_is_left_to_do(user):
     write(user, {".codex/config.toml": "features.hooks = false\n"})
     said = succeeds("connect", "codex", "--yes").stderr
     assert "/hooks" in said and "features.hooks in" in said
+
+
+def test_doctor_tells_how_far_each_installed_host_is_connected(user, workspace):
+    for name in ("gemini", "codex", "claude-code"):
+        succeeds("connect", name, "--yes")
+    (user / ".cursor").mkdir()
+    config = user / ".codex/config.toml"
+    config.write_text(config.read_text().replace("shell_tool = false", "shell_tool = true"))
+    succeeds("hook", "gemini", stdin='{"tool_name": "glob", "tool_input": {}}')
+    checks = {c["name"]: c for c in json.loads(succeeds("doctor", "--json").stdout)["checks"]}
+    said = {
+        name: (checks[name]["status"], checks[name]["detail"]) for name in HOSTS if name in checks
+    }
+    assert said.keys() == {"gemini", "codex", "claude-code", "cursor"}
+    assert said["gemini"][0] == "ok" and "shell is off; its hook last called" in said["gemini"][1]
+    assert said["codex"][0] == "warning" and "shell is still on" in said["codex"][1]
+    assert "never called" in said["claude-code"][1]
+    assert "term-mcp connect cursor" in said["cursor"][1]
