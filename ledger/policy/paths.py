@@ -3,11 +3,11 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from ledger.config.boundary import Boundary
-from ledger.config.protected import GIT_FILES
+from ledger.config.protected import GIT_FILES, Survey, survey
 from ledger.config.secret_files import is_private_key
 from ledger.files import entries, within
 from ledger.shell.ast import Refused, quoted
@@ -68,14 +68,16 @@ def resolve(cwd: str, path: str, budget: Budget | None = None) -> str:
 
 
 class Paths:
-    def __init__(self, boundary: Boundary, scratch: str, programs: Iterable[str]) -> None:
+    def __init__(self, boundary: Boundary, scratch: str, programs: Sequence[str]) -> None:
         self.workspace = str(boundary.workspace)
         self.is_secret = boundary.is_secret
-        self._protected = [(str(path), self._top_entry(str(path))) for path in boundary.protected]
+        self._boundary = boundary
+        self._search_path = ":".join(programs)
         self._scratch = scratch
         self._readable = (scratch, *map(str, boundary.readable))
         self._program_folders = frozenset(programs)
         self._guarded: list[tuple[str, str]] | None = None
+        self._found: tuple[int, Survey, list[tuple[str, str]]] | None = None
 
     def look_again(self) -> None:
         """Protected files come, go and become links, so each plan and start looks afresh."""
@@ -167,6 +169,9 @@ class Paths:
         if (guarded := self._guarded) is None:
             guarded = self._guarded = self._find_guarded()
         folder = lowered + "/"
+        if access in _GUESSES:
+            # A program is often given a script from a protected folder, only to run it.
+            return any(folder == path for path, _ in guarded) and not os.path.isdir(real)
         takes_contents = access in ("replace", "change", "remove")
         for path, listed in guarded:
             holds_it = takes_contents and path.startswith(folder)
@@ -175,20 +180,18 @@ class Paths:
         return False
 
     def _find_guarded(self) -> list[tuple[str, str]]:
-        """Each protected path as listed and as resolved, in lower case, with the listed one."""
-        guarded = []
-        for listed, top in self._protected:
-            guarded.append((listed.lower() + "/", listed))
-            # Most are absent, and the workspace is resolved already, which saves most look-ups.
-            if _exists(top):
-                real = resolve(self.workspace, listed.removeprefix(self.workspace + "/"))
-                guarded.append((real.lower() + "/", listed))
+        """Each protected path as listed and as resolved: in lower case, and as it is."""
+        named = self._boundary.named
+        if self._found:
+            edition, found, guarded = self._found
+            if edition == named.edition and found.is_current() and not named.are_stale():
+                return guarded
+        listed = self._boundary.protected_now(self._search_path)
+        found = survey(listed)
+        paths = dict.fromkeys((*listed, *found.present, *found.absent))
+        guarded = [(path.lower() + "/", path) for path in paths]
+        self._found = named.edition, found, guarded
         return guarded
-
-    def _top_entry(self, path: str) -> str:
-        """The workspace's own entry that holds `path`; the root for a path outside."""
-        below = path.removeprefix(self.workspace + "/")
-        return "/" if below == path else f"{self.workspace}/{below.partition('/')[0]}"
 
     def check_links_below(self, root: str, stopped: Callable[[], bool]) -> None:
         """Refuse a tree in which a program that follows links would leave the workspace."""

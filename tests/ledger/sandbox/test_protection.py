@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from ledger.config.protected import HOST_FILES
+from ledger.engine.engine import open_engine
 from ledger.sandbox import bubblewrap
 from ledger.sandbox.connection import LauncherFailed
+from tests.ledger.engine.test_engine import run
 from tests.ledger.sandbox.harness import lacking, plant
 from tests.support import git
 
@@ -154,3 +156,12 @@ async def test_one_that_cannot_be_enclosed_lowers_the_level(start, monkeypatch, 
     assert (box.sandbox.backend, box.sandbox.level) == ("bubblewrap", "partial")
     assert "install bubblewrap 0.12" in box.sandbox.advice
     assert (await box.sh("echo works")).stdout == "works\n"
+
+
+async def test_policy_guards_the_hooks_folder_but_lets_its_scripts_run(make_settings, workspace):
+    plant(workspace / ".claude/skills/a/run.sh", "true")
+    async with open_engine(make_settings(APPROVAL_MODE="trusted", SANDBOX="off")) as engine:
+        assert (await run(engine, "mkdir hooks")).plan.status == "succeeded"
+        git(workspace, "config", "core.hooksPath", "hooks")
+        assert (await run(engine, "touch hooks/pre-push")).plan.status == "blocked"
+        assert (await run(engine, "sh .claude/skills/a/run.sh")).plan.status == "succeeded"
