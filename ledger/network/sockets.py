@@ -1,21 +1,25 @@
 """Accepting, connecting and relaying, on plain sockets.
 
-Waiting happens on the event loop. Bytes are copied by two threads for each connection, which hold
+Waiting happens on the event loop. Bytes are moved by two threads for each connection, which hold
 no lock while the kernel works, so a fast download does not delay the server's other calls.
 """
 
+import fcntl
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 
 import anyio
 from anyio import to_thread
 
 from ledger.tasks import task_group
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 16
+_PIPE_BYTES = 1 << 20
+# Pipes count against the user's quota and ours of descriptors, so only a few fast streams get one.
+_pipes = threading.Semaphore(8)
 CONNECT_TIMEOUT_S = 30
 # An address that neither answers nor refuses gets this head start on the next (RFC 8305).
 _HEAD_START_S = 0.25
@@ -119,29 +123,26 @@ async def hang_up_of(sock: socket.socket) -> None:
             await anyio.sleep_forever()
 
 
-def chunks_of(sock: socket.socket) -> Iterator[bytes]:
-    return iter(partial(sock.recv, CHUNK_BYTES), b"")
-
-
 async def relay(
     client: socket.socket,
     server: socket.socket,
     meter: Meter,
     upload: Iterable[bytes] | None = None,
 ) -> None:
-    """Copy both ways until both have ended. `upload` stands in for all that the client writes."""
+    """Carry both ways until both have ended. `upload` stands in for all that the client writes."""
     threads, received_all = anyio.CapacityLimiter(2), anyio.Event()
 
-    async def direction(chunks: Iterable[bytes], sink: socket.socket, done: anyio.Event) -> None:
-        await to_thread.run_sync(_copy, chunks, sink, meter, sink is server, limiter=threads)
+    async def direction(counts: Iterator[int], sink: socket.socket, done: anyio.Event) -> None:
+        await to_thread.run_sync(_carry, counts, sink, meter, sink is server, limiter=threads)
         done.set()
 
     for sock in (client, server):
         sock.setblocking(True)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sending = _moved(client, server) if upload is None else _sent(upload, server)
     async with task_group() as tasks:
-        tasks.start_soon(direction, upload or chunks_of(client), server, meter.sent_all)
-        tasks.start_soon(direction, chunks_of(server), client, received_all)
+        tasks.start_soon(direction, sending, server, meter.sent_all)
+        tasks.start_soon(direction, _moved(server, client), client, received_all)
         try:
             await meter.sent_all.wait()
             await received_all.wait()
@@ -152,16 +153,49 @@ async def relay(
                     sock.shutdown(socket.SHUT_RDWR)
 
 
-def _copy(chunks: Iterable[bytes], sink: socket.socket, meter: Meter, is_upload: bool) -> None:
+def _carry(counts: Iterator[int], sink: socket.socket, meter: Meter, is_upload: bool) -> None:
+    """`counts` writes to `sink` as it is read, and yields how many bytes each write took."""
     with suppress(OSError):
-        for chunk in chunks:
-            rest = memoryview(chunk)
-            while rest:
-                count = sink.send(rest)
-                rest = rest[count:]
-                if is_upload:
-                    meter.sent_bytes += count
-                else:
-                    meter.received_bytes += count
+        for count in counts:
+            if is_upload:
+                meter.sent_bytes += count
+            else:
+                meter.received_bytes += count
     with suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
+
+
+def _sent(chunks: Iterable[bytes], sink: socket.socket) -> Iterator[int]:
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while rest:
+            yield (count := sink.send(rest))
+            rest = rest[count:]
+
+
+def _moved(source: socket.socket, sink: socket.socket) -> Iterator[int]:
+    while chunk := source.recv(CHUNK_BYTES):
+        yield from _sent([chunk], sink)
+        if len(chunk) == CHUNK_BYTES and _pipes.acquire(blocking=False):
+            try:
+                yield from _spliced(source, sink)
+            finally:
+                _pipes.release()
+
+
+def _spliced(source: socket.socket, sink: socket.socket) -> Iterator[int]:
+    """The rest of a stream, if a pipe is to be had. The kernel then moves it without copying."""
+    try:
+        reader, writer = os.pipe()
+    except OSError:
+        return
+    try:
+        with suppress(PermissionError):
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        while waiting := os.splice(source.fileno(), writer, _PIPE_BYTES):
+            while waiting:
+                yield (count := os.splice(reader, sink.fileno(), waiting))
+                waiting -= count
+    finally:
+        os.close(reader)
+        os.close(writer)

@@ -70,8 +70,8 @@ class Bench:
         start = newest_story(home).plan.start
         return f"{start.sandbox} ({start.backend})"
 
-    def stdio(self, home=None, workspace=None, **settings):
-        argv = [environments.ours() / "term-mcp", "stdio"]
+    def stdio(self, home=None, workspace=None, prefix=(), **settings):
+        argv = [*prefix, environments.ours() / "term-mcp", "stdio"]
         return StdioClient("term-mcp", argv, **self._options(home, workspace, settings))
 
     def http(self, home=None):

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from ledger.errors import Problem
-from tests.bench import calls, features, history, report, storage
+from tests.bench import calls, features, history, network, report, storage
 from tests.bench.bench import Bench
 from tests.bench.environments import CACHE
 from tests.bench.fill import fill
@@ -49,6 +49,7 @@ SECTIONS = {
     "history": history.history,
     "large-history": history.large_history,
     "log": history.log,
+    "network": network.network,
     "mirror": team_mirror,
 }
 

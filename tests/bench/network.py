@@ -1,0 +1,97 @@
+"""The proxy beside nono-py's, and what the shared loopback costs. All in a network of its own."""
+
+import shutil
+import statistics
+import subprocess
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from ledger.sandbox.connection import INTERPRETER
+from tests.bench import environments, usage
+from tests.bench.calls import call_medians
+from tests.bench.report import added, alone, interleaved, timed, versus
+from tests.ledger.network.world import running_world
+
+_CLIENT = Path(__file__).parent / "workers" / "through_proxy.py"
+_NONO = """
+import nono_py, sys
+proxy = nono_py.start_proxy(nono_py.ProxyConfig(allowed_hosts=["listed.test"]))
+print(proxy.env_vars()["HTTPS_PROXY"], flush=True)
+sys.stdin.read()
+"""
+
+
+def network(bench):
+    workspace, policy = bench.folder("project"), bench.folder("policy") / "policy.toml"
+    policy.write_text(
+        f'allowed_hosts = "listed.test:7000"\nreadable = "{Path(INTERPRETER).parent}"'
+    )
+    shutil.copy(_CLIENT, workspace)
+    with running_world(bench.folder("world")) as world, _nonos_proxy(world) as theirs:
+        settings = {"APPROVAL_MODE": "trusted", "POLICY_FILE": str(policy)}
+        start = partial(bench.stdio, workspace=workspace, prefix=world.enter, **settings)
+        # With the whole network there is no shared loopback, and `touch` gets one of its own.
+        with start(ALLOW_NETWORK="listed") as listed, start(ALLOW_NETWORK="true") as whole:
+            servers = {"listed": listed.handshake(), "true": whole.handshake()}
+            medians = call_medians(servers, "pwd", str(workspace), bench.count(50))
+            yield added("added to a read", medians, "ms", at_most=0.1)
+            medians = call_medians(servers, "touch a", "succeeded", bench.count(10), block=5)
+            yield added("added to a write", medians, "ms", at_most=1)
+            yield from _proxy(bench, listed, world, theirs)
+
+
+def _proxy(bench, server, world, theirs):
+    def inside(*arguments):
+        result = server.run(f"{INTERPRETER} {_CLIENT.name} {' '.join(arguments)}", "succeeded")
+        return float(result["structuredContent"]["stdout"])
+
+    def outside(proxy, *arguments):
+        return float(
+            world.run("env", f"HTTPS_PROXY={proxy}", INTERPRETER, _CLIENT, *arguments).stdout
+        )
+
+    def measured(*arguments):
+        clients = {
+            "ours": inside,
+            "nono-py": partial(outside, theirs),
+            "direct": partial(outside, ""),
+        }
+        samplers = {name: partial(client, *arguments) for name, client in clients.items()}
+        return interleaved(samplers, 3 if bench.quick else 7)
+
+    times = measured("connect", str(bench.count(1000)))
+    direct = times.pop("direct")
+    yield added("added to a connection", {"ours": times["ours"], "direct": direct}, "ms", at_most=2)
+    yield versus("a connection that carries one byte", times, "ms")
+    server.call(command="sleep 600; touch b", timeout_seconds=700, wait_seconds=0.2)
+    beside = server.receive()["structuredContent"]["plan_id"]
+    crowded = {"ours": inside("connect", str(bench.count(1000))), "direct": direct}
+    yield added("added to a connection, beside another run", crowded, "ms", at_most=2)
+    server.request("tools/call", {"name": "terminal_cancel", "arguments": {"plan_id": beside}})
+    server.receive()
+
+    inside("download", "10")
+    before_mib = usage.pss_mib(server.process.pid)
+    rates = measured("download", str(bench.count(2000)))
+    note = f"direct {rates.pop('direct'):,.0f} MB/s"
+    yield alone("one download", rates["ours"], "MB/s", at_least=500, note=note)
+    yield versus("one download", rates, "MB/s")
+    grown_mib = usage.pss_mib(server.process.pid) - before_mib
+    yield alone("memory added by the downloads", grown_mib, "MiB", at_most=5)
+
+    def read_ms():
+        return statistics.median(timed(server.run, "pwd", "/") for _ in range(bench.count(500)))
+
+    quiet_ms = read_ms()
+    server.call(command=f"{INTERPRETER} {_CLIENT.name} download 1000000", wait_seconds=0.3)
+    assert server.receive()["structuredContent"]["status"] == "running"
+    medians = {"during it": read_ms(), "before it": quiet_ms}
+    yield added("added to a read by a download at full speed", medians, "ms", at_most=2)
+
+
+@contextmanager
+def _nonos_proxy(world):
+    argv = [*world.enter, environments.peer("nono-py") / "python", "-I", "-c", _NONO]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as proxy:
+        yield proxy.stdout.readline().strip()
