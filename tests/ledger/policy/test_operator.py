@@ -206,6 +206,7 @@ def test_rejudging_recorded_stages_equals_judging_afresh(write_policy, make_poli
                             VerdictRules(
                                 mode=mode,
                                 allow_network=False,
+                                network_limit=None,
                                 sandbox_level="full",
                                 sandbox_choice="auto",
                                 operator_policy=operator,
