@@ -27,6 +27,7 @@ from ledger.sandbox.stand_ins import StandIns
 
 # A file can be replaced between our look at it and its mount; the launcher then refuses to start.
 START_ATTEMPTS = 3
+_SPARE_DELAY_S = 0.015
 
 
 class LauncherSpec(Struct, frozen=True):
@@ -120,7 +121,9 @@ class LauncherPool:
         blueprint = self._blueprint(True, False)
         spare, self._spare = self._spare, None
         if self._has_written:
-            self._spare = blueprint, asyncio.create_task(self._start_spare(blueprint))
+            # Where writes come one at a time, starting the next would only slow this one down.
+            delay_s = _SPARE_DELAY_S if spare and spare[1].done() else 0
+            self._spare = blueprint, asyncio.create_task(self._start_spare(blueprint, delay_s))
             self._starting.add(self._spare[1])
             self._spare[1].add_done_callback(self._starting.discard)
         self._has_written = True
@@ -203,7 +206,9 @@ class LauncherPool:
         self._reader = await self._start(False, False, extra)
         return self._reader
 
-    async def _start_spare(self, blueprint: LauncherSpec) -> Connection | None:
+    async def _start_spare(self, blueprint: LauncherSpec, delay_s: float) -> Connection | None:
+        if delay_s:
+            await asyncio.sleep(delay_s)
         with suppress(LauncherFailed):
             return await self._connect(blueprint, {})
         return None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from glob import glob
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.settings import Settings
-from ledger.files import within
+from ledger.files import file_stamp, within
 from ledger.sandbox.git.workspace_git import GitView
 
 SYSTEM = (
@@ -26,6 +27,7 @@ ROOT_SECRETS = (
     *("/etc/sudoers*", "/etc/wireguard", "/etc/NetworkManager/system-connections"),
     *("/etc/kubernetes", "/etc/rancher", "/etc/credstore*"),
 )
+_ROOT_SECRET_FOLDERS = sorted({os.path.dirname(pattern) for pattern in ROOT_SECRETS})
 
 
 class SandboxSpec(Struct, frozen=True, kw_only=True):
@@ -53,6 +55,12 @@ def identity(path: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+@lru_cache(maxsize=1)
+def _root_secrets(folder_stamps: object) -> list[str]:
+    """Listing /etc takes longer than the rest of a description, so it waits for a change there."""
+    return [path for pattern in ROOT_SECRETS for path in glob(pattern)]
 
 
 def describe(
@@ -85,7 +93,7 @@ def describe(
     if settings.audit_log:
         hidden.append(str(settings.audit_log))
     if os.getuid() == 0:
-        hidden += [path for pattern in ROOT_SECRETS for path in glob(pattern)]
+        hidden += _root_secrets(tuple(map(file_stamp, _ROOT_SECRET_FOLDERS)))
     # These belong to other workspaces and other servers.
     hidden += [str(environment.cache.parent), str(environment.temp)]
     hidden = [

@@ -78,18 +78,23 @@ def _in_project(bench, name, scale):
             write(server)
             shadow.snapshot()
 
-        samplers = {
-            "ours": partial(timed, write, ours),
-            "a tiny workspace": partial(timed, write, tiny.handshake()),
-            "mcp-shell-server and shadow git": partial(timed, with_snapshot, peer.handshake()),
+        calls = {
+            "ours": partial(write, ours),
+            "a tiny workspace": partial(write, tiny.handshake()),
+            "mcp-shell-server and shadow git": partial(with_snapshot, peer.handshake()),
         }
-        ms = interleaved(samplers, bench.count(10), block=10, warm_up=3)
+        rested = {name: partial(_rested_ms, call) for name, call in calls.items()}
+        ms = interleaved(rested, bench.count(40), warm_up=3)
+        del calls["a tiny workspace"]
+        hurried = {name: partial(timed, call) for name, call in calls.items()}
+        back_to_back = interleaved(hurried, bench.count(4), block=10)
         write(ours)
         expect("notes.txt", bench.cli(home, "diff", newest_story(home).plan.id))
     tiny_ms, note = ms.pop("a tiny workspace"), f"nono-py's snapshot alone {nono['later']:,.0f} ms"
     yield versus(f"a write, {name}", ms, "ms", at_most=0.5, note=note)
     figures = {"ours": ms["ours"], "a tiny workspace": tiny_ms}
     yield versus("  against the same in a tiny workspace", figures, "ms", at_most=1.2)
+    yield versus("  with no pause between writes", back_to_back, "ms", at_most=0.5)
 
     def undo_ms():
         arguments = ("undo", "--yes", newest_story(home).plan.id)
@@ -98,6 +103,12 @@ def _in_project(bench, name, scale):
     (median,) = interleaved({"undo": undo_ms}, bench.count(11)).values()
     yield alone(f"`term-mcp undo` of one file, {name}", median, "ms", at_most=200)
     shutil.rmtree(project)
+
+
+def _rested_ms(call):
+    """A model thinks between two commands, which is when the next sandbox is started."""
+    time.sleep(0.1)
+    return timed(call)
 
 
 def _first_save_ms(bench, project):
