@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from ledger.engine.sessions import Session
 
 
-def new_engine(settings: Settings) -> "AbstractAsyncContextManager[Engine]":
+def new_engine(
+    settings: Settings, *, one_run: bool = False
+) -> "AbstractAsyncContextManager[Engine]":
     on_settled = _check_setup(settings)
     from ledger.engine.engine import open_engine
 
-    return open_engine(settings, on_settled=on_settled)
+    return open_engine(settings, on_settled=on_settled, one_run=one_run)
 
 
 class EngineLoader:

@@ -80,7 +80,8 @@ async def _run(
 ) -> int:
     opened, terminal = AsyncExitStack(), None
     try:
-        terminal = _Terminal(await opened.enter_async_context(new_engine(settings)), wants_receipt)
+        engine = await opened.enter_async_context(new_engine(settings, one_run=True))
+        terminal = _Terminal(engine, wants_receipt)
         return await terminal.report(request, stop)
     except (LedgerUnavailable, LedgerDamaged, Refusal) as problem:
         # Exit 1 would pass for the command's own, and a script may retry a refusal.

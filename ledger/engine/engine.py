@@ -345,10 +345,17 @@ async def open_engine(
     *,
     clock: Callable[[], int] = wall_clock_ms,
     on_settled: Callable[[], None] | None = None,
+    one_run: bool = False,
 ) -> AsyncIterator[Engine]:
-    """`on_settled` runs in a thread after each checkpoint, the last one included."""
+    """`on_settled` runs in a thread after each checkpoint, the last one included.
+
+    With `one_run`, nothing is set up that only a second run would use.
+    """
     try:
-        async with open_services(settings, clock) as services, task_group() as tasks:
+        async with (
+            open_services(settings, clock, one_run=one_run) as services,
+            task_group() as tasks,
+        ):
             engine = Engine(services, tasks)
             services.store.on_signed = partial(engine.after_checkpoint, on_settled)
             try:

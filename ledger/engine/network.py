@@ -1,6 +1,6 @@
 """Gives an engine's writes and project code their shared loopback, at the first of them.
 
-Nothing of `ledger.network` is loaded or started for reads.
+Reads start nothing, and neither does a lone run that has no way in or out.
 """
 
 import logging
@@ -37,6 +37,8 @@ class SharedNetwork:
         redactor: Redactor,
         tasks: TaskGroup,
         opened: ExitStack,
+        *,
+        one_run: bool,
     ) -> None:
         self._policy = policy
         self._sandbox = sandbox
@@ -45,7 +47,6 @@ class SharedNetwork:
         self._starting = anyio.Lock()
         self._network: PrivateNetwork | None = None
         is_whole = settings.allow_network is True
-        self._must_start = sandbox.level == "full" and not is_whole
         # The setting that cannot do without the loopback, if there is one.
         self._needed_by = "`forward_ports`" if policy.forward_ports and not is_whole else ""
         self._proxy = None
@@ -60,6 +61,8 @@ class SharedNetwork:
                 redact=redactor.text,
                 policy_file=str(settings.policy_file),
             )
+        is_wanted = bool(self._needed_by) or not (is_whole or one_run)
+        self._must_start = is_wanted and sandbox.level == "full"
         if self._needed_by and sandbox.level != "full":
             raise SandboxUnavailable(
                 f"{self._needed_by} needs the full sandbox, but the level here is {sandbox.level}, "
@@ -103,9 +106,14 @@ class SharedNetwork:
 
 @asynccontextmanager
 async def open_network(
-    settings: Settings, policy: OperatorPolicy, sandbox: Sandbox, redactor: Redactor
+    settings: Settings,
+    policy: OperatorPolicy,
+    sandbox: Sandbox,
+    redactor: Redactor,
+    *,
+    one_run: bool,
 ) -> AsyncIterator[SharedNetwork]:
     with ExitStack() as opened:
         async with task_group() as tasks:
-            yield SharedNetwork(settings, policy, sandbox, redactor, tasks, opened)
+            yield SharedNetwork(settings, policy, sandbox, redactor, tasks, opened, one_run=one_run)
             tasks.cancel_scope.cancel()

@@ -42,7 +42,9 @@ class Services(Struct, frozen=True, kw_only=True):
 
 
 @asynccontextmanager
-async def open_services(settings: Settings, clock: Callable[[], int]) -> AsyncIterator[Services]:
+async def open_services(
+    settings: Settings, clock: Callable[[], int], *, one_run: bool
+) -> AsyncIterator[Services]:
     check_workspace(settings)
     operator_policy = load_operator_policy(settings)
     boundary = Boundary(settings, operator_policy)
@@ -54,7 +56,9 @@ async def open_services(settings: Settings, clock: Callable[[], int]) -> AsyncIt
         redactor = Redactor.for_workspace(settings, reader.home.key_texts())
         tracker = Tracker(settings, boundary.is_secret, redactor.text, watch=True)
         try:
-            async with open_network(settings, operator_policy, sandbox, redactor) as network:
+            async with open_network(
+                settings, operator_policy, sandbox, redactor, one_run=one_run
+            ) as network:
                 yield Services(
                     settings=settings,
                     operator_policy=operator_policy,

@@ -180,12 +180,12 @@ def test_a_killed_server_leaves_no_process_port_or_namespace_but_its_record(star
 
 @pytest.mark.parametrize("network", ["false", "listed"])
 def test_without_nsenter_only_what_needs_the_loopback_is_refused(
-    configure, tmp_path, monkeypatch, workspace, network
+    start, tmp_path, monkeypatch, workspace, network
 ):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "nsenter").symlink_to(shutil.which("false"))
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    configure(network)
-    result = term_mcp("run", "touch made")
-    assert "cannot share a private loopback" in result.stderr
+    client = start(network, LOG_LEVEL="ERROR")
+    reasons = client.fields("run", command="touch made").get("reasons", [""])
+    assert ("cannot share a private loopback" in reasons[0]) == (network == "listed")
     assert (workspace / "made").exists() == (network == "false")
