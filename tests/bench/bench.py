@@ -72,10 +72,10 @@ class Bench:
 
     def stdio(self, home=None, workspace=None, prefix=(), **settings):
         argv = [*prefix, environments.ours() / "term-mcp", "stdio"]
-        return StdioClient("term-mcp", argv, **self._options(home, workspace, settings))
+        return StdioClient("term-mcp", argv, **self.options(home, workspace, settings))
 
     def http(self, home=None):
-        return HttpClient([environments.ours() / "term-mcp", "serve"], **self._options(home))
+        return HttpClient([environments.ours() / "term-mcp", "serve"], **self.options(home))
 
     def peer(self, name, workspace=None):
         """With just the programs that the benchmark needs allowed, and its log discarded."""
@@ -91,7 +91,7 @@ class Bench:
 
     def cli(self, home, *arguments, output=""):
         argv = [environments.ours() / "term-mcp", *arguments]
-        done = subprocess.run(argv, capture_output=True, text=True, **self._options(home))
+        done = subprocess.run(argv, capture_output=True, text=True, **self.options(home))
         if done.returncode:
             raise WrongAnswer(f"{arguments} exited with {done.returncode}: {done.stderr}")
         expect(output, done.stdout)
@@ -101,7 +101,7 @@ class Bench:
         """On the large ledger. Returns seconds, peak MiB and the file that took stdout."""
         argv, options = (
             [environments.ours() / "term-mcp", *arguments],
-            self._options(self.large_home),
+            self.options(self.large_home),
         )
         printed, peak_mib = self.scratch / "stdout", 0
         with open(printed, "wb") as file:
@@ -121,9 +121,9 @@ class Bench:
         programs = environments.ours() if name == "term-mcp" else environments.peer(name)
         script = _WORKERS / f"with_{name.replace('-', '_')}.py"
         argv = [programs / "python", "-I", script, *map(str, arguments)]
-        return json.loads(subprocess.check_output(argv, **self._options(home)))
+        return json.loads(subprocess.check_output(argv, **self.options(home)))
 
-    def _options(self, home, workspace=None, settings=()):
+    def options(self, home, workspace=None, settings=()):
         home = str(home or self.folder("home"))
         env = {**self._environment, "TERM_MCP_HOME": home, **dict(settings)}
         return {"env": env, "cwd": workspace or self.repository}

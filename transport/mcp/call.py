@@ -80,6 +80,11 @@ class Call(Struct):
         return self.loader.engine
 
     @property
+    def client(self) -> str:
+        """Its name, without its version."""
+        return self.by.actor.partition(" ")[0]
+
+    @property
     def shared_session(self) -> Session | None:
         """A modern request takes no state from its connection, which many callers may share."""
         return None if self.is_modern else self.peer.session
@@ -90,7 +95,7 @@ class Call(Struct):
             return Session(named)
         hosts_id = self.params.meta and self.params.meta.session_id
         if not hosts_id and self.peer.transport == "stdio":
-            hosts_id = session_at_launch(self.by.actor.partition(" ")[0])
+            hosts_id = session_at_launch(self.client)
         if hosts_id and isinstance(hosts_id, str):
             return Session.of_host(hosts_id, self.loader.settings.workspace_root)
         return self.shared_session or Session.mint()

@@ -97,7 +97,7 @@ class Dispatcher:
             call.task = self._spawn(_answer_later(method, call))
             # A task that is cancelled before its first step never runs a `finally`.
             call.task.add_done_callback(lambda task: _end_if_withdrawn(call))
-        elif method in _QUICK and not (call.is_modern and method in _LEGACY_ONLY):
+        elif method in _QUICK and _is_offered(method, call):
             call.outlet.finish(_reply(method, call, _QUICK[method](call)))
         else:
             raise RpcError(wire.METHOD_NOT_FOUND, f"There is no method {method[:80]!r}.")
@@ -143,6 +143,17 @@ class _RpcBatch:
         self._unfinished -= 1
         if not self._unfinished:
             self._outlet.finish(b"[%b]" % b",".join(self._replies) if self._replies else None)
+
+
+def _is_offered(method: str, call: Call) -> bool:
+    if method != "server/discover":
+        return not (call.is_modern and method in _LEGACY_ONLY)
+    # In the modern era no server can close a form, so one that was answered in the console would
+    # stay on the screen and hold the agent. Refused here, Claude Code opens with `initialize`.
+    shows_forms = (
+        call.has_forms and call.peer.form_channel in call.loader.settings.approval_channels
+    )
+    return not (call.client == "claude-code" and shows_forms and call.peer.transport == "stdio")
 
 
 def withdrawn_id(notification: RpcRequest) -> wire.Id | None:
