@@ -19,6 +19,7 @@ from cli.terminal.pager import page
 from cli.terminal.progress import progress_bar
 from ledger.config.settings import Settings
 from ledger.errors import Problem
+from ledger.files import within
 from ledger.store.home import Home
 from ledger.text import visible
 from ledger.workspace.lost import has_lost_changes
@@ -149,15 +150,18 @@ def undo(
 @contextmanager
 def _timeline(workspace: str | None) -> Iterator[tuple[WorkspaceTimeline, Settings]]:
     """The settings name the workspace that is meant, with what dead processes left recorded."""
-    settings = context.settings()
-    if workspace:
-        settings = replace(settings, workspace_root=Path(workspace))
-    elif settings.workspace_root == Path.cwd():
-        with context.history() as history:
-            settings = replace(settings, workspace_root=history.workspace_around(Path.cwd()))
+    settings = replace(context.settings(), workspace_root=_workspace(workspace))
     _recover(settings)
     with progress_bar("Indexing") as bar, open_timeline(settings.term_mcp_home, bar) as timeline:
         yield timeline, settings
+
+
+def _workspace(named: str | None) -> Path:
+    root = Path(named) if named else context.settings().workspace_root
+    if named or root != Path.cwd():
+        return root
+    with context.history() as history:
+        return history.workspace_around(root)
 
 
 def _recover(settings: Settings) -> bool:
@@ -172,6 +176,10 @@ def _recover(settings: Settings) -> bool:
 def _choose(
     entry_id: str | None, since: str | None, session: str | None, path: str | None, *, to_undo: bool
 ) -> tuple[Choice, Settings]:
+    if path and os.path.lexists(path):
+        # `--path .` in a subfolder must not also mean the whole workspace.
+        here = os.path.abspath(path)
+        path = here if within(here, str(_workspace(None))) else path
     filters = replace(parse_filters(since=since, session=session, path=path), typed_in=os.getcwd())
     with _timeline(None) as (timeline, settings):
         filters = replace(filters, workspace=str(settings.workspace_root))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from ledger.config.protected import GIT_CONFIG_FILES
+from ledger.config.protected import GIT_FILES
 from ledger.files import within
 
 # A package manager or an interpreter makes these again.
@@ -42,8 +42,8 @@ def steers_git(inside: str) -> bool:
     """Hooks and configuration make git run programs, in submodules and work trees too."""
     names = inside.split("/")
     if names[0] in ("modules", "worktrees"):
-        return "hooks" in names or names[-1] in GIT_CONFIG_FILES
-    return names[0] == "hooks" or inside in GIT_CONFIG_FILES
+        return "hooks" in names or names[-1] in GIT_FILES
+    return names[0] in GIT_FILES
 
 
 def is_git_data(path: str) -> bool:

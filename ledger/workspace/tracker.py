@@ -48,7 +48,7 @@ from ledger.workspace.store import (
     store_problem,
     workspace_lock,
 )
-from ledger.workspace.survey import Scope, Survey, tree_of
+from ledger.workspace.survey import Scope, Survey, TooLarge, tree_of
 from ledger.workspace.watcher import ChangeWatcher
 
 _SCANS_A_CHECKPOINT = 48
@@ -238,9 +238,9 @@ class Tracker:
                 for batch_id, event in recorded:
                     mark_recorded(db, batch_id, event)
                 ended = self._move_batches(scan, beginning, abandoned, survey.is_complete)
-        except BaseException:
+        except BaseException as error:
             if self.watcher:
-                self.watcher.lose_track()
+                self.watcher.lose_track(drop_watches=isinstance(error, TooLarge))
             raise
         finally:
             os.close(root)

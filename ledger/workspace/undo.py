@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from msgspec import Struct
 
+from ledger.config.boundary import git_folders
 from ledger.errors import LedgerDamaged, Problem, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.format.codec import decode_private
@@ -27,6 +29,8 @@ class UndoPreview(Struct, frozen=True):
     rebuilt: tuple[str, ...]
     # False where part of the workspace could not be examined when the changes were recorded.
     is_complete: bool
+    # As for a linked worktree, or a subfolder of a repository.
+    has_git_elsewhere: bool
 
 
 class UndoResult(Struct, frozen=True):
@@ -120,7 +124,9 @@ class Undo:
             force=self._terms.force,
             is_protected=self._is_protected,
         )
-        return UndoPreview(plan, tuple(sorted(self._rebuilt)), self._is_complete)
+        workspace = Path(self._tracker.root)
+        elsewhere = not all(folder.is_relative_to(workspace) for folder in git_folders(workspace))
+        return UndoPreview(plan, tuple(sorted(self._rebuilt)), self._is_complete, elsewhere)
 
     @contextmanager
     def _root(self) -> Iterator[int]:

@@ -5,6 +5,7 @@ It may name too much, never too little. Whenever it cannot be sure, it says to l
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from ledger.files import within
@@ -68,9 +69,13 @@ class ChangeWatcher:
                 paths.add(self._folders[watch] + name)
         return paths if is_whole else None
 
-    def lose_track(self) -> None:
+    def lose_track(self, *, drop_watches: bool) -> None:
         """What `take` last gave was not dealt with, so the next scan must look everywhere."""
         self._root_identity = None
+        if drop_watches and self._inotify:
+            self.close()
+            with suppress(OSError):
+                self._inotify = libc.Inotify()
 
     def close(self) -> None:
         if self._inotify:

@@ -229,3 +229,17 @@ def test_a_name_that_holds_a_secret_is_redacted_and_still_restored(workspace):
     assert name[:20] not in ok("export", "--format", "bundle")
     ok("undo", "--yes")
     assert name in os.listdir(workspace)
+
+
+def test_a_path_that_exists_here_means_only_that(workspace):
+    run("touch top src/inner")
+    ok("undo", "--path", ".", "--yes", cwd=workspace / "src", WORKSPACE_ROOT="")
+    assert git(workspace, "status", "--short") == "?? top\n"
+
+
+def test_an_undo_says_when_gits_folder_is_out_of_its_reach(workspace, tmp_path):
+    git(workspace, "worktree", "add", "--quiet", linked := tmp_path / "linked")
+    write(linked, "README.md", text="draft\n")
+    run("git reset --hard", WORKSPACE_ROOT=linked)
+    assert "HEAD, refs, the stash and the index stay" in ok("undo", "--yes", WORKSPACE_ROOT=linked)
+    assert (linked / "README.md").read_text() == "draft\n"

@@ -7,7 +7,7 @@ import pytest
 from ledger.engine import grants
 from ledger.errors import LedgerUnavailable, Refusal
 from ledger.plan import actions as c
-from ledger.store.pruning import outputs_before
+from ledger.store.pruning import OldOutputs, outputs_before
 from ledger.store.reader import Reader
 from ledger.store.writer import Writer
 from ledger.upkeep import deletion
@@ -138,7 +138,7 @@ def test_prune_gives_space_back_and_spares_newer_output_after_a_clock_change(hom
         for now[0] in (100, 200, 300, 150):
             stories.append(add_run(writer, "cat big", b"x" * 500_000))
         old = outputs_before(writer.reader, 300)
-        assert old == deletion.OldOutputs(stories[1].plan.end.index + 1, 2, 1_000_000)
+        assert old == OldOutputs(stories[1].plan.end.index + 1, 2, 1_000_000)
         writer.transact(lambda t: deletion.prune(t, old.before_index, PERSON))
         deletion.compact(writer)
         outputs = [writer.reader.output(writer.reader.story(s.plan.id)) for s in stories]
