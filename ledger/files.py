@@ -1,6 +1,7 @@
 """Files and folders: reading what users write, noticing changes, writing to survive a crash."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -36,6 +37,14 @@ def read_user_bytes(path: Path, what: str, max_bytes: int) -> bytes:
     if len(data) > max_bytes:
         raise BadInput(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Trim it.")
     return data
+
+
+def read_regular_file(path: str, max_bytes: int) -> bytes:
+    """Its first bytes. A pipe or a device raises OSError, and is never waited for."""
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(f"{path} is not a regular file")
+        return file.read(max_bytes)
 
 
 def read_user_text(path: Path, what: str, max_bytes: int) -> str:

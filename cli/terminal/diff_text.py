@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cli.terminal.output import BOLD, CYAN, GREEN, RED, YELLOW, paint
+from ledger.patches import Patch
 from ledger.text import storable, visible
 from projections.display.amounts import counted
 from projections.files.diffs import OMISSIONS, NetChange, NetChanges, Omission, notes
-from projections.files.unified import Patch
 
 Patches = Iterable[tuple[NetChange, Patch | Omission]]
 _IN_A_HUNK = {"+": GREEN, "-": RED, "@": CYAN}

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ledger.config.settings import PARSERS, Settings
+from ledger.config.spellings import Argv, likely_spellings, usual_spelling
 from ledger.errors import BadInput
 from ledger.files import read_user_text
 from ledger.format.codec import map_text
@@ -75,18 +76,31 @@ class OperatorRule(Struct, frozen=True, kw_only=True):
     flags: tuple[str, ...] = ()
     reason: str = ""
 
-    def matches(self, argv: tuple[str, ...]) -> bool:
+    def matches(self, argv: Argv) -> bool:
         """An allow matches to the letter; an ask or a deny matches every likely spelling."""
+        own = (self.program, *self.subcommand)
         if self.action == "allow":
-            return (
-                os.path.normpath(argv[0]) == os.path.normpath(self.program)
-                and ("/" in argv[0]) == ("/" in self.program)
-                and argv[1 : 1 + len(self.subcommand)] == self.subcommand
-                and (not self.flags or any(a.partition("=")[0] in self.flags for a in argv[1:]))
+            return self._allows(own, argv) or self._allows(
+                usual_spelling(own), usual_spelling(argv)
             )
+        return any(
+            self._restricts(words, spelling)
+            for words in {own, usual_spelling(own)}
+            for spelling in likely_spellings(argv)
+        )
+
+    def _allows(self, words: Argv, argv: Argv) -> bool:
         return (
-            os.path.basename(argv[0]).lower() == os.path.basename(self.program).lower()
-            and may_name(self.subcommand, argv[1:])
+            os.path.normpath(argv[0]) == os.path.normpath(words[0])
+            and ("/" in argv[0]) == ("/" in words[0])
+            and argv[1 : len(words)] == words[1:]
+            and (not self.flags or any(a.partition("=")[0] in self.flags for a in argv[1:]))
+        )
+
+    def _restricts(self, words: Argv, argv: Argv) -> bool:
+        return (
+            os.path.basename(argv[0]).lower() == os.path.basename(words[0]).lower()
+            and may_name(words[1:], argv[1:])
             and (not self.flags or any(_may_spell(f, a) for f in self.flags for a in argv[1:]))
         )
 

@@ -13,6 +13,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ledger.engine.request import Request
+from ledger.files import read_regular_file
 from ledger.format.bodies import Stage
 from ledger.policy.decision import Decision
 from ledger.redaction.redactor import Redactor
@@ -94,8 +95,7 @@ def _read(path: str) -> str:
     try:
         if not os.path.isfile(path):
             return ""
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return file.read(MAX_FILE_BYTES).decode(errors="replace")
+        return read_regular_file(path, MAX_FILE_BYTES).decode(errors="replace")
     except OSError:
         return ""
 

@@ -10,8 +10,10 @@ from ledger.config.policy_file import OperatorPolicy, OperatorRule
 from ledger.config.secret_files import SecretFiles
 from ledger.format.bodies import Stage
 from ledger.format.vocabulary import Kind, Mode, NetworkLimit, Risk, SandboxLevel, Verdict
+from ledger.policy.classify import RULES
 from ledger.policy.programs.network import publishes, stays_on_loopback
 
+_SYSTEM_PROGRAMS = frozenset({*RULES, "git", "find"})
 KINDS: tuple[Kind, ...] = get_args(Kind)
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 TABLE: dict[Kind, dict[Mode, Verdict]] = {
@@ -105,6 +107,9 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
     def _rule_for(self, stage: Stage) -> OperatorRule | None:
         """An ask or a deny also applies if a computed argument could make the stage match it."""
         found = self.operator_policy.rule_for(stage.argv)
+        if found and found.action == "allow" and found.program in _SYSTEM_PROGRAMS:
+            # `python -m mkdir` and `.venv/bin/git` would be the project's code under such a name.
+            found = found if stage.argv[0] == found.program else None
         for rule in self.operator_policy.rules if stage.computed else ():
             if rule.action == "deny" or (
                 rule.action == "ask" and not (found and found.action == "deny")

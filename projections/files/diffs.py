@@ -6,13 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from ledger.format.manifest import FileChange, FileState, is_a_folder
+from ledger.patches import Patch, Version, patch
 from ledger.text import original
 from ledger.workspace.layout import inside_git, selects, through_rebuilt_folder
 from ledger.workspace.manifests import KIND_NAMES, kind_of_change, true_changes
 from ledger.workspace.store import ContentMissing, FileStore
 from ledger.workspace.undo_plan import by_path
 from projections.files.entries import HistoryEntry
-from projections.files.unified import Patch, Version, patch
 
 MAX_DIFFED_BYTES = 16 << 20
 # Git looks this far for a NUL.

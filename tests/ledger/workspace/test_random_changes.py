@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from ledger.patches import Patch
 from ledger.workspace.layout import inside_git, is_git_object
 from ledger.workspace.manifests import CREATED, DELETED, MODIFIED, changed_files
 from ledger.workspace.store import saved_files
 from projections.files.diffs import net_changes, patch_of
 from projections.files.entries import open_timeline
-from projections.files.unified import Patch
 from tests.ledger.workspace.harness import picture
 from tests.support import git
 

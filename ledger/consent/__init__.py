@@ -1,0 +1,1 @@
+"""What helps a person to answer a request: prefixes, forecasts, previews and notifications."""
