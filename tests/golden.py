@@ -40,7 +40,10 @@ from tests.ledger.samples import (
     add_plan,
     add_run,
     ask,
+    ask_for_input,
     finish,
+    give_input,
+    interactive,
     propose,
     start,
 )
@@ -135,6 +138,7 @@ def later_additions(t, engine, session):
     t.append(plan.id, plan.length, required)
     steps(t, t.story(plan.id), start(engine), finish(engine))
     run_with_questions(t, engine, session)
+    run_with_input(t, engine, session)
 
 
 def run_with_questions(t, engine, session):
@@ -147,6 +151,16 @@ def run_with_questions(t, engine, session):
         c.Approve(PERSON, held.approval_id),
         c.Connect(Endpoint(host="example.org", port=443)),
         finish(engine),
+    )
+
+
+def run_with_input(t, engine, session):
+    held, repl = ask_for_input(), propose("python3", session_id=session.id, engine=engine)
+    steps(
+        t,
+        Story(Plan(new_id())),
+        *(interactive(repl), start(engine), give_input()),
+        *(held, c.Approve(PERSON, held.approval_id), finish(engine)),
     )
 
 

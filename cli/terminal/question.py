@@ -30,7 +30,7 @@ async def is_approved(shown: Review) -> bool:
             while True:
                 say(_CLEAR_ROW + "\n".join(rows[:page]))
                 if not (rows := rows[page:]):
-                    verb = "Allow" if shown.connection else "Run"
+                    verb = "Allow" if shown.is_question else "Run"
                     return await prompt.ask(f"{verb} it? [y/N] ", _ANSWERS)
                 more = f"{len(rows)} more lines. Enter shows them, n denies: "
                 if not await prompt.ask(more, {"": True, "n": False, "no": False}):

@@ -8,7 +8,7 @@ from ledger.engine import grants
 from ledger.engine.services import Services
 from ledger.errors import Refusal
 from ledger.format import events as e
-from ledger.format.bodies import Destination, Endpoint
+from ledger.format.bodies import Destination, Endpoint, Question
 from ledger.format.vocabulary import ConnectionResult
 from ledger.ids import new_id
 from ledger.network.hosts import Target
@@ -97,7 +97,7 @@ class RunConnections:
         settings = self._services.settings
         return Ask(
             about="connection",
-            subject=subject,
+            question=Question(subject=subject),
             approval_id=new_id(),
             timeout_ms=round(settings.approval_timeout * 1000),
             channels=settings.approval_channels,

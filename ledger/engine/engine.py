@@ -22,6 +22,8 @@ from ledger.clock import wall_clock_ms
 from ledger.config.settings import Settings
 from ledger.engine import answers, edits, grants, records, sessions
 from ledger.engine.file_history import HistoryUpkeep
+from ledger.engine.jobs import inputs
+from ledger.engine.jobs.live_sharing import sharing_output
 from ledger.engine.planning import Planning, StalePlan
 from ledger.engine.records import Recorder, Submission
 from ledger.engine.request import Request
@@ -37,6 +39,7 @@ from ledger.ids import new_id
 from ledger.plan.actions import Caller, Cancel, Expire
 from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.plan.plan_events import Story
+from ledger.store.live_output import read_live_output
 from ledger.tasks import task_group
 
 # How often a waiter checks that the process running its plan is still there.
@@ -84,7 +87,7 @@ class Engine:
         submission = Submission(plan_id, bool(revise), session, propose)
         is_cleared = propose.decision.verdict == "run" and not self.owns(plan_id)
         try:
-            if start and is_cleared and self._supervisor.has_room():
+            if start and is_cleared and self._supervisor.has_room(runnable):
                 story = await self._launch(Launch(submission, runnable, by, listener)).started()
             else:
                 story = await self._store.transact(self._recorder.propose, submission)
@@ -139,7 +142,7 @@ class Engine:
 
     async def _run(self, launch: Launch) -> None:
         """Process and outcome. The start is on disk before the process exists."""
-        async with self._supervisor.slots:
+        async with self._supervisor.slots[launch.is_job]:
             if isinstance(launch.what, Plan) and self._supervisor.is_stopping:
                 launch.report_start(await self.story(launch.plan_id))
                 return
@@ -150,7 +153,10 @@ class Engine:
             if not is_ours:
                 return
             self._planning.forget_unredacted(story.plan)
-            with self._supervisor.steering(launch, story) as run:
+            with (
+                self._supervisor.steering(launch, story) as run,
+                sharing_output(self._tasks, self.reader, launch.plan_id, run.output),
+            ):
                 # Around a run that may write, this also saves the files and finds what changed.
                 ending = await run.execute()
                 # Nobody hears the outcome before it is on disk.
@@ -170,6 +176,15 @@ class Engine:
         story = await self._store.transact(answers.record, plan_id, answer, remember_ms)
         return self._watcher.publish(story)
 
+    async def type_into(self, story: Story, keys: inputs.Keys, by: Caller) -> Story:
+        """Record an input, or the question whether to allow it. The run's owner then types it."""
+        plan_id, redactor = story.plan.id, self._services.redactor
+        inputs.check_takes_input(story.plan, self.settings)
+        printed, typist = await self.output(story) or Output(), self._supervisor.typist(plan_id)
+        offer = inputs.offer(keys, self._redacted(by), printed, redactor, typist)
+        story = await self._store.transact(inputs.record, plan_id, offer, self.settings)
+        return self._watcher.publish(story)
+
     async def revoke(self, grant_id: str, by: Caller) -> None:
         await self._store.transact(grants.revoke, grant_id, self._redacted(by))
 
@@ -181,10 +196,12 @@ class Engine:
         return story
 
     async def output(self, story: Story) -> Output | None:
-        """Live output if this process runs the plan, else the stored. None if erased or pruned."""
+        """Live output, whichever process runs the plan, or the stored. None if erased or pruned."""
         if story.plan.status in CLOSED:
             return self.reader.output(story)
         live = self._supervisor.live_output(story.plan.id)
+        if live is None and story.plan.status in ACTIVE:
+            live = await to_thread.run_sync(read_live_output, self.reader.home, story.plan.id)
         return live or self.reader.output(self.reader.caught_up(story))
 
     def owns(self, plan_id: str) -> bool:
@@ -252,7 +269,7 @@ class Engine:
                 cancel = Cancel(by, stale.reason)
                 self._watcher.publish(await self._store.transact(records.close_stale, plan, cancel))
             raise
-        must_wait = not self._supervisor.has_room()
+        must_wait = not self._supervisor.has_room(runnable)
         launch = self._launch(Launch(plan, runnable, by, listener))
         if must_wait:
             # From here on, a failure reaches whoever follows the plan through its watch.

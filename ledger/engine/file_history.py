@@ -16,7 +16,7 @@ from ledger.policy.decision import Decision
 from ledger.store import pruning
 from ledger.text import storable
 from ledger.workspace import retention
-from ledger.workspace.attribution import Cause
+from ledger.workspace.attribution import NO_END_MS, Cause
 from ledger.workspace.manifests import Record, record_all
 from ledger.workspace.store import NotSaved
 from ledger.workspace.summary import summarise
@@ -39,12 +39,14 @@ async def save_before(
     prefix = f"{services.tracker.root}/"
     writes = (stage for stage in decision.stages if stage.kind == "write")
     named = [stage.paths[at] for stage in writes for at in stage.unread][:_NAMED_PATHS]
+    until_ms = wall_clock_ms() + decision.timeout_ms + _PAST_TIMEOUT_MS
     cause = Cause(
         stream=plan_id,
         kind="run",
         owner=services.engine_id,
         paths=tuple(storable(p.removeprefix(prefix)) for p in named if p.startswith(prefix)),
-        until_ms=wall_clock_ms() + decision.timeout_ms + _PAST_TIMEOUT_MS,
+        until_ms=until_ms if decision.timeout_ms else NO_END_MS,
+        background=decision.background,
     )
     begin = partial(services.tracker.begin, cause, check_stop=_stop_check(is_stopped))
     try:

@@ -35,6 +35,8 @@ def grant_id(key: bytes, terms: PlanDrafted, draft: Draft, ruling: Ruling) -> st
     )
     if terms.network_limit:
         covered += (terms.network_limit, draft.allowed_hosts)
+    if draft.background or draft.interactive:
+        covered += (draft.background, draft.interactive)
     return _keyed_id(key, covered)
 
 
@@ -102,6 +104,12 @@ def approve(
     story = transaction.story(plan_id)
     plan, draft = story.plan, story.private(story.plan.terms)
     question = story.private(story.question(command.approval_id))
+    if remember_ms and question and question.input:
+        raise Refusal(
+            "cannot_remember",
+            "What an input does depends on all that came before it, so it cannot be remembered. "
+            "Nothing was approved. Approve it without remembering.",
+        )
     if remember_ms and draft and draft.redacted and not question:
         raise Refusal(
             "cannot_remember",

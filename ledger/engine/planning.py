@@ -124,5 +124,7 @@ class Planning:
             stdin=request.stdin,
             timeout_seconds=request.timeout_seconds,
             literal_globs=request.literal_globs,
+            background=request.background,
+            interactive=request.interactive,
         )
         return replace(script, decision=guarded(script.decision, request, self._services.redactor))

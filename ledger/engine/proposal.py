@@ -94,10 +94,14 @@ def proposal(
         timeout_ms=decision.timeout_ms,
         max_output_bytes=min(request.max_output_bytes or most_bytes, most_bytes),
         literal_globs=request.literal_globs,
+        background=decision.background,
+        interactive=decision.interactive,
         undo=request.undo and redacted(request.undo, redactor.command),
         redacted=(command, stdin, cwd) != (request.command, request.stdin, decision.cwd),
         allowed_hosts=allowed_hosts if is_limited else (),
     )
+    features = ("hosts",) * is_limited + ("background",) * draft.background
+    features += ("interactive",) * draft.interactive
     why = redactor.text(request.intent)[:MAX_INTENT_CHARACTERS] if request.intent else ""
     origin = request.origin and redacted(request.origin, redactor.command)
     return Propose(
@@ -108,7 +112,7 @@ def proposal(
             version=0,
             mode=settings.approval_mode,
             sandbox="none" if request.undo else sandbox,
-            requires=("undo",) if request.undo else ("hosts",) * is_limited,
+            requires=("undo",) if request.undo else features,
             allow_network=bool(settings.allow_network),
             network_limit=settings.network_limit,
         ),

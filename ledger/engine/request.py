@@ -16,6 +16,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # At most MAX_OUTPUT_BYTES.
     max_output_bytes: int | None = None
     literal_globs: bool = False
+    background: bool = False
+    interactive: bool = False
     origin: Origin | None = None
     # Made by `ledger.engine.undo.undo_request`.
     undo: UndoTerms | None = None
@@ -26,8 +28,10 @@ class Request(Struct, frozen=True, kw_only=True):
             command=original(draft.command),
             cwd=original(draft.cwd),
             stdin=original(draft.stdin),
-            timeout_seconds=draft.timeout_ms / 1000,
+            timeout_seconds=draft.timeout_ms / 1000 or None,
             max_output_bytes=draft.max_output_bytes,
             literal_globs=draft.literal_globs,
+            background=draft.background,
+            interactive=draft.interactive,
             undo=draft.undo,
         )

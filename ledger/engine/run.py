@@ -1,6 +1,7 @@
 """One started plan: its processes, its timeout, its output, and the outcome that they make."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from msgspec.structs import replace
 
 from ledger.engine.connections import RunConnections
 from ledger.engine.file_history import changes_after, save_before
+from ledger.engine.jobs.inputs import Typist
+from ledger.engine.jobs.leftovers import leftovers_note
 from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
@@ -53,7 +56,10 @@ class Run:
             network=self._has_whole_network,
             stdin=runnable.stdin.encode(errors="surrogateescape"),
             on_output=self._receive,
+            background=decision.background,
+            terminal=decision.interactive,
         )
+        self.typist = Typist(self._job) if decision.interactive else None
         self._connections: RunConnections | None = None
         if decision.writes:
             self._connections = RunConnections(
@@ -79,6 +85,8 @@ class Run:
                 self._job.pause()
             else:
                 self._job.resume()
+        if self.typist and not (self._cause or self._over):
+            self.typist.follow(story)
 
     def stop(self, cause: StopCause) -> None:
         if self._cause is None and not self._over:
@@ -117,13 +125,18 @@ class Run:
         return True
 
     async def _run_line(self) -> Execution | None:
-        timeout_s = self._decision.timeout_ms / 1000
-        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
+        timer, timeout_s = None, self._decision.timeout_ms / 1000 or math.inf
+        if self._decision.timeout_ms:
+            timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
         self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
         try:
             if self._connections:
                 await self._connections.attach()
             execution = await execute(self._script, self._job)
+            if self._decision.background:
+                await self._job.linger()
+            elif self._job.leftovers:
+                self._notes |= leftovers_note(self._job.leftovers)
             if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
                 # We were suspended, and the launcher kept the limit for us.
                 self.stop("timeout")
@@ -133,7 +146,8 @@ class Run:
             return None
         finally:
             self._over = True
-            timer.cancel()
+            if timer:
+                timer.cancel()
             await self._job.close()
             self._notes |= self._job.notes
             if self._connections:
@@ -155,6 +169,8 @@ class Run:
             self._notes["secret_file_hidden"] = stand_ins.note(paths, self._decision.cwd)
 
     def _receive(self, stream: OutputStream, data: bytes) -> None:
+        if self._decision.is_job:
+            self._captures[stream].learn_new_secrets()
         self._pass_on(stream, self._captures[stream].feed(data, may_skip=self._may_skip))
 
     def _pass_on(self, stream: OutputStream, clean: bytes) -> None:

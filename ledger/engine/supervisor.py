@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import anyio
 
 from ledger.engine.agent_undo import AgentUndo
+from ledger.engine.jobs.inputs import Typist
 from ledger.engine.planning import Runnable
 from ledger.engine.records import Submission
 from ledger.engine.run import Listener, Run
@@ -27,6 +28,7 @@ class Launch:
         self.what = what
         self.plan_id = what.plan_id if isinstance(what, Submission) else what.id
         self.runnable = runnable
+        self.is_job = runnable.script.decision.is_job
         self.by = by
         self.listener = listener
         self.run: Run | AgentUndo | None = None
@@ -53,7 +55,11 @@ class Launch:
 
 class Supervisor:
     def __init__(self, services: Services) -> None:
-        self.slots = anyio.Semaphore(services.settings.max_processes, fast_acquire=True)
+        # Jobs have slots of their own, so that servers and REPLs never hold up a command.
+        self.slots = {
+            is_job: anyio.Semaphore(services.settings.max_processes, fast_acquire=True)
+            for is_job in (False, True)
+        }
         self.is_stopping = False
         self._services = services
         self._launches: dict[str, Launch] = {}
@@ -61,9 +67,11 @@ class Supervisor:
     def owns(self, plan_id: str) -> bool:
         return plan_id in self._launches
 
-    def has_room(self) -> bool:
+    def has_room(self, runnable: Runnable) -> bool:
         # The semaphore would not yet count a launch that was added in this turn of the loop.
-        return len(self._launches) < self._services.settings.max_processes and not self.is_stopping
+        is_job = runnable.script.decision.is_job
+        taken = sum(launch.is_job == is_job for launch in self._launches.values())
+        return taken < self._services.settings.max_processes and not self.is_stopping
 
     def add(self, launch: Launch) -> None:
         self._launches[launch.plan_id] = launch
@@ -94,6 +102,10 @@ class Supervisor:
     def live_output(self, plan_id: str) -> Output | None:
         launch = self._launches.get(plan_id)
         return launch.run.output() if launch and launch.run else None
+
+    def typist(self, plan_id: str) -> Typist | None:
+        launch = self._launches.get(plan_id)
+        return launch.run.typist if launch and isinstance(launch.run, Run) else None
 
     async def stop_all(self) -> None:
         self.is_stopping = True

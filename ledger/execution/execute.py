@@ -20,6 +20,8 @@ REFUSED = 126
 # Linux takes no longer argument than 128 KiB, so a longer line reaches bash on a descriptor.
 _MAX_ARGUMENT_BYTES = 120_000
 _READS_LINE = 'IFS= read -rd "" -u 99; exec 99<&-; eval "unset REPLY; $REPLY"'
+# Bash would leave at once with status 0, also where the command before the `&` then fails.
+_WAITS_FOR_LAST = "trap 'wait ${!-} || exit $?' EXIT; "
 
 
 class Execution(Struct, frozen=True):
@@ -45,7 +47,8 @@ async def execute(checked: CheckedScript, runner: Runner) -> Execution:
 
 
 async def _bash(checked: CheckedScript, line: BashLine, runner: Runner) -> Spawn:
-    environment, text = checked.policy.environment, line.text
+    environment = checked.policy.environment
+    text = _WAITS_FOR_LAST * line.ends_in_ampersand + line.text
     variables: tuple[tuple[str, str], ...] = ()
     if not checked.decision.writes:
         home = environment.read["HOME"]

@@ -58,6 +58,7 @@ class Draft(Private, frozen=True, kw_only=True):
     command: str
     cwd: str
     workspace: str
+    # Zero for a background run with no limit.
     timeout_ms: int
     max_output_bytes: int
     stdin: str = ""
@@ -68,6 +69,9 @@ class Draft(Private, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...] = ()
     # If set, no process runs, and the command is only a name for this.
     undo: UndoTerms | None = None
+    # Each requires the feature of its name.
+    background: bool = False
+    interactive: bool = False
 
 
 class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -104,9 +108,23 @@ class Ruling(Private, frozen=True, kw_only=True):
     stages: tuple[Stage, ...]
 
 
+class Input(Private, frozen=True, kw_only=True):
+    """What is typed into an interactive run."""
+
+    actor: str
+    text: str
+    # The text is followed by the key that ends the input.
+    eof: bool = False
+    # As in a Draft.
+    redacted: bool = False
+    # The last line that the run had printed, without which a `y` would mean nothing.
+    prompt: str = ""
+
+
 class Question(Private, frozen=True, kw_only=True):
     # For a connection, its host and port.
-    subject: str
+    subject: str = ""
+    input: Input | None = None
 
 
 class Endpoint(Private, frozen=True, kw_only=True):

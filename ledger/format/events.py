@@ -13,6 +13,7 @@ from ledger.format.bodies import (
     Act,
     Draft,
     Endpoint,
+    Input,
     Intent,
     Outcome,
     Private,
@@ -39,7 +40,7 @@ from ledger.format.vocabulary import (
 FORMAT = 1
 # The features that this release knows. An event names one in `requires` when a reader that ignored
 # some field of it would go wrong, as with a field that restricts a plan.
-FEATURES: frozenset[str] = frozenset({"hosts", "undo"})
+FEATURES: frozenset[str] = frozenset({"background", "hosts", "interactive", "undo"})
 # The stream of events about the ledger itself. Every other stream is named by a UUID.
 LEDGER_STREAM = "ledger"
 
@@ -224,6 +225,13 @@ class QuestionAnswered(Public[Act], frozen=True, kw_only=True, tag="question.ans
 
 class QuestionExpired(Public[Private], frozen=True, kw_only=True, tag="question.expired.v1"):
     approval_id: str
+
+
+class InputGiven(Public[Input], frozen=True, kw_only=True, tag="input.given.v1"):
+    """Typed into a run that needed no approval. Any other run takes input only as a question."""
+
+    input_id: str
+    channel: Channel
 
 
 class ConnectionAllowed(Public[Endpoint], frozen=True, kw_only=True, tag="connection.allowed.v1"):

@@ -67,6 +67,8 @@ class Manifest(Private, frozen=True, kw_only=True):
     overlapped: bool = False
     # The run went on while people worked, so these changes may well be theirs.
     background: bool = False
+    # For an outside change: the background runs that were under way, and so may have made it.
+    during: tuple[str, ...] = ()
     # For an edit: the host that reported it, and its tool.
     actor: str = ""
     tool: str = ""

@@ -35,6 +35,15 @@ class Captured(Struct, frozen=True):
     def total_bytes(self) -> int:
         return len(self.head) + self.omitted_bytes + len(self.tail)
 
+    def since(self, offset: int) -> "Captured":
+        """What was printed from that byte on."""
+        past_head = max(0, offset - len(self.head))
+        omitted_bytes = max(0, self.omitted_bytes - past_head)
+        tail = self.tail[max(0, past_head - self.omitted_bytes) :]
+        if omitted_bytes:
+            return Captured(self.head[offset:], omitted_bytes, tail, self.redacted)
+        return Captured(self.head[offset:] + tail, redacted=self.redacted)
+
     def stored(self) -> bytes:
         return self.head + self.tail
 
@@ -55,6 +64,9 @@ class Captured(Struct, frozen=True):
 class Output(Struct, frozen=True):
     stdout: Captured = Captured()
     stderr: Captured = Captured()
+
+    def since(self, offsets: tuple[int, int]) -> "Output":
+        return Output(self.stdout.since(offsets[0]), self.stderr.since(offsets[1]))
 
 
 class FolderChanges(Struct, frozen=True):

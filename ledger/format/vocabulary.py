@@ -22,5 +22,5 @@ ConnectionResult = Literal[
     "connected", "unreachable", "not_listed", "denied", "unanswered", "local_address", "no_network"
 ]
 # What a run can stop to ask a person about.
-QuestionTopic = Literal["connection"]
+QuestionTopic = Literal["connection", "input"]
 OutputStream = Literal["stdout", "stderr"]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ledger.format.bodies import Draft, Endpoint, Intent, Outcome, Ruling
+from ledger.format.bodies import Draft, Endpoint, Input, Intent, Outcome, Question, Ruling
 from ledger.format.events import FilesChanged, GrantCreated, PlanDrafted, PolicyDecided, RunFinished
 from ledger.format.manifest import Manifest
 from ledger.format.output import Output
@@ -90,10 +90,16 @@ class Ask(Struct, frozen=True, kw_only=True):
     """Put a run's question to a person. Approve, Deny, LeaveUnanswered and Expire apply to it."""
 
     about: QuestionTopic
-    subject: str
+    question: Question
     approval_id: str
     timeout_ms: int
     channels: tuple[ApprovalChannel, ...]
+
+
+class GiveInput(Struct, frozen=True):
+    channel: Channel
+    input_id: str
+    input: Input
 
 
 class Connect(Struct, frozen=True):
@@ -133,6 +139,7 @@ Action = (
     | Resume
     | Cancel
     | Ask
+    | GiveInput
     | Connect
     | RecordChanges
     | Finish

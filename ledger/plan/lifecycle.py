@@ -8,7 +8,7 @@
     running, paused, stopping -> succeeded, failed, cancelled, timed_out, lost
 
 `stated`, `drafted`, `judged` and `voided` last only between two events of one commit.
-A run may ask a person a question, such as whether to connect to a host. Its status stays the same.
+A run may ask a person whether to connect to a host, or to take an input. Its status stays the same.
 `violation` is the one definition of a legal step: `decide` and every verifier use it.
 
 An event from a later release, unless it is an annotation, ends all decisions on the plan. It may be
@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from ledger.errors import Refusal
 from ledger.format import events as e
-from ledger.format.bodies import Act, Private, Question
+from ledger.format.bodies import Act, Private
 from ledger.format.codec import type_name
 from ledger.format.events import Entry, Public, only_annotates
 from ledger.plan import actions as c
@@ -72,6 +72,14 @@ class Plan(Struct, frozen=True, gc=False):
         return self.terms.version if self.terms else 0
 
     @property
+    def is_background(self) -> bool:
+        return self.terms is not None and "background" in self.terms.requires
+
+    @property
+    def is_interactive(self) -> bool:
+        return self.terms is not None and "interactive" in self.terms.requires
+
+    @property
     def awaited(self) -> e.ApprovalRequested | e.QuestionAsked | None:
         """What waits in the queue for a person's answer."""
         if self.status in _MAY_ASK:
@@ -88,6 +96,7 @@ class Plan(Struct, frozen=True, gc=False):
         return self.deadline_ms is not None and now_ms >= self.deadline_ms
 
 
+_NOT_INTERACTIVE = "it was not started with `interactive`, so it takes no input"
 _AFTER_VERDICT: dict[str, Status] = {"run": "cleared", "ask": "judged", "block": "blocked"}
 
 
@@ -133,7 +142,15 @@ def _may_grant(plan: Plan, event: e.ApprovalGranted) -> str | None:
 
 
 def _may_ask(plan: Plan, event: e.QuestionAsked) -> str | None:
+    if event.about == "input" and not plan.is_interactive:
+        return _NOT_INTERACTIVE
     return "its run has a question open already" if plan.question else None
+
+
+def _may_take_input(plan: Plan, event: e.InputGiven) -> str | None:
+    if not plan.is_interactive:
+        return _NOT_INTERACTIVE
+    return "it needed approval, and so does each input" if plan.request else None
 
 
 def _may_answer(plan: Plan, event: e.QuestionAnswered) -> str | None:
@@ -222,6 +239,7 @@ STEPS: dict[type, tuple[frozenset[str], Guard | None, Callable[[Plan, Any], Plan
     ),
     e.QuestionAnswered: (_MAY_ASK, _may_answer, _question_closed),
     e.QuestionExpired: (_MAY_ASK, _may_expire, _question_closed),
+    e.InputGiven: (_MAY_ASK, _may_take_input, _to(None)),
     e.RunFinished: (
         ACTIVE,
         None,
@@ -344,7 +362,9 @@ def _entries(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
                 channels=command.channels,
                 about=command.about,
             )
-            return [(question, Question(subject=command.subject))]
+            return [(question, command.question)]
+        case c.GiveInput(channel, input_id, given):
+            return [(e.InputGiven(input_id=input_id, channel=channel), given)]
         case c.Connect(endpoint, grant_id):
             if plan.status not in ACTIVE:
                 raise Refusal("wrong_status", f"Plan {plan.id} is not running.")
@@ -457,6 +477,7 @@ _VERBS = {
     c.Resume: "resumed",
     c.Cancel: "cancelled",
     c.Ask: "put to a person",
+    c.GiveInput: "typed into",
     c.Erase: "erased",
 }
 

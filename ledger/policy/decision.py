@@ -17,6 +17,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     rule: str
     # Absolute and resolved.
     cwd: str
+    # Zero for a background run with no limit.
     timeout_ms: int
     # The command's words and operators, in order.
     words: tuple[str, ...]
@@ -25,3 +26,12 @@ class Decision(Struct, frozen=True, kw_only=True):
     writes: bool = False
     # Whether the command's sandbox gets the network.
     network: bool = False
+    # Whether it lasts as long as any of its processes, with no caller waiting for it.
+    background: bool = False
+    # Whether it gets a terminal, and takes input while it runs.
+    interactive: bool = False
+
+    @property
+    def is_job(self) -> bool:
+        """Whether it is meant to go on while other commands come and go."""
+        return self.background or self.interactive

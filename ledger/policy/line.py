@@ -65,6 +65,7 @@ class PlainLine(Struct, frozen=True):
 class BashLine(Struct, frozen=True):
     bash: str
     text: str
+    ends_in_ampersand: bool
     # These apply only to a read. The first maps a program's name to its real place.
     guarded: dict[str, str] = {}
     disabled_builtins: set[str] = set()
@@ -79,7 +80,7 @@ class LineWalk:
         self._environment = environment = classifier.environment.read
         self._known = {"HOME": environment["HOME"], "TMPDIR": environment["TMPDIR"]}
         self._notes = Notes()
-        self._bash = BashLine(classifier.system_program("bash"), text)
+        self._bash = BashLine(classifier.system_program("bash"), text, False)
         self._plain = PlainLine([])
         self._functions: set[str] = set()
         self._started_by_find: set[str] = set()
@@ -92,15 +93,17 @@ class LineWalk:
             self._notes.doubts.append("policy cannot read all of its syntax")
         return parsed
 
-    def finish(self, script: Script, cwd: str, level: SandboxLevel) -> PlainLine | BashLine:
+    def finish(
+        self, script: Script, cwd: str, level: SandboxLevel, *, needs_bash: bool = False
+    ) -> PlainLine | BashLine:
         self._script(script, cwd)
-        if self._notes.is_plain:
+        if self._notes.is_plain and not needs_bash:
             return self._plain
         doubt = next(iter(self._doubts(cwd, level)), "")
         effects = Effects("project" if doubt else "read", "shell.bash", why=doubt)
         bash = self._classifier.stage((), effects, cwd, self._budget, self._bash.bash)
         self.stages.insert(0, bash)
-        return self._bash
+        return replace(self._bash, ends_in_ampersand=bool(script) and script[-1].is_background)
 
     def _doubts(self, cwd: str, level: SandboxLevel) -> list[str]:
         notes, kinds = self._notes, {found.stage.kind for found in self.stages}

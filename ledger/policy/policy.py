@@ -10,6 +10,7 @@ from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.policy_file import OperatorPolicy, OperatorRule
 from ledger.config.settings import Settings
+from ledger.format.bodies import Stage
 from ledger.format.vocabulary import Kind, SandboxLevel, Verdict
 from ledger.policy import globs
 from ledger.policy.classify import ClassifiedStage, Classifier, refused
@@ -41,12 +42,20 @@ _WAY_FORWARD = {
     "operator_ask": "The operator's policy asks for a person's approval.",
     "operator_deny": "The operator's policy denies it.",
 }
+_OR_ALLOW = ", or allow it in policy.toml"
 _BY_VERDICT: dict[Verdict, str] = {
     "run": "Trusted mode runs it.",
     "ask": "A person must approve it.",
-    "block": "Inspect mode runs only reads. The operator can set APPROVAL_MODE=confirm, or allow "
-    "it in policy.toml.",
+    "block": "Inspect mode runs only reads. The operator can set APPROVAL_MODE=confirm"
+    f"{_OR_ALLOW}.",
 }
+_BACKGROUND = Effects("long", "run.background", why="It goes on in the background.")
+# Even a read can be told to start other programs, as a pager or an editor can.
+_INTERACTIVE = Effects(
+    "project",
+    "run.interactive",
+    why="It is interactive, and what is typed could make it do anything, so it is project code.",
+)
 
 
 class _Reason(Struct, frozen=True):
@@ -103,6 +112,8 @@ class Policy:
         stdin: str = "",
         timeout_seconds: float | None = None,
         literal_globs: bool = False,
+        background: bool = False,
+        interactive: bool = False,
     ) -> CheckedScript:
         """Never raises: whatever is wrong with the request becomes a blocked decision."""
         folder = self.paths.workspace
@@ -125,12 +136,21 @@ class Policy:
                 )
             words = parsed.words
             self.paths.look_again()
-            line = walk.finish(parsed.script, folder, self.sandbox_level)
+            # One process must lead the terminal's session.
+            line = walk.finish(parsed.script, folder, self.sandbox_level, needs_bash=interactive)
         except Refused as refusal:
             return CheckedScript(
                 self._decide([refused((), refusal)], folder, timeout_ms, words), self
             )
+        background = background or (isinstance(line, BashLine) and line.ends_in_ampersand)
+        if timeout_seconds is None and (background or interactive):
+            timeout_ms = 0 if background else _milliseconds(self._settings.max_command_timeout)
+        for effects in [_BACKGROUND] * background + [_INTERACTIVE] * interactive:
+            stage = Stage(argv=(), kind=effects.kind, rule=effects.rule)
+            walk.stages.append(ClassifiedStage(stage, effects))
         decision = self._decide(walk.stages, folder, timeout_ms, words)
+        if background or interactive:
+            decision = structs.replace(decision, background=background, interactive=interactive)
         return CheckedScript(decision, self, line, literal_globs)
 
     def judge_again(self, planned: PlainCommand, cwd: str, literal_globs: bool) -> ClassifiedStage:
@@ -282,6 +302,9 @@ def _explain(found: ClassifiedStage, verdict: Verdict, code: str, rule: Operator
     if stage.kind == "never":
         return f"{subject} {_DOES['never']}: it {why}."
     way_forward = _WAY_FORWARD.get(code) or _BY_VERDICT[verdict]
+    if found.effects in (_BACKGROUND, _INTERACTIVE):
+        # No rule of the operator's could allow it.
+        return f"{why} {way_forward.replace(_OR_ALLOW, '')}"
     if rule and not rule.matches(stage.argv):
         way_forward += " A computed argument could match its rule; write the arguments out."
     cause = f"{subject} {_DOES[stage.kind]}{': ' * bool(why)}{why}."

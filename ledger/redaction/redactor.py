@@ -74,6 +74,11 @@ class Redactor:
     def stream(self) -> RedactingStream:
         return RedactingStream(self._text_scanner, self._first_words)
 
+    def update(self, stream: RedactingStream) -> None:
+        """Have a stream that lasts for hours hide the values that env files hold now."""
+        self.refresh()
+        stream.learn(self._text_scanner, self._first_words)
+
     def _learn_from_files(self) -> bool:
         """Past the limit new values are passed over, so a flood cannot push out the real ones."""
         count_before = len(self._file_values)

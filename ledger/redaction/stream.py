@@ -47,6 +47,9 @@ class RedactingStream:
         self._passed_bytes = 0
         self._in_long_secret = False
 
+    def learn(self, scanner: Scanner, first_words: tuple[bytes, ...]) -> None:
+        self._scanner, self._first_words = scanner, first_words
+
     def feed(self, data: bytes) -> bytes:
         is_redrawn = b"\r" in data
         if self._held:

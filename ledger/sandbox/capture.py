@@ -17,6 +17,7 @@ class Capture:
     """Redaction comes before the cut, so a secret that straddles the cut leaves no half behind."""
 
     def __init__(self, redactor: Redactor, max_bytes: int) -> None:
+        self._redactor = redactor
         self._stream = redactor.stream()
         self._head_limit = max_bytes // 2
         self._tail_limit = max_bytes - self._head_limit
@@ -44,6 +45,9 @@ class Capture:
             del self._unread[self._dropped_at : self._dropped_at + excess]
             self._dropped_bytes += excess
         return b""
+
+    def learn_new_secrets(self) -> None:
+        self._redactor.update(self._stream)
 
     def work_off(self) -> bool:
         """Redact one slice of what was put aside, so that other work can go on between slices."""

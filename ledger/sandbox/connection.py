@@ -21,7 +21,7 @@ PYTHON = (INTERPRETER, "-I", "-S", "-B", "-X", "utf8")
 START_SECONDS = 30
 # How long a launcher may overrun a request to stop or to exit before it is killed.
 PATIENCE_SECONDS = 10
-_MODULES = ("wire", "tree", "start", "limits", "confine", "main")
+_MODULES = ("wire", "tree", "terminal", "start", "limits", "confine", "main")
 # The code arrives over the channel already compiled. That is faster than a script, needs no
 # readable file, and cannot be changed by a command while the server runs.
 _BOOTSTRAP = """\

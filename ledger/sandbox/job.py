@@ -40,6 +40,10 @@ class Job:
         self.was_cut_short = False
         # What the sandbox did to the run, by code, in words for the caller. Whole after `close`.
         self.notes: dict[str, str] = {}
+        # The names of the processes that were still running when its last pipeline ended.
+        self.leftovers: list[str] = []
+        # Whether its terminal is reading a password.
+        self.asks_for_secret = False
         # By `time.monotonic`. Past it the launcher kills the job unasked.
         self.deadline = math.inf
         self._id = job_id
@@ -47,6 +51,7 @@ class Job:
         self._shared = shared
         self._unsent_stdin = stdin
         self._has_stdin = bool(stdin)
+        self._unsent_keys = b""
         self._on_output = on_output
         self._describe_limit = describe_limit
         self._protect = protect
@@ -85,9 +90,21 @@ class Job:
             wire.RUN, self._id, plain, capture_bytes > 0, self._unsent_stdin, seconds_left
         )
         self._unsent_stdin = b""
-        self._running = len(spawns)
-        self._end = asyncio.get_running_loop().create_future()
-        return PipelineEnd(await self._end, bytes(self._captured))
+        self.type(b"")
+        return PipelineEnd(await self._ending(len(spawns)), bytes(self._captured))
+
+    async def linger(self) -> None:
+        """Wait for the processes that the pipelines have left running. The job is not shared."""
+        if self.leftovers and self._connection and not (self.stopped or self._connection.problem):
+            self._tell(wire.LINGER)
+            await self._ending(1)
+
+    def type(self, keys: bytes) -> None:
+        """Keys that come before there is a terminal wait for it."""
+        self._unsent_keys += keys
+        if self._connection and self._unsent_keys:
+            self._connection.send(wire.TYPE, self._id, self._unsent_keys)
+            self._unsent_keys = b""
 
     def leader(self) -> int | None:
         """The process above all of the job's, once there is one."""
@@ -157,6 +174,10 @@ class Job:
             limit = body.decode()
             if limit in (wire.MEMORY, wire.TASKS, wire.SCRATCH):
                 self.notes[limit] = self._describe_limit(limit)
+        elif kind == wire.LEFTOVERS:
+            self.leftovers = body.decode(errors="replace").split("\n")
+        elif kind == wire.SECRET:
+            self.asks_for_secret = bool(body)
         elif kind == wire.CAPTURED:
             self._captured += body[: self._capture_bytes - len(self._captured)]
         else:
@@ -164,6 +185,11 @@ class Job:
 
     def lost(self, problem: LauncherFailed) -> None:
         self._settle((-signal.SIGKILL.value,) * self._running if self.stopped else problem)
+
+    def _ending(self, processes: int) -> "asyncio.Future[tuple[int, ...]]":
+        self._running, self.leftovers = processes, []
+        self._end = asyncio.get_running_loop().create_future()
+        return self._end
 
     def _cut_short(self) -> None:
         self.was_cut_short = True

@@ -107,16 +107,16 @@ class LauncherPool:
             self.stand_ins.keep_true()
             return self._reader or await self._start_reader({})
 
-    async def fresh(self, writes: bool, network: bool) -> Connection:
+    async def fresh(self, writes: bool, network: bool, terminal: bool) -> Connection:
         if not writes:
             async with self._catching_up:
                 self._catch_up()
-                return await self._start(False, network, {})
+                return await self._start(False, network, {"shared": False})
         if self._sees_beyond_workspace:
             async with self._catching_up:
                 self._catch_up()
-        if network:
-            return await self._start(True, True, {})
+        if network or terminal:
+            return await self._start(True, network, {"terminal": terminal})
         # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
         blueprint = self._blueprint(True, False)
         spare, self._spare = self._spare, None

@@ -71,10 +71,16 @@ class Sandbox:
         network: bool,
         stdin: bytes,
         on_output: Callable[[OutputStream, bytes], None],
+        *,
+        background: bool = False,
+        terminal: bool = False,
     ) -> Job:
-        shared = not writes and not network
+        """A job with a `terminal` writes, and is one process."""
+        shared = not (writes or network or background)
         launchers = self._launchers
-        connect = launchers.shared if shared else partial(launchers.fresh, writes, network)
+        connect = (
+            launchers.shared if shared else partial(launchers.fresh, writes, network, terminal)
+        )
         self._last_job_id = self._last_job_id % 0xFFFFFFFF + 1
         return Job(
             self._last_job_id,

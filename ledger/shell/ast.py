@@ -79,6 +79,8 @@ class Pipeline(Struct):
     commands: list[Command]
     # What joins it to the pipeline before: ";", "&&" or "||".
     after: str = ";"
+    # It is followed by `&`.
+    is_background: bool = False
 
 
 Script = list[Pipeline]

@@ -183,7 +183,7 @@ class _Parser(WordReader):
                 chain.append(self.pipeline(operator))
             if self.token == "&":
                 self.notes.is_plain = False
-                chain = [Pipeline([Command("subshell", bodies=[chain])])]
+                chain = [Pipeline([Command("subshell", bodies=[chain])], is_background=True)]
             script += chain
             self.seen += [";"] * (self.token == "\n")
             if not self.accept(";", "&", "\n"):

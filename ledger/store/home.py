@@ -34,6 +34,7 @@ class Home:
         self.machine = path / "machine"
         self.reserve = path / "reserve"
         self.owners = path / "owners"
+        self.live = path / "live"
         self.projections = path / "projections.db"
         self.saved_files = path / "files.db"
         self.saved_files_lock = path / "files.lock"

@@ -6,7 +6,7 @@ import posixpath
 from msgspec import Struct
 
 from ledger.errors import LedgerDamaged
-from ledger.format.bodies import Draft, Stage
+from ledger.format.bodies import Draft, Input, Stage
 from ledger.format.events import PlanDrafted, QuestionAsked
 from ledger.format.vocabulary import (
     ApprovalChannel,
@@ -19,6 +19,8 @@ from ledger.format.vocabulary import (
 )
 from ledger.plan.plan_events import Story
 from ledger.text import visible
+from projections.display.amounts import time_limit
+from projections.display.inputs import key_lines
 from projections.display.stages import stage_text
 from projections.display.status import iso_time
 
@@ -59,6 +61,18 @@ class Review(Struct, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...]
     # Set where the command is running already, and what is asked for is a connection to this.
     connection: str | None
+    # Set where it is running already, and what is asked for is to type this into it.
+    input: Input | None
+    background: bool
+    interactive: bool
+
+    @property
+    def is_question(self) -> bool:
+        return bool(self.connection or self.input)
+
+    @property
+    def can_remember(self) -> bool:
+        return not self.input and (bool(self.connection) or not self.redacted)
 
     @property
     def network_word(self) -> str:
@@ -66,6 +80,8 @@ class Review(Struct, frozen=True, kw_only=True):
 
     @property
     def summary(self) -> str:
+        if self.input:
+            return f"type {' '.join(key_lines(self.input))} into {self.command}"
         return (
             f"connect to {self.connection} for {self.command}" if self.connection else self.command
         )
@@ -112,30 +128,41 @@ def review(story: Story, approval_id: str = "") -> Review:
         changes=_differences(earlier, draft) if earlier else (),
         network_limit=plan.terms.network_limit,
         allowed_hosts=draft.allowed_hosts,
-        connection=question.subject if question else None,
+        connection=question.subject if question and not question.input else None,
+        input=question.input if question else None,
+        background=draft.background,
+        interactive=draft.interactive,
     )
 
 
 def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]]:
     """(label, one line of safe text). A field's further lines have an empty label."""
-    limits = f"{shown.timeout_ms / 1000:g} s, {shown.max_output_bytes:,} bytes a stream"
+    limits = f"{time_limit(shown.timeout_ms)}, {shown.max_output_bytes:,} bytes a stream"
     held = f"{shown.connection}, for this running command, which may send it anything"
     hosts = ", ".join(shown.allowed_hosts) or "(none listed)"
-    lead = {"Connect to": [held] if shown.connection else [], first: []}
+    given = shown.input
+    is_redacted = given.redacted if given else shown.redacted
+    lead = {
+        "Connect to": [held] if shown.connection else [],
+        "Type": key_lines(given) if given else [],
+        "After": [given.prompt] if given and given.prompt else [],
+        first: [],
+    }
     fields = {
-        "Asked by": [f"{shown.actor} through {shown.channel}"],
+        "Asked by": [given.actor if given else f"{shown.actor} through {shown.channel}"],
         "Intent": [shown.intent or "(none stated)"],
         "Command": _lines(shown.command),
+        "Runs": manner(shown),
         "Stages": _stages(shown),
         "Stdin": _lines(shown.stdin),
         "Folder": [shown.cwd],
         "Workspace": [shown.workspace] if shown.workspace != shown.cwd else [],
         "Risk": [f"{shown.risk} ({shown.kind}), by rule {shown.rule} in {shown.mode} mode"],
-        "Reasons": () if shown.connection else shown.reasons,
+        "Reasons": () if shown.is_question else shown.reasons,
         "Limits": [f"{limits}, network {shown.network_word}"],
         "Hosts": [hosts] if shown.network and shown.network_limit else [],
         "Sandbox": [shown.sandbox],
-        "Secrets": ["shown as [REDACTED]; it runs with their values"] if shown.redacted else [],
+        "Secrets": ["shown as [REDACTED]; it runs with their values"] if is_redacted else [],
         f"Since v{shown.version - 1}": shown.changes,
     }
     return [
@@ -143,6 +170,13 @@ def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]
         for label, lines in (lead | fields).items()
         for number, line in enumerate(lines)
     ]
+
+
+def manner(shown: Review) -> list[str]:
+    """One line, if it is a background or an interactive run."""
+    ways = ["in the background"] * shown.background + ["on a terminal"] * shown.interactive
+    inputs = "; each input needs approval" * shown.interactive
+    return [", ".join(ways) + inputs] if ways else []
 
 
 def _lines(text: str) -> list[str]:
@@ -180,5 +214,8 @@ def _differences(old: Draft, new: Draft) -> tuple[str, ...]:
     if old.cwd != new.cwd:
         found.append(f"folder was {old.cwd}")
     if old.timeout_ms != new.timeout_ms:
-        found.append(f"timeout was {old.timeout_ms / 1000:g} s")
+        found.append(f"timeout was {time_limit(old.timeout_ms)}")
+    for name in ("background", "interactive"):
+        if getattr(old, name) != getattr(new, name):
+            found.append(f"it was {'' if getattr(old, name) else 'not '}{name}")
     return tuple(found) or ("the command, stdin, folder and timeout are the same",)

@@ -11,7 +11,17 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ledger.format import events as e
-from ledger.format.bodies import Act, Draft, Endpoint, Intent, Outcome, Question, Ruling, Stage
+from ledger.format.bodies import (
+    Act,
+    Draft,
+    Endpoint,
+    Input,
+    Intent,
+    Outcome,
+    Question,
+    Ruling,
+    Stage,
+)
 from ledger.format.manifest import Manifest
 from ledger.format.output import Changes
 from ledger.network.hosts import Target
@@ -19,6 +29,7 @@ from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.amounts import counted, duration
 from projections.display.connections import UNCERTAIN, destination_line, traffic
+from projections.display.inputs import key_lines
 from projections.display.stages import stage_text
 
 StageName = Literal[
@@ -58,7 +69,7 @@ def _lines(lines: Iterable[str]) -> str:
     return "\n".join(map(visible, lines))
 
 
-def _by(event: Any, act: Act | Intent | None) -> str:
+def _by(event: Any, act: Act | Input | Intent | None) -> str:
     return f"{f'by {act.actor} ' if act else ''}through {event.channel}"
 
 
@@ -76,13 +87,15 @@ def _intent(event: e.IntentStated, intent: Intent | None) -> Telling:
 def _draft(event: e.PlanDrafted, draft: Draft | None) -> Telling:
     network = f", network {event.network_limit or 'allowed'}" if event.allow_network else ""
     terms = f"{event.mode} mode{network}"
+    terms += "".join(f", {way}" for way in ("background", "interactive") if way in event.requires)
     if draft is None:
         return f"Version {event.version}, {terms}", []
+    limit = duration(draft.timeout_ms) if draft.timeout_ms else "no time limit"
     return f"Version {event.version}, {terms}, in {draft.cwd}", [
         ("Command", draft.command),
         ("Stdin", draft.stdin),
         ("Workspace", draft.workspace if draft.workspace != draft.cwd else ""),
-        ("Limits", f"{duration(draft.timeout_ms)}, {draft.max_output_bytes:,} bytes a stream"),
+        ("Limits", f"{limit}, {draft.max_output_bytes:,} bytes a stream"),
         ("Hosts", ", ".join(draft.allowed_hosts)),
         ("Secrets", "shown as [REDACTED], never stored" if draft.redacted else ""),
     ]
@@ -126,8 +139,21 @@ def _start(event: e.RunStarted, act: Act | None) -> Telling:
 
 
 def _question(event: e.QuestionAsked, question: Question | None) -> Telling:
+    details = [("Approval", event.approval_id)]
+    if event.about == "input":
+        given = question.input if question else None
+        sender = f" from {given.actor}" if given else ""
+        return f"Held an input{sender} for approval", _typed(given) + details
     subject = f" to {question.subject}" if question else ""
-    return f"Held a connection{subject} for approval", [("Approval", event.approval_id)]
+    return f"Held a connection{subject} for approval", details
+
+
+def _input(event: e.InputGiven, given: Input | None) -> Telling:
+    return f"Typed into {_by(event, given)}", _typed(given)
+
+
+def _typed(given: Input | None) -> Details:
+    return [("After", visible(given.prompt)), ("Input", _lines(key_lines(given)))] if given else []
 
 
 def _answer(event: e.QuestionAnswered, act: Act | None) -> Telling:
@@ -221,6 +247,7 @@ _TELLERS: dict[type, _Teller] = {
     e.QuestionAsked: ("approval", _question),
     e.QuestionAnswered: ("approval", _answer),
     e.QuestionExpired: ("approval", _says("Expired: not answered in time")),
+    e.InputGiven: ("process", _input),
     e.ConnectionAllowed: ("process", _connection),
     e.FilesChanged: ("process", _files_changed),
     e.RunFinished: ("receipt", _finish),

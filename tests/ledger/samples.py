@@ -7,8 +7,10 @@ from ledger.format.bodies import (
     Destination,
     Draft,
     Endpoint,
+    Input,
     Intent,
     Outcome,
+    Question,
     Ruling,
     Stage,
     StageEnd,
@@ -58,6 +60,20 @@ def propose(command="ls", verdict="run", *, session_id, engine, why="", workspac
     )
 
 
+def interactive(proposal):
+    terms = replace(proposal.terms, requires=("background", "interactive"))
+    draft = replace(proposal.draft, background=True, interactive=True, timeout_ms=0)
+    return replace(proposal, terms=terms, draft=draft)
+
+
+def give_input(text="y\n"):
+    return c.GiveInput(AGENT.channel, new_id(), Input(actor=AGENT.actor, text=text, prompt="Go?"))
+
+
+def ask_for_input():
+    return replace(ask(), about="input", question=Question(input=give_input().input))
+
+
 def start(engine, version=1):
     return c.Start(by=AGENT, version=version, engine=engine, sandbox="full", backend="bubblewrap")
 
@@ -65,7 +81,7 @@ def start(engine, version=1):
 def ask(subject="example.org:443", timeout_ms=APPROVAL_TIMEOUT_MS):
     return c.Ask(
         about="connection",
-        subject=subject,
+        question=Question(subject=subject),
         approval_id=new_id(),
         timeout_ms=timeout_ms,
         channels=("cli", "console"),

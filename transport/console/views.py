@@ -101,7 +101,7 @@ def approval_request(story: Story) -> dict[str, object]:
         "command": plain(shown.summary[:_ROW_CHARACTERS]),
         "channels": shown.channels,
         "is_from_run": story.plan.start is not None,
-        "can_remember": bool(shown.connection) or not shown.redacted,
+        "can_remember": shown.can_remember,
         "asked_ms": request.at_ms,
         "expires_ms": request.expires_at_ms,
         "lines": review_lines(shown),
@@ -156,7 +156,8 @@ def _steps(story: Story, receipt: Receipt | None) -> list[StepView]:
     assert plan.intent and plan.terms and plan.decision
     intent, draft = story.private(plan.intent), story.private(plan.terms)
     ruling, decision = story.private(plan.decision), plan.decision
-    limit = f"up to {duration(draft.timeout_ms)}, in {_folder(story)}" if draft else ""
+    limit = f"up to {duration(draft.timeout_ms)}" if draft and draft.timeout_ms else "no time limit"
+    limit = f"{limit}, in {_folder(story)}" if draft else ""
     risk = "" if decision.risk == "blocked" else f"{decision.risk} risk, "
     rule = f"rule {ruling.rule}" if ruling and ruling.rule else f"class {decision.kind}"
     standings: dict[str, Standing] = {

@@ -3,7 +3,9 @@
 from rich.cells import cell_len, chop_cells
 
 from ledger.text import visible
-from projections.display.approval_view import Review, review_lines, unwritten_paths
+from projections.display.amounts import time_limit
+from projections.display.approval_view import Review, manner, review_lines, unwritten_paths
+from projections.display.inputs import key_lines
 from transport.mcp.wire import Json
 
 MAX_FORM_CHARACTERS = 100_000
@@ -16,6 +18,7 @@ _SMALL_FORM_LINES, _SMALL_FORM_COLUMNS = 4, 72
 def form_for(shown: Review, client: str) -> Json | None:
     """`client` is the host's name and version. The command comes first."""
     title = "Allow this connection" if shown.connection else "Run this command"
+    title = "Type this" if shown.input else title
     approve = {"type": "boolean", "title": title}
     if client.partition(" ")[0] == _SMALL_FORM_HOST:
         lines = _essentials(shown)
@@ -40,16 +43,23 @@ def _essentials(shown: Review) -> list[str]:
         # The command is running already, so it is only named.
         command = visible(f"For the running command {shown.command[:_SMALL_FORM_COLUMNS]}")
         return [*_rows(visible(f"Connect to {shown.connection}")), *_rows(command)[:2]]
+    if given := shown.input:
+        typed = (row for line in key_lines(given) for row in _rows(visible(f"Type: {line}")))
+        # These only say where the text goes, so they may be cut.
+        places = [f"Into: {shown.command}", *([f"After: {given.prompt}"] if given.prompt else [])]
+        return [*typed, *(_rows(visible(place[:200]))[0] for place in places)]
     first, *further = shown.command.removesuffix("\n").split("\n")
     paths = (path for stage in shown.stages for path in unwritten_paths(stage, shown.cwd))
+    limit = "up to " * bool(shown.timeout_ms) + time_limit(shown.timeout_ms)
     lines = [
         f"$ {first}",
         *(f"> {line}" for line in further),
         *([f"Stdin: {shown.stdin}"] if shown.stdin else []),
         *(f"Reaches {path}" for path in paths),
+        *(f"Runs {way}" for way in manner(shown)),
         f"In {shown.cwd}",
         f"{shown.risk.capitalize()} risk ({shown.kind}), network {shown.network_word}, "
-        f"sandbox {shown.sandbox}, up to {shown.timeout_ms / 1000:g} s",
+        f"sandbox {shown.sandbox}, {limit}",
     ]
     return [row for line in lines for row in _rows(visible(line))]
 

@@ -19,7 +19,8 @@ from ledger.sandbox.launcher.start import (
     complaint,
     input_from,
 )
-from ledger.sandbox.launcher.tree import living, send, with_descendants
+from ledger.sandbox.launcher.terminal import VARIABLES, PseudoTerminal
+from ledger.sandbox.launcher.tree import has_children, living, name_of, send, with_descendants
 from ledger.sandbox.launcher.wire import (
     BYE,
     CAPTURED,
@@ -27,15 +28,19 @@ from ledger.sandbox.launcher.wire import (
     CLOSE,
     END,
     GRACE_SECONDS,
+    LEFTOVERS,
     LENGTH_BYTES,
     LIMIT,
+    LINGER,
     PAUSE,
     READY,
     RESUME,
     RUN,
+    SECRET,
     STDERR,
     STDOUT,
     STOP,
+    TYPE,
     report,
 )
 
@@ -75,16 +80,21 @@ class LaunchedJob:
         self.exit_codes: list[int] = []
         self.groups: set[int] = set()
         self.stopping = False
+        self.lingers = False
         self.deadline = 0.0
 
 
 class Launcher:
-    def __init__(self, channel: int, setup: dict[str, Any]) -> None:
+    def __init__(
+        self, channel: int, setup: dict[str, Any], terminal: PseudoTerminal | None
+    ) -> None:
         self._channel = channel
         self._shared: bool = setup["shared"]
         self._temp: str = setup["environment"]["TMPDIR"]
         self._limits: dict[str, Any] = setup["limits"]
-        self._starter = Starter(setup["environment"])
+        self._terminal = terminal
+        self._asks_for_secret = False
+        self._starter = Starter(setup["environment"] | (VARIABLES if terminal else {}), terminal)
         self._jobs: dict[int, LaunchedJob] = {}
         self._job_of_pid: dict[int, LaunchedJob] = {}
         self._outputs: dict[int, tuple[LaunchedJob, int]] = {}
@@ -148,6 +158,8 @@ class Launcher:
             del inbox[:end]
             if verb == RUN:
                 self._run(job_id, *arguments)
+            elif verb == TYPE:
+                self._type(*arguments)
             elif job := self._jobs.get(job_id):
                 self._control(verb, job)
 
@@ -164,9 +176,12 @@ class Launcher:
         try:
             if stdin:
                 job.stdin = input_from(stdin, self._temp)
-            source = self._starter.null if job.stdin is None else job.stdin
             stdout = self._pipe(job, CAPTURED if capture else STDOUT)
-            stderr = self._pipe(job, STDERR)
+            if self._terminal:
+                source = stderr = stdout
+            else:
+                source, stderr = self._starter.null, self._pipe(job, STDERR)
+            source = source if job.stdin is None else job.stdin
             for place, spawn in enumerate(spawns):
                 sink, next_source = stdout, source
                 if place < len(spawns) - 1:
@@ -218,7 +233,10 @@ class Launcher:
     def _pipe(self, job: LaunchedJob, kind: int) -> int:
         # We keep the write end too, so a child that closes its own costs no wake-up.
         if kind not in job.pipes:
-            reader, _ = job.pipes[kind] = os.pipe()
+            terminal = self._terminal
+            reader, _ = job.pipes[kind] = (
+                (terminal.ours, terminal.theirs) if terminal else os.pipe()
+            )
             os.set_blocking(reader, False)
             self._outputs[reader] = (job, kind)
             self._poller.register(reader, select.POLLIN)
@@ -231,12 +249,27 @@ class Launcher:
         except BlockingIOError:
             return False
         job, kind = self._outputs[fd]
+        if self._terminal:
+            # A program may turn the echo off just before its prompt, or just after.
+            self._report_secret()
+            self._after(RETRY_SECONDS, self._report_secret)
         self._outbox += report(job.id, kind, data)
         if len(self._outbox) >= CHUNK_BYTES:
             self._flush()
         else:
             self._after(HOLD_SECONDS, self._flush)
-        return len(data) == CHUNK_BYTES
+        return len(data) == CHUNK_BYTES or bool(self._terminal and data)
+
+    def _type(self, keys: bytes = b"") -> None:
+        if self._terminal and self._terminal.type(keys):
+            self._after(RETRY_SECONDS, self._type)
+
+    def _report_secret(self) -> None:
+        if self._terminal and self._terminal.asks_for_secret() != self._asks_for_secret:
+            self._asks_for_secret = not self._asks_for_secret
+            for job_id in self._jobs:
+                self._outbox += report(job_id, SECRET, b"1" * self._asks_for_secret)
+            self._after(0, self._flush)
 
     def _flush(self) -> None:
         # This blocks while the server is behind, which in turn blocks the commands that write.
@@ -260,8 +293,8 @@ class Launcher:
                 if not job.running and not job.stopping:
                     self._finish(job)
         # A stopped job ends with its last process, so that each has the whole grace period.
-        for job in [job for job in self._jobs.values() if job.stopping and job.exit_codes]:
-            if not job.running and not self._members(job):
+        for job in [job for job in self._jobs.values() if job.stopping or job.lingers]:
+            if job.exit_codes and not job.running and not self._members(job):
                 self._finish(job)
 
     def _finish(self, job: LaunchedJob) -> None:
@@ -275,6 +308,8 @@ class Launcher:
             job.exceeded = job.meter.exceeded([])
         if job.exceeded:
             self._outbox += report(job.id, LIMIT, job.exceeded.encode())
+        elif not job.stopping and (names := self._leftovers(job)):
+            self._outbox += report(job.id, LEFTOVERS, b"\n".join(names))
         self._outbox += report(job.id, END, " ".join(map(str, job.exit_codes)).encode())
         self._flush()
         # A read leaves nothing behind. Project code may leave a server for its next stage.
@@ -285,6 +320,10 @@ class Launcher:
             self._forget(job)
         elif CAPTURED in job.pipes:
             self._close_pipe(*job.pipes.pop(CAPTURED))
+
+    def _leftovers(self, job: LaunchedJob) -> list[bytes]:
+        may_have_any = any(send(-g, 0) for g in job.groups) if self._shared else has_children()
+        return list(filter(None, map(name_of, self._members(job)))) if may_have_any else []
 
     def _close_pipe(self, reader: int, writer: int) -> None:
         self._poller.unregister(reader)
@@ -313,6 +352,9 @@ class Launcher:
                 seen |= members
         elif verb == RESUME:
             self._signal(job, signal.SIGCONT)
+        elif verb == LINGER:
+            job.lingers, job.exit_codes = True, [0]
+            self._reap()
         elif verb == CLOSE and job.exit_codes:
             job.stopping = True
             self._kill(job)
@@ -380,7 +422,8 @@ def main(channel: int, setup: dict[str, Any]) -> None:
             signal.signal(number, lambda *_: None)
         elif signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+    terminal = PseudoTerminal() if setup.get("terminal") else None
     confine(setup)
     leaks = canary(*setup["canary"]) if "canary" in setup else []
-    Launcher(channel, setup).serve(leaks)
+    Launcher(channel, setup, terminal).serve(leaks)
     os._exit(0)

@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     from typing import Any, NoReturn
+
+    from ledger.sandbox.launcher.terminal import PseudoTerminal
 else:
     import _signal as signal
 
@@ -23,8 +25,9 @@ _OPEN_FLAGS = {
 
 
 class Starter:
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], terminal: PseudoTerminal | None) -> None:
         self._environment = environment
+        self._terminal = terminal
         self.null = os.open(os.devnull, os.O_RDWR)
 
     def start(self, spawn: tuple[Any, ...], stdin: int, stdout: int, stderr: int) -> int:
@@ -40,7 +43,7 @@ class Starter:
                 copies.append((self.null, fd))
             else:
                 break
-        if len(copies) == 3 + len(redirects) and "/" in program:
+        if len(copies) == 3 + len(redirects) and "/" in program and not self._terminal:
             actions = [(os.POSIX_SPAWN_DUP2, source, fd) for source, fd in copies]
             try:
                 os.chdir(cwd)
@@ -52,12 +55,14 @@ class Starter:
         pid = os.fork()
         if pid == 0:
             try:
-                _become_child(copies[:3])
+                _become_child(copies[:3], self._terminal)
                 _execute(program, argv, cwd, environment, redirects)
             finally:
                 os._exit(CANNOT_RUN)
-        try:  # noqa: SIM105 - contextlib is slow to import.
-            os.setpgid(pid, pid)
+        try:
+            # The leader of a group could not start the session that a terminal needs.
+            if not self._terminal:
+                os.setpgid(pid, pid)
         except OSError:
             pass
         return pid
@@ -84,11 +89,14 @@ def input_from(data: bytes, folder: str) -> int:
     return fd
 
 
-def _become_child(copies: list[tuple[int, int]]) -> None:
+def _become_child(copies: list[tuple[int, int]], terminal: PseudoTerminal | None) -> None:
     signal.set_wakeup_fd(-1)
     for number in (*CAUGHT_SIGNALS, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
-    os.setpgid(0, 0)
+    if terminal:
+        terminal.take_control()
+    else:
+        os.setpgid(0, 0)
     for source, fd in copies:
         os.dup2(source, fd)
     os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)

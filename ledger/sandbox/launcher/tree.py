@@ -38,6 +38,24 @@ def with_descendants(roots: list[Process], processes: list[Process]) -> list[int
     return list(dict.fromkeys(pids))
 
 
+def name_of(pid: int) -> bytes:
+    """Empty if the process is gone."""
+    try:
+        with open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
+            return file.read(64).strip()
+    except OSError:
+        return b""
+
+
+def has_children() -> bool:
+    """Far cheaper than `living`. It counts those that have ended and are not yet reaped."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except (ChildProcessError, AttributeError):
+        return False
+    return True
+
+
 def send(target: int, signal_number: int) -> bool:
     """Signal a process, or the group `-target`. False if it is gone."""
     try:

@@ -11,10 +11,13 @@ parts of the standard library, since each write and each run of project code pay
 
 import marshal
 
-RUN, STOP, PAUSE, RESUME, CLOSE = range(5)
+# TYPE brings keys for the terminal. LINGER asks for an END once the job has no process left.
+RUN, STOP, PAUSE, RESUME, CLOSE, TYPE, LINGER = range(7)
 # END holds the exit codes, and READY what the canary got at, each as ASCII words.
 # BYE says that nothing is left running. LIMIT comes before the END of a job that passed one.
-STDOUT, STDERR, CAPTURED, END, READY, BYE, LIMIT = range(7)
+# LEFTOVERS comes before the END of a pipeline that left processes running: a name a line.
+# SECRET has a body while the terminal reads a password, and none once it has stopped.
+STDOUT, STDERR, CAPTURED, END, READY, BYE, LIMIT, LEFTOVERS, SECRET = range(9)
 # The bodies of LIMIT, which are also the codes in a run's outcome.
 MEMORY, TASKS, SCRATCH = "memory_limit", "process_limit", "scratch_limit"
 LENGTH_BYTES = 4

@@ -10,7 +10,18 @@ from ledger.format.events import FilesChanged
 from ledger.format.manifest import Manifest
 from ledger.plan import actions as c
 from ledger.plan.lifecycle import CLOSED, Plan, Status, decide, evolve, violation
-from tests.ledger.samples import AGENT, APPROVAL_TIMEOUT_MS, PERSON, ask, finish, propose, start
+from tests.ledger.samples import (
+    AGENT,
+    APPROVAL_TIMEOUT_MS,
+    PERSON,
+    ask,
+    ask_for_input,
+    finish,
+    give_input,
+    interactive,
+    propose,
+    start,
+)
 
 ENGINE = "engine"
 LATE_MS = 3 * APPROVAL_TIMEOUT_MS
@@ -38,6 +49,7 @@ COMMANDS = {
     "resume": lambda plan: c.Resume(PERSON),
     "cancel": lambda plan: c.Cancel(PERSON),
     "ask": lambda plan: ask(),
+    "type": lambda plan: give_input(),
     "connect": lambda plan: c.Connect(Endpoint(host="example.org", port=443)),
     "record": lambda plan: c.RecordChanges(FilesChanged(), Manifest(workspace="/project")),
     "succeed": lambda plan: finish(ENGINE),
@@ -115,6 +127,21 @@ def reach(route):
     for name in route.split():
         plan = step(plan, name)
     return plan
+
+
+@pytest.mark.parametrize("verdict", ["run", "ask"])
+def test_only_an_interactive_run_takes_input_and_one_that_was_approved_only_by_asking(verdict):
+    plan = after(Plan("plan"), interactive(proposing(verdict)(None)))
+    plan = step(step(plan, "approve") if verdict == "ask" else plan, "start")
+    assert after(plan, ask_for_input()).awaited.about == "input"
+    if verdict == "run":
+        assert step(plan, "type").length == plan.length + 1
+    else:
+        with pytest.raises(Refusal, match="and so does each input"):
+            step(plan, "type")
+    for command in (give_input(), ask_for_input()):
+        with pytest.raises(Refusal, match="takes no input"):
+            after(reach("read start"), command)
 
 
 def test_the_table_covers_every_resting_status_and_every_command():

@@ -30,6 +30,7 @@ STEPS = {
     "question.asked.v1": ("running paused", None),
     "question.answered.v1": ("running paused", None),
     "question.expired.v1": ("running paused", None),
+    "input.given.v1": ("running paused", None),
     "run.finished.v1": ("running paused stopping", None),
     "run.lost.v1": ("running paused stopping", "lost"),
     "features.required.v1": (
@@ -40,7 +41,7 @@ STEPS = {
 }
 # The types that are annotations, and the features, that the page lists.
 ANNOTATIONS = {"files.changed.v1", "connection.allowed.v1"}
-FEATURES = {"hosts", "undo"}
+FEATURES = {"background", "hosts", "interactive", "undo"}
 WORDS = {
     "mode": "inspect confirm trusted",
     "verdict": "run ask block",
@@ -51,7 +52,7 @@ WORDS = {
     "status": "succeeded failed cancelled timed_out",
     "action": "decline cancel empty",
     "network_limit": "listed ask",
-    "about": "connection",
+    "about": "connection input",
 }
 FIRST_TYPES = {
     f"{noun}.{verb}.v1"
@@ -166,6 +167,11 @@ class Plan:
         request, approval = self.get("approval.requested"), self.get("approval.granted")
         if self.get("run.started"):
             request, approval = self.get("question.asked"), {}
+            is_input = event["type"] == "input.given.v1" or event.get("about") == "input"
+            if is_input and "interactive" not in self.get("plan.drafted").get("requires", ()):
+                return False
+            if event["type"] == "input.given.v1":
+                return self.get("policy.decided")["verdict"] == "run"
             if event["type"] == "question.asked.v1":
                 return not request
             if "approval_id" in event and not request:

@@ -1,0 +1,1 @@
+"""What a run needs once it outlasts a call: input, live output, and word of what it left behind."""
