@@ -56,6 +56,8 @@ class Scan(Struct, kw_only=True):
     ending: str | None
     # Until one walk has ended, a path that is new to the index need not be new to the workspace.
     was_walked: bool
+    # No scan of this workspace has committed anything.
+    is_first: bool
     # The same holds below these folders, which the last scan could not list.
     revealed: tuple[str, ...] = ()
     # No change that the scan found was made later than this.

@@ -55,6 +55,8 @@ class Scope(Struct, frozen=True, kw_only=True):
     looked_ns: int | None
     # An edit or an undo names each of its paths, and gets them saved wherever they lie.
     saves_named: bool
+    # The index holds nothing yet, so it is not asked.
+    is_first: bool
 
 
 class TooLarge(NotSaved):
@@ -100,6 +102,8 @@ class Survey:
         # In an order in which the index can take any number of them and stay a tree.
         self.differences: list[Difference] = []
         self.name_differences: list[NameDifference] = []
+        # The rebuilt folders that a first walk leaves to `look_at_postponed`.
+        self.postponed: list[str] = []
         self.is_complete = True
         self.has_seen_rebuilt = False
         # Folders that can be listed again. What is new to the index there may be old.
@@ -111,10 +115,20 @@ class Survey:
         self._watcher = watcher
         self._check_stop = check_stop
         self._scope = scope
+        self._postpones = False
         self._source_bytes = self._source_entries = self._rebuilt_entries = 0
 
     def look(self, root: int, tree: Tree | None) -> None:
-        self._folder(_Folder(root, "", rebuilt=False, old=Seen(0, 0, 0, 0, None, 0)), tree)
+        self._postpones = self._scope.is_first and tree is None
+        old = None if self._scope.is_first else Seen(0, 0, 0, 0, None, 0)
+        self._folder(_Folder(root, "", rebuilt=False, old=old), tree)
+
+    def look_at_postponed(self, root: int) -> "Survey":
+        """It uses no database, so it can run while another thread saves what `look` found."""
+        rest = Survey(self._root, self._index, self._watcher, self._check_stop, self._scope)
+        rest.look(root, tree_of(self.postponed, with_contents=True))
+        self.is_complete &= rest.is_complete
+        return rest
 
     def _folder(self, folder: _Folder, tree: Tree | None) -> None:
         prefix, old = folder.prefix, folder.old
@@ -125,7 +139,7 @@ class Survey:
             names += known.keys() - names
         else:
             names, files = list(tree), listed - tree.keys()
-            known = {name: seen for name in names if (seen := self._index.get(prefix + name))}
+            known = {n: seen for n in names if old and (seen := self._index.get(prefix + n))}
         # Git never rewrites an object, so a second link to one is no risk.
         watcher = None if is_git_object(prefix[:-1]) else self._watcher
         adopted = set()
@@ -233,6 +247,9 @@ class Survey:
             if not rebuilt and inside_git(path) is None:
                 marked = old_flags & REBUILT if descriptor is None else _is_marked(descriptor)
                 rebuilt = bool(marked) or is_rebuilt(name)
+            if rebuilt and self._postpones:
+                self.postponed.append(path)
+                return
             flags = REBUILT * rebuilt | UNEXAMINED * (descriptor is None)
             new = Seen(0, hash(status.st_ino), status.st_mode, 0, None, flags)
             if new != old:

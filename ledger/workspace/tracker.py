@@ -204,6 +204,7 @@ class Tracker:
             unrecorded=self._batches(workspace_id).unrecorded(),
             ending=ending,
             was_walked=bool(walked),
+            is_first=not step,
             must_save=must_save and self.limits.max_file_bytes >= 0,
         )
 
@@ -227,7 +228,7 @@ class Tracker:
                 only = None
             survey = self._survey(scan, only, check_stop)
             saver = Saver(self.store, scan, self.limits, self._is_secret)
-            saver.take(survey, check_stop)
+            _save(saver, survey, scan, check_stop)
             recorded = self._newly_recorded(scan)
             with self.store.transaction(durable=saver.has_found_any) as db:
                 saver.write()
@@ -264,6 +265,7 @@ class Tracker:
         scope = Scope(
             looked_ns=scan.looked_ns if needs_modified else None,
             saves_named=only is not None,
+            is_first=scan.is_first,
             max_file_bytes=self.limits.max_file_bytes,
             max_bytes=self.limits.max_bytes if scan.must_save else 1 << 62,
         )
@@ -353,3 +355,16 @@ class Tracker:
             db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", (digest, data))
             batches.keep(batch.id, digest)
         return digest.hex()
+
+
+def _save(saver: Saver, survey: Survey, scan: Scan, check_stop: Callable[[], None]) -> None:
+    if survey.postponed:
+        from concurrent.futures import ThreadPoolExecutor
+
+        # Saving runs mostly outside the interpreter and listing mostly inside, so they overlap.
+        with ThreadPoolExecutor(1) as pool:
+            saving = pool.submit(saver.take, survey, check_stop)
+            survey = survey.look_at_postponed(scan.root)
+            saving.result()
+        scan.looked_ns = time.time_ns()
+    saver.take(survey, check_stop)

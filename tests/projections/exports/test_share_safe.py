@@ -101,9 +101,9 @@ def test_no_marker_reaches_a_share_safe_export(tmp_path, endings):
     marks = {name: f"{STEM}{name}{end}." for name, end in zip(FIELDS, endings, strict=True)}
     workspace, told = asyncio.run(use_everything(home, root, marks))
     assert {name: story.plan.status for name, story in told.items()} == {
-        "read": "failed",
+        **dict.fromkeys(("read", "variable"), "failed"),
         **dict.fromkeys(("echo", "write", "granted"), "succeeded"),
-        **dict.fromkeys(("syntax", "outside", "variable", "rule"), "blocked"),
+        **dict.fromkeys(("syntax", "outside", "rule"), "blocked"),
         "denied": "denied",
         "cancelled": "cancelled",
     }
