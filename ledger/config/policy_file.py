@@ -289,11 +289,19 @@ def _host_pattern(text: str, item: str) -> HostPattern:
     try:
         return parse_allowed(item)
     except ValueError as error:
-        # The search starts at the key, and passes over comments.
-        before = r"""(?m)^\s*["']?allowed_hosts(?:[^#]|#.*\n)*?["']\s*"""
-        found = re.search(before + re.escape(item) + r"""(?=\s*["'])""", text)
-        line = f" (line {text.count(chr(10), 0, found.end()) + 1})" if found else ""
+        line = _line_of_item(text, "allowed_hosts", item)
         raise ValueError(f"{item[:80]!r} in `allowed_hosts`{line} is faulty: {error}.") from None
+
+
+def _line_of_item(text: str, key: str, item: str) -> str:
+    is_past_key = False
+    for number, line in enumerate(text.split("\n"), 1):
+        # The strings of a line, with an empty one for its comment.
+        strings = re.findall(r"""["']([^"']*)["']|#.*""", line)
+        is_past_key = is_past_key or line.lstrip(" \t\"'").startswith(key)
+        if is_past_key and item in map(str.strip, strings):
+            return f" (line {number})"
+    return ""
 
 
 def _forward_ports(value: tuple[int, ...] | int, hosts: tuple[HostPattern, ...]) -> tuple[int, ...]:

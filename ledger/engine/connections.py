@@ -50,11 +50,12 @@ class RunConnections:
     def destinations(self) -> tuple[Destination, ...]:
         return self._traffic.destinations()
 
-    async def detach(self) -> dict[str, str]:
-        """Returns notes for the caller, by built-in code."""
-        if self._network is None:
-            return {}
-        await self._network.detach(self._traffic)
+    async def detach(self) -> None:
+        if self._network:
+            await self._network.detach(self._traffic)
+
+    def notes(self) -> dict[str, str]:
+        """What the caller should know so far, by built-in code."""
         notes = self._traffic.notes(str(self._services.settings.policy_file))
         if "connection_denied" in notes:
             notes["connection_denied"] += _reasons_given(self._watch.story)

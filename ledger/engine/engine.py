@@ -204,6 +204,10 @@ class Engine:
             live = await to_thread.run_sync(read_live_output, self.reader.home, story.plan.id)
         return live or self.reader.output(self.reader.caught_up(story))
 
+    def live_notes(self, plan_id: str) -> list[str]:
+        """What the outcome of a run in this process would explain, if it ended now."""
+        return self._supervisor.live_notes(plan_id)
+
     def owns(self, plan_id: str) -> bool:
         """Whether this process is running the plan, or holding it until a slot is free."""
         return self._supervisor.owns(plan_id)

@@ -74,6 +74,11 @@ class Run:
     def output(self) -> Output:
         return Output(self._captures["stdout"].snapshot(), self._captures["stderr"].snapshot())
 
+    def live_notes(self) -> list[str]:
+        """A dev server has no outcome for hours, so its refusals are explained as they come."""
+        notes = self._connections.notes() if self._connections and not self._over else {}
+        return list(map(self._services.redactor.text, notes.values()))
+
     def steer(self, story: Story) -> None:
         """Make the processes do what the ledger now says."""
         status = story.plan.status
@@ -151,7 +156,8 @@ class Run:
             await self._job.close()
             self._notes |= self._job.notes
             if self._connections:
-                self._notes |= await self._connections.detach()
+                await self._connections.detach()
+                self._notes |= self._connections.notes()
             while any(capture.work_off() for capture in self._captures.values()):
                 await checkpoint()
             self._pass_on("stdout", self._captures["stdout"].finish())

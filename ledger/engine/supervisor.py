@@ -103,6 +103,10 @@ class Supervisor:
         launch = self._launches.get(plan_id)
         return launch.run.output() if launch and launch.run else None
 
+    def live_notes(self, plan_id: str) -> list[str]:
+        launch = self._launches.get(plan_id)
+        return launch.run.live_notes() if launch and isinstance(launch.run, Run) else []
+
     def typist(self, plan_id: str) -> Typist | None:
         launch = self._launches.get(plan_id)
         return launch.run.typist if launch and isinstance(launch.run, Run) else None

@@ -2,6 +2,7 @@
 each is complete alone."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 
@@ -90,7 +91,7 @@ def run_status(plan: Plan) -> str:
     return _RUN_STATUS.get(status, status)
 
 
-def run_reply(story: Story, output: Output | None) -> Json:
+def run_reply(story: Story, output: Output | None, live_notes: Sequence[str] = ()) -> Json:
     """Where a plan stands. `output` is None if it was erased or pruned."""
     plan, end = story.plan, story.plan.end
     assert plan.intent
@@ -103,7 +104,7 @@ def run_reply(story: Story, output: Output | None) -> Json:
         fields["receipt_id"] = plan.id
     elif plan.awaited:
         fields["approval_id"] = plan.awaited.approval_id
-    notes, steps = _notes(story), [next_step(plan)]
+    notes, steps = [*_notes(story), *live_notes], [next_step(plan)]
     if output is None:
         notes.append("Its output has been deleted from the ledger.")
     elif plan.start:

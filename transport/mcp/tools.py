@@ -68,7 +68,7 @@ async def _run(call: Call, given: RunArguments) -> Json:
             given.request(), call.by, call.session(given.session_id), listener=progress.listener
         )
         story = await _carry_on(call, story, deadline, progress)
-    return replies.run_reply(story, await engine.output(story))
+    return replies.run_reply(story, await engine.output(story), engine.live_notes(story.plan.id))
 
 
 async def _undo(call: Call, given: Wait) -> Json:
@@ -114,7 +114,7 @@ async def _execute(call: Call, given: Wait) -> Json:
         story = await _carry_on(call, story, deadline, progress)
     output = await call.engine.output(story)
     if story.plan.end is None:
-        return replies.run_reply(story, output)
+        return replies.run_reply(story, output, call.engine.live_notes(story.plan.id))
     receipt = await encoded_receipt(call.engine, story)
     return replies.receipt_reply(receipt, story, output, is_error=replies.is_refused(story.plan))
 

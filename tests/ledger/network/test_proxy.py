@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 from ledger.network.private_network import MAX_CONNECTIONS
+from ledger.network.traffic import MAX_DESTINATIONS
 from tests.ledger.network.outcomes import destinations, python, run, until_printed
 from tests.ledger.sandbox.harness import lacking
 from tests.support import git, term_mcp
@@ -133,6 +134,28 @@ def test_the_proxy_refuses_all_that_is_not_listed_and_says_why(client, world):
     assert "HTTPS_PROXY" in fields["reasons"][0]
     fields = run(client, f"{CURL} https://gone.listed.test/", "failed")
     assert "gone.listed.test:443 was allowed, but failed" in fields["reasons"][0]
+
+
+def test_a_refusal_is_explained_while_the_run_goes_on(client):
+    command = f"{CURL} https://other.test; sleep 100"
+    fields = until_printed(client, client.fields("run", command=command, wait_seconds=0), "403")
+    assert fields["status"] == "running" and "other.test:443 was refused" in fields["reasons"][0]
+
+
+def test_a_flood_of_names_neither_grows_the_outcome_nor_hides_a_host(client, world):
+    script = f"""
+for n in range({MAX_DESTINATIONS + 50}):
+    tunnel(f"{{n}}a.unlisted.test:443")
+print(tunnel("listed.test:443")[1])
+for n in range({MAX_DESTINATIONS}):
+    tunnel(f"{{n}}a.listed.test:443")
+print(tunnel("files.listed.test:443")[1])
+"""
+    fields = run(client, python(TUNNEL + script))
+    found = destinations(fields)
+    assert fields["stdout"] == "200\n502\n" and "listed.test:443 connected" in found
+    assert (len(found), found["*:0 not_listed"].connections) == (2 * MAX_DESTINATIONS + 3, 50)
+    assert f"{MAX_DESTINATIONS} hosts at most" in fields["reasons"][1]
 
 
 def test_bytes_are_counted_exactly_and_a_half_close_is_passed_on(client):
