@@ -139,7 +139,8 @@ def main() -> None:
 def _run_hook(host: str, env_file: str | None) -> None:
     from transport.hosts.hooks.client import run
 
-    sys.exit(run(host, env_file))
+    # It buffers no output, and an orderly end of the interpreter would add a tenth to its time.
+    os._exit(run(host, env_file))
 
 
 def _invoke(arguments: list[str]) -> int:

@@ -288,7 +288,8 @@ _DSH = Host(
     advice="Start it in the project's folder: commands run there, whatever a session's folder is.",
     hooks=Hooks(
         tools={
-            "shell": "bash pwsh",
+            # Its makers say to trust the last four, which run JavaScript, no more than a shell.
+            "shell": "bash pwsh workflow run_code cordis_define cordis_run",
             "read": "read read_image",
             "search": "grep",
             "edit": "write edit str_replace_editor",

@@ -7,10 +7,10 @@ token. On the socket the server sends one byte, the client a line of JSON and th
 the server its reply. Landlock lets a command connect to any socket, but not read the token.
 """
 
+import _socket
 import json
 import os
 import signal
-import socket
 import sys
 
 FOLDER = "hooks"
@@ -113,18 +113,20 @@ def _notices(folder: str) -> list[tuple[str, dict[str, object]]]:
 def _exchange(folder: str, name: str, message: bytes) -> bytes:
     """Empty if that server is dead or does not answer."""
     descriptor = os.open(folder, os.O_RDONLY)
+    # `socket` would add 4 ms, to make enums of this module's constants.
+    server = _socket.socket(_socket.AF_UNIX)
     try:
-        with socket.socket(socket.AF_UNIX) as server:
-            server.settimeout(_GREETING_S)
-            server.connect(socket_address(folder, descriptor, name + SOCKET_ENDING))
-            server.recv(1)
-            server.settimeout(None)
-            server.sendall(message)
-            server.shutdown(socket.SHUT_WR)
-            return b"".join(iter(lambda: server.recv(1 << 16), b""))
+        server.settimeout(_GREETING_S)
+        server.connect(socket_address(folder, descriptor, name + SOCKET_ENDING))
+        server.recv(1)
+        server.settimeout(None)
+        server.sendall(message)
+        server.shutdown(_socket.SHUT_WR)
+        return b"".join(iter(lambda: server.recv(1 << 16), b""))
     except OSError:
         return b""
     finally:
+        server.close()
         os.close(descriptor)
 
 

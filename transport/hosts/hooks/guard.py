@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from urllib.parse import unquote
 
 from ledger.config.boundary import Boundary
@@ -23,7 +22,7 @@ from transport.hosts.known import HOSTS
 from transport.hosts.project import check_project
 
 # A search of more than this is left to a sandboxed command, which needs no look beforehand.
-MAX_SEARCHED_ENTRIES = 1000
+MAX_SEARCHED_ENTRIES = 500
 _USE_A_COMMAND = "Search with terminal_run (grep -rn, rg or git grep), which hides secret files."
 _OUR_CODE = os.path.realpath(f"{__file__}/../../../..")
 
@@ -38,7 +37,7 @@ class ToolGuard:
     def check(self, use: ToolUse) -> None:
         """Raises a Problem that tells the model why not, and what to do instead."""
         if use.kind == "shell":
-            raise Refusal("own_shell", "This host's own shell is off. Use terminal_run.")
+            raise Refusal("own_shell", f"{use.tool} runs code off the record. Use terminal_run.")
         if use.kind == "edit":
             if self._settings.approval_mode == "inspect":
                 raise Refusal(
@@ -119,23 +118,13 @@ class ToolGuard:
 
     def _check_contents(self, text: str, top: str) -> None:
         """A search prints lines of any file below `top`, and no host says beforehand which."""
-        pending, room = deque([top]), MAX_SEARCHED_ENTRIES
-        while pending:
-            folder = pending.popleft()
-            listing = entries(folder, room + 1)
-            if folder != top and is_rebuilt("", [entry.name for entry in listing]):
-                continue
-            if (room := room - len(listing)) < 0:
-                raise _refused(text, f"is too large to check for secret files. {_USE_A_COMMAND}")
-            for entry in listing:
-                if entry.is_dir(follow_symlinks=False) and entry.name != ".git":
-                    pending += () if is_rebuilt(entry.name) else (entry.path,)
-                elif (
-                    self._boundary.is_secret(entry.path)
-                    or self._is_hosts_own(entry.path, at_any_depth=False)
-                    or is_private_key(entry.path)
-                ):
-                    raise _refused(text, f"holds the secret file {entry.name}. {_USE_A_COMMAND}")
+        if (files := _searched_files(top)) is None:
+            raise _refused(text, f"is too large to check for secret files. {_USE_A_COMMAND}")
+        is_hosts_own = partial(self._is_hosts_own, at_any_depth=False)
+        for is_secret in (self._boundary.is_secret, is_hosts_own, is_private_key):
+            if found := next(filter(is_secret, files), None):
+                name = os.path.basename(found)
+                raise _refused(text, f"holds the secret file {name}. {_USE_A_COMMAND}")
 
     def _is_hosts_own(self, path: str, *, at_any_depth: bool) -> bool:
         """Agents keep plans and notes in a host's folder, and read skills from folders within."""
@@ -179,6 +168,23 @@ class ToolGuard:
     def _hosts_files(self) -> set[str]:
         files = (host.path_of(f, self._environ) for host in HOSTS.values() for f in host.files)
         return set(map(str.lower, _with_real_paths(map(str, files))))
+
+
+def _searched_files(top: str) -> list[str] | None:
+    """None if there are too many. As for commands, other people's code is passed over."""
+    folders, files = [top], []
+    for folder in folders:
+        listing = entries(folder, MAX_SEARCHED_ENTRIES + 1)
+        if folder != top and is_rebuilt("", [entry.name for entry in listing]):
+            continue
+        for entry in listing:
+            if not entry.is_dir(follow_symlinks=False):
+                files.append(entry.path)
+            elif entry.name != ".git" and not is_rebuilt(entry.name):
+                folders.append(entry.path)
+        if len(folders) + len(files) > MAX_SEARCHED_ENTRIES:
+            return None
+    return files
 
 
 def _with_real_paths(paths: Iterable[str]) -> list[str]:

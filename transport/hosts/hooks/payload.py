@@ -14,6 +14,7 @@ MAX_PATHS = 2000
 _EVENTS_AFTER = ("posttooluse", "posttoolusefailure", "aftertool")
 _EVENTS_BEFORE = ("", "pretooluse", "beforetool")
 _PATH_KEYS = ("file_path", "filePath", "notebook_path", "path", "paths", "dir_path", "target_file")
+_FILTER_KEYS = ("glob", "include", "include_pattern")
 _PATCH_KEYS = ("command", "patchText", "patch", "input")
 _PATCHED_PATH = re.compile(
     r"^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):(.*)", re.MULTILINE
@@ -65,6 +66,9 @@ def read_payload(hooks: Hooks, payload: bytes) -> ToolUse | None:
     kind = _kind(hooks, tool, arguments)
     patch = "\n".join(_text(arguments, key) for key in _PATCH_KEYS) if kind == "patch" else ""
     paths = _patched_paths(patch) if kind == "patch" else _named_paths(arguments)
+    if kind == "search" and any(".." in _text(arguments, key) for key in _FILTER_KEYS):
+        # Given to git, such a filter can lead anywhere.
+        paths = (*paths, "/")
     if kind in ("edit", "patch", "read") and not paths:
         raise _unknown(f"it names no file for {tool[:80]}")
     if len(paths) > MAX_PATHS:
