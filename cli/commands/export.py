@@ -62,11 +62,12 @@ def export(
         done = write_export(home, target, form, filters, share_safe=share_safe, progress=bar)
     if done.unsigned_events:
         say(f"Left out: {counted(done.unsigned_events, 'event')} not yet signed.")
-    if not done.plans:
+    if not (done.plans or done.edits):
         say(f"No {'closed ' if form == 'receipts' else ''}plan was found to export.")
     elif output != "-":
         what = "receipt" if form == "receipts" else "plan"
-        say(f"Wrote {counted(done.plans, what)} to {visible(output)}.")
+        edits = f" and {counted(done.edits, 'edit')}" if done.edits else ""
+        say(f"Wrote {counted(done.plans, what)}{edits} to {visible(output)}.")
 
 
 def verify(

@@ -11,16 +11,19 @@ from ledger.clock import wall_clock_ms
 from ledger.format.output import Output
 from ledger.plan.lifecycle import ACTIVE, STARTABLE
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import begins_plan
 from ledger.text import visible
 from projections.display.amounts import counted
 from projections.display.narrative import steps
 from projections.display.plan_json import plan_record
+from projections.files.entries import open_timeline
+from projections.files.host_edit import edit_record, find_stream
 from projections.receipts.proven import prove_plan
 
 
 def show(
     plan_id: Annotated[
-        str, typer.Argument(metavar="ID", help="A plan's or an approval's id, or its first digits.")
+        str, typer.Argument(metavar="ID", help="A plan's, approval's or edit's id, or its start.")
     ],
     as_json: JsonFlag = False,
 ) -> None:
@@ -29,7 +32,10 @@ def show(
     Example: term-mcp show 3f2a9c1e
     """
     with context.history() as history:
-        proven = prove_plan(history.reader, history.find_plan(plan_id).plan.id)
+        name = find_stream(history, plan_id)
+        if not begins_plan(history.reader.stream(name, limit=1)[0].public):
+            return _show_edit(name, as_json)
+        proven = prove_plan(history.reader, name)
     story, output = proven.story, proven.output
     if not proven.is_proven:
         say("term-mcp: No checkpoint covers this plan's newest events yet, so they are unproven.")
@@ -50,6 +56,18 @@ def show(
     if note := _last_word(story, output):
         print(f"\n{visible(note)}")
     return None
+
+
+def _show_edit(name: str, as_json: bool) -> None:
+    with open_timeline(context.settings().term_mcp_home) as timeline:
+        edit = timeline.find(name)
+    if not edit.is_proven:
+        say("term-mcp: No checkpoint covers this entry yet, so it is unproven.")
+    if as_json:
+        print_json(edit_record(edit))
+    else:
+        drawing = Timeline(last_index=edit.events[-1].public.index, brief=False)
+        print("\n".join(drawing.edit_lines(edit)))
 
 
 def _last_word(story: Story, output: Output | None) -> str | None:

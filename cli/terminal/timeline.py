@@ -15,6 +15,8 @@ from ledger.text import visible
 from projections.display.amounts import counted
 from projections.display.narrative import Step, steps
 from projections.display.status import shown_status
+from projections.files.entries import HistoryEntry
+from projections.files.host_edit import changes_of, is_erased
 
 _STATUS_STYLES = {
     "succeeded": GREEN,
@@ -59,6 +61,25 @@ class Timeline:
                 is_minor = is_repeat or step.index == routine or label in _FINE_PRINT
                 if not (self._brief and is_minor):
                     yield from self._detail_lines(label, value, name)
+
+    def edit_lines(self, edit: HistoryEntry) -> Iterator[str]:
+        """A host's edit or an outside change, which is one step."""
+        if day := self._new_day(edit.at_ms):
+            yield from (self.paint(day, BOLD), "")
+        name = visible(edit.id[:8] if self._brief else edit.id)
+        absent = "(erased)" if is_erased(edit) else "(text not available)"
+        what = self.paint(one_line(edit.what) or absent, BOLD)
+        yield f"{self.paint(f'● {name}  {edit.kind}', CYAN)}  {what}"
+        text = f"Reported by {visible(edit.who) or 'a host'}, with no sandbox and no receipt"
+        text = text if edit.kind == "edit" else "Changed while nothing ran"
+        yield self._step_line(Step(edit.events[0].public.index, edit.at_ms, "process", text, ()))
+        details = {
+            kind.title(): "\n".join(map(visible, paths)) for kind, paths in changes_of(edit).items()
+        }
+        details["Session"] = "" if self._brief else visible(edit.session_id)
+        details["Diff"] = f"term-mcp diff {name[:8]}" if edit.what else ""
+        for label, value in details.items():
+            yield from self._detail_lines(label, value, name) if value else ()
 
     def _new_day(self, at_ms: int) -> str | None:
         day, _ = _day_and_clock(at_ms // 1000)

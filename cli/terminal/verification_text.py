@@ -12,6 +12,8 @@ from cli.terminal.timeline import Timeline
 from ledger.text import visible
 from projections.display.amounts import counted
 from projections.display.plan_json import plan_record
+from projections.files.entries import HistoryEntry
+from projections.files.host_edit import edit_record
 from projections.query.filters import Filters
 from projections.query.replay import Replay
 from projections.query.tally import Tally
@@ -90,7 +92,14 @@ def print_plans(
         if quiet and not hindsight:
             return replay.tally(filters, at=at, progress=bar)
         tally, timeline = Tally(), Timeline(last_index=replay.report.sound, brief=True)
-        for story in replay.sound_stories(filters, at=at, progress=bar):
+        for story in replay.sound_entries(filters, at=at, progress=bar):
+            if isinstance(story, HistoryEntry):
+                # No policy judged an edit, so none would judge it otherwise.
+                if as_json and not hindsight:
+                    print_json(edit_record(story) | (labels or {}))
+                elif not hindsight:
+                    print("\n".join(timeline.edit_lines(story)), end="\n\n")
+                continue
             differences = hindsight.differences(story) if hindsight else []
             if hindsight and not differences:
                 continue

@@ -29,6 +29,7 @@ from projections.exports.selection import (
     selected,
     verified,
 )
+from projections.files.host_edit import begins_edit
 from projections.query.filters import Filters
 from projections.receipts.proven import proven_in
 from projections.receipts.receipt import has_receipt
@@ -51,7 +52,7 @@ def write_bundle(
     share_safe: bool = False,
     progress: Progress | None = None,
 ) -> Exported:
-    """Every signed event, or with filters the whole of each plan that matches.
+    """Every signed event, or with filters the whole of each plan and edit that matches.
 
     Blocks: from an event loop, use a thread. If it raises, `out` lacks the last line, so what
     was written does not verify.
@@ -89,7 +90,7 @@ def write_bundle(
         for story in unfinished:
             require_bodies(story.events)
         out.write(_encode(lines.EndLine(lines.Count(events))) + b"\n")
-        return Exported(plans.count, ledger.unsigned_events())
+        return Exported(plans.count, ledger.unsigned_events(), plans.edits)
 
 
 class _Plans:
@@ -97,7 +98,7 @@ class _Plans:
 
     def __init__(self, ledger: SignedLedger, unfinished: OpenPlans, may_be_unknown: bool) -> None:
         self._ledger, self._open, self._may_be_unknown = ledger, unfinished, may_be_unknown
-        self.count = 0
+        self.count = self.edits = 0
 
     def add(self, event: Event) -> Story | None:
         public = event.public
@@ -106,6 +107,7 @@ class _Plans:
             story = Story(Plan(public.stream))
             self.count += 1
         if story is None:
+            self.edits += begins_edit(public)
             return None
         story = story.then((event,))
         # A closed plan without its bodies has one more event to come: its erasure.
@@ -128,9 +130,10 @@ def _runs(
     tiles: defaultdict[int, int] = defaultdict(int)
     for story in selected(ledger, filters, progress):
         publics = [event.public for event in story.events]
-        has_unknown |= story.plan.has_unknown
-        if ledger.pruning and ledger.is_pruned(story.plan):
-            publics.append(ledger.pruning)
+        if isinstance(story, Story):
+            has_unknown |= story.plan.has_unknown
+            if ledger.pruning and ledger.is_pruned(story.plan):
+                publics.append(ledger.pruning)
         for public in publics:
             tiles[public.index // TILE_SIZE] |= 1 << public.index % TILE_SIZE
     indexes = (

@@ -11,6 +11,8 @@ from ledger.store.reader import no_ledger
 from projections.display.amounts import Progress
 from projections.exports.bundle import write_bundle
 from projections.exports.selection import EVERYTHING, Exported, selected
+from projections.files.entries import HistoryEntry
+from projections.files.host_edit import public_only
 from projections.query.filters import Filters
 from projections.receipts.proven import proven_in
 from projections.receipts.receipt import has_receipt
@@ -34,20 +36,30 @@ def write_export(
     with signed_ledger(home, sign_first=True) as ledger:
         if ledger is None:
             raise no_ledger(home)
-        stories = selected(ledger, filters, progress)
-        if share_safe:
-            stories = map(Story.public_only, stories)
+        edits = 0
+
+        def prepared(entry: Story | HistoryEntry) -> Story | HistoryEntry:
+            nonlocal edits
+            if isinstance(entry, Story):
+                return entry.public_only() if share_safe else entry
+            edits += 1
+            return public_only(entry) if share_safe else entry
+
+        entries = selected(ledger, filters, progress)
         if form == "csv":
             from projections.exports.spreadsheet import write_csv
 
-            plans = write_csv(out, stories, share_safe=share_safe)
+            plans = write_csv(out, map(prepared, entries), share_safe=share_safe)
         elif form == "html":
             from projections.exports.report import write_report
 
-            plans = write_report(out, ledger, stories, filters, share_safe=share_safe)
+            chosen = map(prepared, entries)
+            plans = write_report(out, ledger, chosen, filters, share_safe=share_safe)
         else:
+            stories = (entry for entry in entries if isinstance(entry, Story))
+            stories = (story.public_only() if share_safe else story for story in stories)
             plans = _write_receipts(out, ledger, stories, share_safe)
-        return Exported(plans, ledger.unsigned_events())
+        return Exported(plans, ledger.unsigned_events(), edits)
 
 
 def _write_receipts(

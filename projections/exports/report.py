@@ -17,6 +17,8 @@ from projections.display.narrative import Step, steps
 from projections.display.status import answer_to, reasons, shown_status
 from projections.exports.report_chart import GROUP_OF, chart, moment
 from projections.exports.report_summary import MAX_PATHS, Latest, Summary
+from projections.files.entries import HistoryEntry, entry_of
+from projections.files.host_edit import public_only
 from projections.query.filters import Filters
 from projections.verification.signed_ledger import SignedLedger
 
@@ -36,20 +38,22 @@ _HEAD = """<!doctype html>
 def write_report(
     out: BinaryIO,
     ledger: SignedLedger,
-    stories: Iterable[Story],
+    entries: Iterable[Story | HistoryEntry],
     filters: Filters,
     *,
     share_safe: bool,
 ) -> int:
     summary = Summary()
-    for story in stories:
-        summary.add(story)
+    for entry in entries:
+        summary.add(entry)
     style = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
     out.write(f"{_HEAD}<style>\n{style}</style>\n<main>\n".encode())
     out.write(_heading(summary, filters, share_safe).encode())
     if summary.tally.plans:
         for part in _Page(ledger, summary, share_safe).sections():
             out.write(part.encode())
+    if summary.edits.total:
+        out.write(_edits(ledger, summary.edits, share_safe).encode())
     out.write(f"{_footer(ledger)}</main>\n</html>\n".encode())
     return summary.tally.plans
 
@@ -109,6 +113,19 @@ class _Page:
         ]
         table = _table(("Path", "Workspace", "Created", "Modified", "Deleted"), rows, "files")
         return _section("Changed files", note, table)
+
+
+def _edits(ledger: SignedLedger, latest: Latest, share_safe: bool) -> str:
+    rows = []
+    for name in reversed(latest.ids):
+        edit = entry_of(ledger.stream(name), is_proven=True)
+        edit = public_only(edit) if share_safe else edit
+        what = f'<code class="id">{_text(edit.id[:8])}</code> {_text(edit.what)}'
+        rows.append(
+            (f"<time>{moment(edit.at_ms)}</time>", _text(edit.who), what, _text(edit.workspace))
+        )
+    note = f"{_extent(latest, 'edit')} Each is a host's word, with no sandbox and no receipt."
+    return _section("Edits", note, _table(("Reported", "Host", "Edit", "Workspace"), rows))
 
 
 def _heading(summary: Summary, filters: Filters, share_safe: bool) -> str:

@@ -7,6 +7,7 @@ from ledger.format.output import Changes
 from ledger.plan.plan_events import Story
 from projections.display.status import reason_codes, shown_status
 from projections.exports.report_chart import GROUP_OF, ActivityBars
+from projections.files.entries import HistoryEntry
 from projections.query.tally import Tally
 
 MAX_PLAN_ROWS = 200
@@ -21,8 +22,8 @@ class Latest:
         self.ids: deque[str] = deque(maxlen=most)
         self.total = 0
 
-    def add(self, story: Story) -> None:
-        self.ids.append(story.plan.id)
+    def add(self, entry: Story | HistoryEntry) -> None:
+        self.ids.append(entry.plan.id if isinstance(entry, Story) else entry.id)
         self.total += 1
 
 
@@ -33,12 +34,16 @@ class Summary:
         self.plans = Latest(MAX_PLAN_ROWS)
         self.refusals = Latest(MAX_LISTED_ROWS)
         self.approvals = Latest(MAX_LISTED_ROWS)
+        self.edits = Latest(MAX_LISTED_ROWS)
         self.refusal_codes: Counter[str] = Counter()
         self.writing_runs = 0
         # (workspace, path) -> times created, modified and deleted.
         self.paths: dict[tuple[str, str], list[int]] = {}
 
-    def add(self, story: Story) -> None:
+    def add(self, story: Story | HistoryEntry) -> None:
+        if isinstance(story, HistoryEntry):
+            self.edits.add(story)
+            return
         plan = story.plan
         group = GROUP_OF[shown_status(plan)]
         self.tally.count(plan)

@@ -1,4 +1,4 @@
-"""Which plans an export holds. Each is shown to be what the checkpoint signed."""
+"""Which plans and edits an export holds. Each is shown to be what the checkpoint signed."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -7,10 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.plan.plan_events import Story
+from ledger.plan.streams import begins_plan
 from projections.display.amounts import Progress
+from projections.files.entries import HistoryEntry, entry_of
+from projections.files.host_edit import find_stream, is_selected
 from projections.query.filters import Filters
 from projections.query.history import History
-from projections.verification.signed_ledger import SignedLedger
+from projections.verification.signed_ledger import SignedLedger, require_bodies
 
 if TYPE_CHECKING:
     from projections.query.replay import Replay
@@ -24,18 +27,26 @@ class Exported(Struct, frozen=True):
     plans: int
     # Left out: this copy of the ledger could not be signed, or they came after the signature.
     unsigned_events: int
+    edits: int = 0
 
 
-def selected(ledger: SignedLedger, filters: Filters, progress: Progress | None) -> Iterable[Story]:
-    """In the order asked for. One plan is proven alone; for more, the whole ledger is verified."""
+def selected(
+    ledger: SignedLedger, filters: Filters, progress: Progress | None
+) -> Iterable[Story | HistoryEntry]:
+    """Plans and edits, in order. One is proven alone; for more, the whole ledger is verified."""
     if filters.plan:
-        story = ledger.story(History(ledger.reader).find_plan(filters.plan).plan.id)
+        name = find_stream(History(ledger.reader), filters.plan)
+        if not begins_plan(ledger.reader.stream(name, limit=1)[0].public):
+            require_bodies(events := ledger.stream(name))
+            edits = [entry_of(events, is_proven=True)] if events else []
+            return [edit for edit in edits if is_selected(edit, filters)]
+        story = ledger.story(name)
         # Even an export without output vouches for the plan, so changed output must stop it.
         ledger.output(story)
         return [story] if story.events and replace(filters, plan=None).matches(story) else []
     folding = phase(progress, VERIFYING_PERCENT, 100)
     last = ledger.checkpoint.size - 1
-    return verified(ledger, progress).stories(filters, at=last, progress=folding)
+    return verified(ledger, progress).sound_entries(filters, at=last, progress=folding)
 
 
 def verified(ledger: SignedLedger, progress: Progress | None) -> "Replay":

@@ -1,4 +1,4 @@
-"""Plans as CSV, one a row, in a form that a spreadsheet shows and never runs."""
+"""Plans and edits as CSV, one a row, in a form that a spreadsheet shows and never runs."""
 
 import csv
 import re
@@ -11,6 +11,8 @@ from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.connections import destination_line, destinations_of
 from projections.display.status import answer_to, iso_time, reason_codes, reasons, shown_status
+from projections.files.entries import HistoryEntry
+from projections.files.host_edit import changes_of, is_erased
 
 PUBLIC_COLUMNS = (
     "asked_at", "plan_id", "session_id", "status", "exit_code", "signal", "duration_ms",
@@ -28,13 +30,17 @@ MAX_CELL_CHARACTERS = 30_000
 _FORMULA = re.compile(r"^(?=[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20]|')|(?<=;)(?=\"*[-=+@'])")
 
 
-def write_csv(out: BinaryIO, stories: Iterable[Story], *, share_safe: bool) -> int:
+def write_csv(out: BinaryIO, entries: Iterable[Story | HistoryEntry], *, share_safe: bool) -> int:
+    """Returns the number of plans."""
     # Without the mark, Excel takes UTF-8 for the system's code page.
     out.write(BOM_UTF8)
     writer = csv.writer(getwriter("utf-8")(out))
-    writer.writerow(PUBLIC_COLUMNS if share_safe else PUBLIC_COLUMNS + PRIVATE_COLUMNS)
+    writer.writerow(columns := PUBLIC_COLUMNS if share_safe else PUBLIC_COLUMNS + PRIVATE_COLUMNS)
     count = 0
-    for story in stories:
+    for story in entries:
+        if isinstance(story, HistoryEntry):
+            writer.writerow(map(_edit_cells(story).get, columns))
+            continue
         texts = () if share_safe else map(as_text, _private_cells(story))
         writer.writerow((*_public_cells(story), *texts))
         count += 1
@@ -44,6 +50,24 @@ def write_csv(out: BinaryIO, stories: Iterable[Story], *, share_safe: bool) -> i
 def as_text(value: str) -> str:
     text = _FORMULA.sub("'", visible(value[: MAX_CELL_CHARACTERS + 1]))
     return text if len(text) <= MAX_CELL_CHARACTERS else text[:MAX_CELL_CHARACTERS] + " [cut]"
+
+
+def _edit_cells(edit: HistoryEntry) -> dict[str, object]:
+    paths = [path for paths in changes_of(edit).values() for path in paths]
+    return {
+        "asked_at": iso_time(edit.at_ms),
+        "plan_id": edit.id,
+        "session_id": edit.session_id,
+        "status": edit.status,
+        "kind": edit.kind,
+        "files_changed": edit.changed and edit.changed.source + edit.changed.rebuilt,
+        "erased": str(is_erased(edit)).lower(),
+        "first_index": edit.events[0].public.index,
+        "last_index": edit.events[-1].public.index,
+        "workspace": as_text(edit.workspace),
+        "actor": as_text(edit.who),
+        "changed_paths": as_text(" | ".join(paths)),
+    }
 
 
 def _public_cells(story: Story) -> tuple[object, ...]:

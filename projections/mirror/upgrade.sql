@@ -72,4 +72,41 @@ LEFT JOIN term_mcp.bodies draft ON (draft.ledger, draft.idx) = (l.id, at.terms)
 LEFT JOIN term_mcp.bodies outcome ON (outcome.ledger, outcome.idx) = (l.id, at.ending)
 WHERE started.type = 'run.started.v1';
 
+CREATE INDEX IF NOT EXISTS observed ON term_mcp.events (term_mcp.moment(public))
+WHERE type = 'change.observed.v1';
+
+CREATE OR REPLACE VIEW term_mcp.edits AS
+SELECT
+    l.machine,
+    l.origin,
+    edit.stream AS edit_id,
+    edit.public ->> 'session_id' AS session_id,
+    term_mcp.moment(edit.public) AS reported_at,
+    coalesce(term_mcp.whole(edit.public ->> 'source'), 0) AS files_changed,
+    term_mcp.field(manifest.private, 'actor') AS host,
+    term_mcp.field(manifest.private, 'tool') AS tool,
+    term_mcp.field(manifest.private, 'workspace') AS workspace,
+    term_mcp.field(manifest.private, 'files') AS files
+FROM term_mcp.events edit
+JOIN term_mcp.ledgers l ON l.id = edit.ledger AND edit.idx < l.signed_size
+LEFT JOIN term_mcp.bodies manifest ON (manifest.ledger, manifest.idx) = (l.id, edit.idx)
+WHERE edit.type = 'change.observed.v1' AND edit.public ->> 'cause' = 'edit';
+
+-- The database's default privileges may have given the new view to others than auditors.
+DO $$
+DECLARE
+    grantee text;
+BEGIN
+    FOR grantee IN
+        SELECT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
+        FROM pg_class c, aclexplode(c.relacl) a
+        WHERE c.oid = 'term_mcp.edits'::regclass AND a.grantee <> c.relowner
+    LOOP
+        EXECUTE format('REVOKE ALL ON term_mcp.edits FROM %s', grantee);
+    END LOOP;
+    IF to_regrole('term_mcp_auditor') IS NOT NULL THEN
+        GRANT SELECT ON term_mcp.edits TO term_mcp_auditor;
+    END IF;
+END $$;
+
 COMMENT ON SCHEMA term_mcp IS 'Erases any stream';

@@ -6,6 +6,7 @@ only at the checkpoint, far after it.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from ledger.errors import BadInput, LedgerDamaged
@@ -14,6 +15,8 @@ from ledger.plan.lifecycle import CLOSED, Plan, evolve
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import begins_plan
 from projections.display.amounts import Progress
+from projections.files.entries import HistoryEntry, entry_of
+from projections.files.host_edit import begins_edit, is_selected
 from projections.query.filters import Filters
 from projections.query.tally import Tally
 from projections.verification.source import Source
@@ -47,8 +50,15 @@ class Replay:
         self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
     ) -> Iterator[Story]:
         """As `stories`, but as far as any damage. To be shown with the report, never signed."""
-        stories = self._fold(self.end(at), progress)
-        return stories if filters == Filters() else filter(filters.matches, stories)
+        told = self.sound_entries(filters, at=at, progress=progress)
+        return (entry for entry in told if isinstance(entry, Story))
+
+    def sound_entries(
+        self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
+    ) -> Iterator[Story | HistoryEntry]:
+        """As `sound_stories`, with the hosts' edits in their places."""
+        told = self._fold(self.end(at), progress)
+        return told if filters == Filters() else filter(partial(matches, filters), told)
 
     def tally(
         self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
@@ -76,9 +86,9 @@ class Replay:
         rows = list(self._source.stream_rows(name, end)) if self._source else []
         return [Event(decode_public(row[3]), row[4]) for row in reversed(rows)]
 
-    def _fold(self, end: int, progress: Progress | None) -> Iterator[Story]:
+    def _fold(self, end: int, progress: Progress | None) -> Iterator[Story | HistoryEntry]:
         """Folds each plan in passing. A window of them waits, so that they leave in order."""
-        window: dict[str, tuple[Plan, list[Event]]] = {}
+        window: dict[str, tuple[Plan | None, list[Event]]] = {}
         for index, _, _, data, private in self._source.rows(0, end) if self._source and end else ():
             public = decode_public(data)
             name = public.stream
@@ -88,30 +98,41 @@ class Replay:
                 plan, events = window[name]
             elif begins_plan(public):
                 plan, events = Plan(name), []
+            elif begins_edit(public):
+                plan, events = None, []
             else:
                 continue
             events.append(Event(public, private))
-            plan = evolve(plan, public)
+            plan = plan and evolve(plan, public)
             window[name] = plan, events
-            if plan.status not in CLOSED and len(window) <= _WINDOW_PLANS:
+            if plan and plan.status not in CLOSED and len(window) <= _WINDOW_PLANS:
                 continue
             while window:
-                oldest, _ = next(iter(window.values()))
-                if oldest.status not in CLOSED and len(window) <= _WINDOW_PLANS:
+                name, (oldest, _) = next(iter(window.items()))
+                if oldest and oldest.status not in CLOSED and len(window) <= _WINDOW_PLANS:
                     break
-                yield self._whole(*window.pop(oldest.id), end)
+                yield self._whole(*window.pop(name), end)
         for plan, events in window.values():
             yield self._whole(plan, events, end)
 
-    def _whole(self, plan: Plan, events: list[Event], end: int) -> Story:
-        """With whatever came after the events that were seen."""
-        report = self.report
+    def _whole(self, plan: Plan | None, events: list[Event], end: int) -> Story | HistoryEntry:
+        """With whatever came after the events that were seen. An edit has no plan."""
+        report, first = self.report, events[0]
+        if plan is None:
+            # Only its erasure can follow an edit.
+            if first.private is None and self._source and self._source.original:
+                events = self.stream(first.public.stream, end)
+            return entry_of(events, is_proven=events[-1].public.index < report.signed)
         may_be_erased = (report.tally is None or report.tally.erased) and (
             events[0].private is None or not (self._source and self._source.original)
         )
         if plan.status in CLOSED and not may_be_erased and not report.after_end:
             return Story(plan, tuple(events))
         return Story(plan, tuple(events)).then(self.stream(plan.id, end)[len(events) :])
+
+
+def matches(filters: Filters, entry: Story | HistoryEntry) -> bool:
+    return filters.matches(entry) if isinstance(entry, Story) else is_selected(entry, filters)
 
 
 @contextmanager
