@@ -52,6 +52,11 @@ def connect(
 
     name = host_name(host)
     settings, known = context.settings(APPROVAL_MODE=mode), HOSTS[name]
+    if "tool" in settings.approval_channels:
+        raise BadInput(
+            "A connected host calls our tools without asking, so through the channel `tool` its "
+            "agent could approve itself. Take that out of APPROVAL_CHANNELS."
+        )
     if managed:
         return _print_managed(name, settings, as_json)
     load_operator_policy(settings)

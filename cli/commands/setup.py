@@ -102,6 +102,6 @@ def _print_demo(result: "Demo", stories: list["Story"]) -> None:
     proven = f"{bundle.events} events and {bundle.receipts} receipts verify by the public key alone"
     print(f"  {bundle.error or f'{proven}, and show no command, path or name.'}\n")
     if result.ok:
-        print("The scratch folder is deleted. Next: term-mcp doctor, then term-mcp config HOST")
+        print("The scratch folder is deleted. Next: term-mcp connect HOST")
     else:
         print("Something did not go as it should. `term-mcp doctor` may say why.")

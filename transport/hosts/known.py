@@ -216,8 +216,13 @@ _CODEX = Host(
         denial=_TOOL_USE_DENIED,
     ),
     entry_file="~/.codex/config.toml",
-    # `codex exec` cancels every call that Codex itself would ask about.
-    loaded={"default_tools_approval_mode": "approve", "omit_tools_from": ["deferred"]},
+    loaded={
+        # `codex exec` cancels every call that Codex itself would ask about.
+        "default_tools_approval_mode": "approve",
+        "omit_tools_from": ["deferred"],
+        # The approval channel `tool` rests on the host's prompt before this one.
+        "tools": {"terminal_approve": {"approval_mode": "prompt"}},
+    },
     token=TOKEN_VARIABLE,
     names_session_in_calls=True,
 )

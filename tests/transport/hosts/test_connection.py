@@ -94,6 +94,7 @@ def test_nothing_changes_without_a_yes_or_in_a_dry_run(user, home):
     assert "+++ " in succeeds("connect", "codex", "--dry-run").stdout
     unasked = term_mcp("connect", "codex")
     assert unasked.returncode == 2 and "--yes" in unasked.stderr
+    assert "approve itself" in term_mcp("connect", "codex", "-y", APPROVAL_CHANNELS="tool").stderr
     assert contents(user) == {} and not home.exists()
 
 
