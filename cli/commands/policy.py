@@ -64,6 +64,7 @@ def show(json: JsonFlag = False) -> None:
         "workspace": (str(settings.workspace_root),),
         "policy_file": (str(settings.policy_file),) if operator.text else (),
         "readable": tuple(map(str, operator.readable)),
+        "writable": tuple(map(str, operator.writable)),
         "secret_files": (*SECRET_FILES, *operator.secret_files),
         "protected": tuple(map(str, boundary.protected)),
         "pass_variables": operator.pass_variables,

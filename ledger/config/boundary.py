@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from ledger.config.monorepo import monorepo_root
 from ledger.config.policy_file import OperatorPolicy
 from ledger.config.protected import GIT_FILES, HOST_FILES, NamedPaths, inner_git_folders
 from ledger.config.secret_files import SecretFiles
@@ -14,6 +15,13 @@ class Boundary:
         self.workspace = settings.workspace_root
         self.home = settings.term_mcp_home
         self.readable = operator_policy.readable
+        self.writable = tuple(
+            folder
+            for folder in operator_policy.writable
+            if not folder.is_relative_to(self.workspace)
+        )
+        root = monorepo_root(self.workspace, os.path.realpath(os.path.expanduser("~")))
+        self.monorepo = (root,) if root else ()
         self.pass_variables = operator_policy.pass_variables
         # Outside the workspace if that is a worktree, or a subfolder of the repository.
         self.git_folders = git_folders(self.workspace)
@@ -24,12 +32,16 @@ class Boundary:
         ]
         if (self.workspace / ".git").is_file():
             in_git.append(self.workspace / ".git")
-        hosts = [self.workspace / name for name in HOST_FILES]
+        hosts = [top / name for top in (self.workspace, *self.writable) for name in HOST_FILES]
+        repositories = (top / ".git" for top in self.writable if (top / ".git").is_dir())
+        hosts += [folder / name for folder in repositories for name in GIT_FILES]
         others = (*hosts, *settings.env_files, settings.policy_file)
         # As far as names alone tell. `protected_now` also asks the disk.
         self.protected = (*in_git, *others)
         self._outside_git = tuple(map(str, others))
         self.named = NamedPaths(str(self.workspace))
+        own = (self.home, *settings.env_files, settings.audit_log)
+        self.own_files = tuple(map(str, filter(None, own)))
         self._env_files = frozenset(map(str, settings.env_files))
         self._secret_files = SecretFiles(operator_policy.secret_files)
 

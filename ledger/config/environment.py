@@ -7,8 +7,10 @@ from pathlib import Path
 from blake3 import blake3
 
 from ledger.config.settings import PARSERS, Settings
+from ledger.files import within
 from ledger.network.hosts import PROXY_VARIABLES
 
+TMP = "/tmp"
 TEMP_PREFIX = "term-mcp-tmp-"
 VIRTUALENV_NAMES = (".venv", "venv", "env")
 _LOCALE = ("LANG", "LANGUAGE", "TZ", "USER", "LOGNAME")
@@ -33,9 +35,6 @@ TOOLCHAIN_HOMES = {
     "DEVELOPER_DIR": None,
     "SDKROOT": None,
 }
-# Without the network, a build can only use what the user has already downloaded. With it, these
-# must be writable, so they take their defaults in the private HOME.
-DOWNLOAD_HOMES = {"CARGO_HOME": ".cargo", "GOMODCACHE": "go/pkg/mod"}
 _TOOLCHAIN_CHOICES = ("RUSTUP_TOOLCHAIN", "PYENV_VERSION", "RBENV_VERSION", "NODENV_VERSION")
 CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
@@ -51,8 +50,11 @@ class Environment:
     ) -> None:
         self.workspace = settings.workspace_root
         self.user_home = Path(environ.get("HOME") or os.path.expanduser("~"))
-        # Lasts as long as this process.
-        temps = [environ.get("TMPDIR", ""), "/tmp", "/var/tmp"]
+        self.real_home = os.path.realpath(self.user_home)
+        self.users = environ
+        # Lasts as long as this process. Many systems keep /tmp in memory, and /var/tmp on disk.
+        chosen = environ.get("TMPDIR", "")
+        temps = [chosen * (chosen.rstrip("/") != TMP), "/var/tmp", TMP]
         self.temp = self._outside(settings, temps) / f"{TEMP_PREFIX}{os.urandom(6).hex()}"
         # Project code can write here, so it holds nothing that a read loads: no HOME, no PATH.
         self.scratch = f"{self.temp}/tmp"
@@ -60,9 +62,17 @@ class Environment:
         caches = [environ.get("XDG_CACHE_HOME", ""), f"{self.user_home}/.cache", "/var/tmp"]
         name = f"{self.workspace.name[:40]}-{blake3(bytes(self.workspace)).hexdigest(12)}"
         self.cache = self._outside(settings, caches) / f"term-mcp-{os.getuid()}" / name
+        # Where the private homes of reads and of writes are stored.
+        self.read_home, self.private_home = f"{self.temp}/home", f"{self.cache}/home"
+        # The sandbox sets these three once it knows what it can do. Without `covers_home`, $HOME
+        # is where it is stored. If /tmp is `scratch`, these entries of it are still the real ones.
+        self.covers_home = False
+        self.kept_in_tmp: frozenset[str] | None = None
+        # The folders outside the workspace that hold toolchains, caches and enclosing projects.
+        self.shown: tuple[str, ...] = ()
 
         entries = (environ.get("PATH") or _FALLBACK_PATH).split(":")
-        self._path = list(dict.fromkeys(filter(os.path.isabs, entries)))
+        self._path = list(dict.fromkeys(filter(self._is_safe_on_path, entries)))
         self._virtualenvs = [f"{self.workspace}/{name}" for name in VIRTUALENV_NAMES]
         self._virtualenvs += filter(os.path.isabs, [environ.get("VIRTUAL_ENV", "")])
         self._by_virtualenv: dict[str, dict[str, str]] = {}
@@ -70,7 +80,7 @@ class Environment:
         common = {
             # Where a host sets no locale, Python has already set LC_CTYPE to a UTF-8 one.
             **{k: v for k, v in environ.items() if k in _LOCALE or k.startswith("LC_")},
-            **_toolchain_homes(TOOLCHAIN_HOMES, environ, self.user_home),
+            **_toolchain_homes(environ, self.user_home),
             **{k: environ[k] for k in (*_TOOLCHAIN_CHOICES, *CERTIFICATES) if k in environ},
             **{
                 name: value
@@ -83,16 +93,13 @@ class Environment:
         self.read: dict[str, str] = {
             **common,
             "PATH": ":".join(outside) or _FALLBACK_PATH,
-            "HOME": f"{self.temp}/home",
+            "HOME": self.read_home,
         }
-        downloads = {} if settings.allow_network else DOWNLOAD_HOMES
+        self._carried: dict[str, str] = {}
         self._project = {
             # Python holds back what it prints into a pipe, and loses it when it is stopped.
             "PYTHONUNBUFFERED": "1",
-            **_toolchain_homes(downloads, environ, self.user_home),
             **common,
-            "HOME": f"{self.cache}/home",
-            "XDG_CACHE_HOME": f"{self.cache}/home/.cache",
             **(PROXY_VARIABLES if settings.network_limit else {}),
         }
         if f"{self.user_home}/.local/bin" in self._path:
@@ -106,8 +113,32 @@ class Environment:
             self._by_virtualenv[folder] = self._project_with(folder)
         return self._by_virtualenv[folder]
 
+    def use_real_home(self, is_covered: bool) -> None:
+        self.covers_home = is_covered
+        self.read["HOME"] = str(self.user_home) if is_covered else self.read_home
+        if self.workspace.is_relative_to(f"{self.real_home}/.config"):
+            # A read must take no program's settings from the workspace.
+            self.read["XDG_CONFIG_HOME"] = f"{self.read_home}/.config"
+        self._by_virtualenv.clear()
+
+    def carry(self, variables: dict[str, str]) -> None:
+        """The tools' own variables, for writes and project code."""
+        self._carried = variables
+        self._by_virtualenv.clear()
+
+    def _is_safe_on_path(self, entry: str) -> bool:
+        """Not if a command could make that folder in its own $HOME or /tmp, for reads to trust."""
+        folder = os.path.normpath(entry)
+        for private in (TMP, str(self.user_home), self.real_home):
+            if private != "/" and within(folder, private) and not _within(folder, self.workspace):
+                return folder != private and os.path.isdir(folder)
+        return os.path.isabs(folder)
+
     def _project_with(self, virtualenv: str) -> dict[str, str]:
-        variables = dict(self._project)
+        home = str(self.user_home) if self.covers_home else self.private_home
+        variables = (
+            self._carried | self._project | {"HOME": home, "XDG_CACHE_HOME": f"{home}/.cache"}
+        )
         first = [f"{self.workspace}/node_modules/.bin"]
         if virtualenv:
             variables["VIRTUAL_ENV"] = virtualenv
@@ -129,11 +160,9 @@ def _within(path: str, folder: Path) -> bool:
     return any(Path(form).is_relative_to(folder) for form in (path, os.path.realpath(path)))
 
 
-def _toolchain_homes(
-    defaults: Mapping[str, str | None], environ: Mapping[str, str], home: Path
-) -> dict[str, str]:
+def _toolchain_homes(environ: Mapping[str, str], home: Path) -> dict[str, str]:
     found = {
         name: environ.get(name) or (f"{home}/{default}" if default else "")
-        for name, default in defaults.items()
+        for name, default in TOOLCHAIN_HOMES.items()
     }
     return {name: path for name, path in found.items() if os.path.isdir(path)}

@@ -47,6 +47,7 @@ _Tables = Annotated[
 
 class FileKeys(Struct, frozen=True):
     readable: _Strings = ()
+    writable: _Strings = ()
     secret_files: _Strings = ()
     pass_variables: _Strings = ()
     allowed_hosts: _Strings = ()
@@ -135,6 +136,7 @@ def _may_spell(flag: str, argument: str) -> bool:
 class OperatorPolicy(Struct, frozen=True, kw_only=True):
     text: str = ""
     readable: tuple[Path, ...] = ()
+    writable: tuple[Path, ...] = ()
     secret_files: tuple[str, ...] = ()
     pass_variables: tuple[str, ...] = ()
     allowed_hosts: tuple[HostPattern, ...] = ()
@@ -156,12 +158,21 @@ def load_operator_policy(settings: Settings) -> OperatorPolicy:
     policy = OperatorPolicy() if is_absent else read_operator_policy(path)
     if settings.administrator:
         policy = settings.administrator.limit_policy(policy)
-    for readable in policy.readable:
-        if home.is_relative_to(readable) or readable.is_relative_to(home):
-            raise BadInput(
-                f"The policy file {path} is not valid: `readable` has {readable}, which overlaps "
-                f"TERM_MCP_HOME ({home}) and so its keys. List narrower folders."
-            )
+    user_home = Path(os.path.realpath(os.path.expanduser("~")))
+    for key, folders in (("readable", policy.readable), ("writable", policy.writable)):
+        for folder in folders:
+            fault = ""
+            if home.is_relative_to(folder) or folder.is_relative_to(home):
+                fault = f"overlaps TERM_MCP_HOME ({home}) and so its keys"
+            elif key == "writable" and user_home.is_relative_to(folder):
+                fault = "holds your home folder, and so the files that your shell runs"
+            elif key == "writable" and folder.is_file():
+                fault = "is a file"
+            if fault:
+                raise BadInput(
+                    f"The policy file {path} is not valid: `{key}` has {folder}, which {fault}. "
+                    "List narrower folders."
+                )
     return policy
 
 
@@ -199,7 +210,8 @@ def _policy(text: str, keys: FileKeys) -> OperatorPolicy:
     allowed_hosts = tuple(_host_pattern(text, item) for item in _items(keys.allowed_hosts))
     return OperatorPolicy(
         text=text,
-        readable=tuple(map(_readable, _items(keys.readable))),
+        readable=tuple(_real_path("readable", item) for item in _items(keys.readable)),
+        writable=tuple(_real_path("writable", item) for item in _items(keys.writable)),
         secret_files=tuple(map(_secret_file, _items(keys.secret_files))),
         pass_variables=tuple(map(_variable, _items(keys.pass_variables))),
         allowed_hosts=allowed_hosts,
@@ -325,11 +337,11 @@ def _secret_file(text: str) -> str:
     return os.path.expanduser(text)
 
 
-def _readable(text: str) -> Path:
+def _real_path(key: str, text: str) -> Path:
     path = os.path.expanduser(text)
     if not os.path.isabs(path) or not set(path).isdisjoint("*?$"):
         raise ValueError(
-            f"{text!r} in `readable` must start with / or ~ and have no wildcard or variable."
+            f"{text!r} in `{key}` must start with / or ~ and have no wildcard or variable."
         )
     return Path(os.path.realpath(path))
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # No setting moves this.
 ADMINISTRATOR_FILE = Path("/etc/term-mcp/policy.toml")
 MIN_TOKEN_LENGTH = 32
+READ_TIMEOUT, OTHER_TIMEOUT = 20, 600
 MAX_SECONDS = 366 * 86_400
 # In a settings file, these start from the file's folder. The current one is usually the workspace,
 # whose own policy.toml must not become the operator's.
@@ -76,6 +77,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     env_files: tuple[Path, ...] = ()
     # False where the workspace is merely the current folder.
     names_workspace: bool = False
+    # WORKSPACE_ROOT before its links were followed.
+    workspace_name: str = ""
     administrator: "AdministratorPolicy | None" = None
 
     @property
@@ -86,6 +89,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     def network_word(self) -> str:
         """For a status line."""
         return self.network_limit or ("on" if self.allow_network else "off")
+
+    def default_timeout(self, *, is_read: bool) -> float:
+        usual = READ_TIMEOUT if is_read else OTHER_TIMEOUT
+        return self.command_timeout or min(usual, self.max_command_timeout)
 
     def secrets(self) -> tuple[str, ...]:
         return tuple(value for name in SECRET_NAMES if (value := getattr(self, name.lower())))
@@ -334,6 +341,8 @@ def _add_missing(
         except ValueError as error:
             shown = name if name in SECRET_NAMES else f"{name}={text[:80]!r}"
             raise BadInput(f"{shown} {where} is not valid. {error}.") from None
+        if name == "WORKSPACE_ROOT":
+            values["workspace_name"] = os.path.expanduser(os.path.expandvars(text))
 
 
 def _read(path: Path) -> dict[str, str]:
@@ -349,7 +358,7 @@ def _default_home() -> Path:
 
 
 def _check_together(settings: Settings) -> None:
-    if settings.command_timeout > settings.max_command_timeout:
+    if (settings.command_timeout or 0) > settings.max_command_timeout:
         raise BadInput(
             "COMMAND_TIMEOUT is above MAX_COMMAND_TIMEOUT. Lower it, or raise the limit."
         )

@@ -51,7 +51,7 @@ async def _bash(checked: CheckedScript, line: BashLine, runner: Runner) -> Spawn
     text = _WAITS_FOR_LAST * line.ends_in_ampersand + line.text
     variables: tuple[tuple[str, str], ...] = ()
     if not checked.decision.writes:
-        home = environment.read["HOME"]
+        home = environment.read_home
         if line.guarded and not os.path.isdir(home):
             # A cleaner of old files has come by. Starting the launcher makes the folder again.
             await runner.pipeline([])

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ledger.config.boundary import git_folders, nearest_root
-from ledger.policy.paths import Paths, resolve
+from ledger.policy.paths import Paths
 from ledger.policy.programs.rule import Argv, GitCall, names
 from ledger.sandbox.spawn import Redirect, Runner, Spawn
 from ledger.shell.ast import Refused, quoted
@@ -101,7 +101,7 @@ def harmless(
         if key == "core.worktree":
             variables.append(("GIT_WORK_TREE", _top(folder)))
         elif key == "blame.ignorerevsfile" and call.subcommand == "blame":
-            real = resolve(_top(folder), value)
+            real = paths.resolve(_top(folder), value)
             if not paths.may_read(real) or paths.is_secret(real) or value.startswith(("~", "%")):
                 options.append("--no-ignore-revs-file")
         elif key.startswith("filter."):

@@ -10,7 +10,6 @@ from ledger.execution import git_guard
 from ledger.format.bodies import Stage, StageEnd
 from ledger.policy.classify import ClassifiedStage
 from ledger.policy.line import PlainCommand, PlainLine
-from ledger.policy.paths import resolve
 from ledger.policy.policy import CheckedScript
 from ledger.sandbox.spawn import Redirect, Runner, Spawn
 from ledger.shell.ast import Redirection
@@ -74,22 +73,22 @@ class PlainRun:
         except OSError as error:
             self._runner.emit("stderr", os.fsencode(f"term-mcp: cd: {target}: {error.strerror}\n"))
             return 1
-        self._cwd = resolve(self._cwd, target)
+        self._cwd = self._paths.resolve(self._cwd, target)
         return 0
 
     async def _spawn(self, found: ClassifiedStage, redirections: Sequence[Redirection]) -> Spawn:
         for root in found.effects.follows:
-            if os.path.isdir(real := resolve(self._cwd, root)):
+            if os.path.isdir(real := self._paths.resolve(self._cwd, root)):
                 check = self._paths.check_links_below
                 await to_thread.run_sync(check, real, lambda: self._runner.stopped)
         stage = found.stage
         argv, variables = stage.argv, self._search_path(stage)
         if (git := found.effects.git) and stage.kind == "read" and stage.program:
-            folder = resolve(self._cwd, git.folder)
+            folder = self._paths.resolve(self._cwd, git.folder)
             probed, start = b"", argv[: git.subcommand_index]
             if git.subcommand in git_guard.READS_WORK_TREE:
                 may_reuse = not self._writes and self._cwd == self._paths.workspace
-                home = self._environment.read["HOME"] if may_reuse else None
+                home = self._environment.read_home if may_reuse else None
                 probed = await git_guard.probe(self._runner, stage.program, start, self._cwd, home)
             argv, guards = git_guard.harmless(argv, git, folder, probed, self._paths)
             variables += guards

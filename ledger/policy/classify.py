@@ -45,7 +45,7 @@ class Classifier:
     def __init__(self, boundary: Boundary, environment: Environment) -> None:
         self.environment = environment
         self._read_folders = environment.read["PATH"].split(":")
-        self.paths = Paths(boundary, environment.scratch, self._read_folders)
+        self.paths = Paths(boundary, environment, self._read_folders)
         self._git_folders = [str(folder) for folder in boundary.git_folders]
         self._system_programs: dict[str, str] = {}
 
@@ -61,7 +61,7 @@ class Classifier:
             elif (
                 cwd and effects.git and effects.kind == "read" and UNKNOWN not in effects.git.folder
             ):
-                self._check_repositories(resolve(folder, effects.git.folder), budget)
+                self._check_repositories(self.paths.resolve(folder, effects.git.folder), budget)
         except Refused as refusal:
             if refusal.code == "too_large":
                 raise
@@ -97,7 +97,7 @@ class Classifier:
             effects = Effects("read", "shell.input")
         elif action == "read":
             effects = Effects("read", "shell.input", [(target.text, "read")])
-            if cwd and os.path.isdir(os.path.join(cwd, target.text)):
+            if cwd and os.path.isdir(self.paths.stored(os.path.join(cwd, target.text))):
                 effects.kind, effects.why = "project", "a program could walk the folder unseen"
         argv = ("2" * (redirection.fd == 2) + _OPERATORS[action], target.shown)
         found = self.stage(argv, effects, cwd, budget)
@@ -137,7 +137,9 @@ class Classifier:
                 refusal = refusal or fault
                 can_be_opened &= self.paths.could_open(text, real, access)
             else:
-                if not text or len(paths) >= MAX_STAGE_PATHS or self.paths.is_scratch(real):
+                # A replay of policy could not tell that these were allowed.
+                is_incidental = self.paths.is_scratch(real) or not self.paths.is_granted(real)
+                if not text or len(paths) >= MAX_STAGE_PATHS or is_incidental:
                     continue
             if access not in ("read", "list", "send"):
                 unread.append(len(paths))
@@ -204,7 +206,9 @@ class Classifier:
         while folder not in (self.paths.workspace, "/"):
             budget.spend(2 * COMMAND_STEPS + len(folder))
             for found in (*git_folders_at(Path(folder, ".git")), *git_folders_at(Path(folder))):
-                for real in (resolve("/", f"{found}/{part}", budget) for part in ("", "objects")):
+                for real in (
+                    self.paths.resolve("/", f"{found}/{part}", budget) for part in ("", "objects")
+                ):
                     is_ours = any(within(real, own) for own in self._git_folders)
                     if not (is_ours or self.paths.may_read(real)):
                         raise self.paths.outside(f"{folder}/.git")

@@ -8,16 +8,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ledger.files import entries
-from ledger.policy.paths import Paths, resolve
+from ledger.policy.paths import Paths
 from ledger.shell.ast import quoted, too_large
 
 MAX_ENTRIES = 500_000
 
 
 def expand(paths: Paths, environment: Mapping[str, str], cwd: str, pattern: str) -> list[str]:
+    def stored(path: str) -> str:
+        return paths.stored(os.path.join(cwd, path))
+
     def checked(folder: str) -> str:
-        real = resolve(cwd, folder)
-        if not paths.may_read(real) and os.path.lexists(os.path.join(cwd, folder)):
+        real = paths.resolve(cwd, folder)
+        if not paths.may_read(real) and os.path.lexists(stored(folder)):
             raise paths.outside(folder)
         return real
 
@@ -30,7 +33,7 @@ def expand(paths: Paths, environment: Mapping[str, str], cwd: str, pattern: str)
         matches = re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", name))).match
         folders, found = found, []
         for folder in folders:
-            listing = entries(checked(folder)) if os.path.isdir(os.path.join(cwd, folder)) else []
+            listing = entries(checked(folder)) if os.path.isdir(stored(folder)) else []
             if (scanned := scanned + len(listing) + 1) > MAX_ENTRIES:
                 raise too_large(f"The glob {quoted(pattern)} visits over {MAX_ENTRIES:,} files")
             found += (
@@ -41,7 +44,7 @@ def expand(paths: Paths, environment: Mapping[str, str], cwd: str, pattern: str)
     if "*" not in name:
         for folder in {path[: path.rfind("/") + 1] for path in found}:
             checked(folder)
-        found = [path for path in found if os.path.lexists(os.path.join(cwd, path))]
+        found = [path for path in found if os.path.lexists(stored(path))]
     collation = next(filter(None, map(environment.get, ("LC_ALL", "LC_COLLATE", "LANG"))), "")
     if collation.partition(".")[0] not in ("", "C", "POSIX"):
         # Nothing else in this process collates, so the setting can stay.

@@ -33,7 +33,6 @@ from ledger.files import within
 from ledger.format.vocabulary import SandboxLevel
 from ledger.policy import builtins
 from ledger.policy.classify import RULES, ClassifiedStage, Classifier
-from ledger.policy.paths import resolve
 from ledger.policy.programs.rule import Effects, names, project_code
 from ledger.policy.variables import doubts_about
 from ledger.policy.wrappers import SHELLS, WRAPPERS, inline_script, unwrap, with_names
@@ -249,7 +248,7 @@ class LineWalk:
             return None if name in ("cd", "pushd", "popd") else cwd
         # Bash remembers the way through a link, also one that an earlier command has just made.
         typed = os.path.normpath(os.path.join(cwd, target.text))
-        is_direct = typed == resolve(cwd, target.text, self._budget)
+        is_direct = typed == self._classifier.paths.resolve(cwd, target.text, self._budget)
         if not (is_direct and os.path.isdir(typed)):
             may_appear = any(found.stage.kind in WRITING_KINDS for found in self.stages)
             self._notes.is_plain &= is_direct and not may_appear

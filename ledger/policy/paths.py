@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from ledger.config.boundary import Boundary
+from ledger.config.environment import TMP, Environment
 from ledger.config.protected import GIT_FILES, Survey, survey
 from ledger.config.secret_files import is_private_key
 from ledger.files import entries, within
+from ledger.sandbox.spec import SYSTEM
 from ledger.shell.ast import Refused, quoted
 from ledger.shell.budget import LOOKUP_STEPS, Budget
 
@@ -33,9 +35,11 @@ _ANY_GIT_FILE = re.compile(_GIT_FILE)
 _INNER_GIT_FOLDER = re.compile(r"/\.git/(modules|worktrees)/.", re.S)
 
 
-def resolve(cwd: str, path: str, budget: Budget | None = None) -> str:
+def resolve(
+    cwd: str, path: str, budget: Budget | None = None, stored: Callable[[str], str] = str
+) -> str:
     """Like `realpath` from a resolved `cwd`, but it stops in /proc and /dev, where a link means
-    something else to the command than to us."""
+    something else to the command than to us. `stored` says where a command's path is for us."""
     if len(path) > MAX_PATH_CHARACTERS:
         return _NOWHERE
     current = "" if path.startswith("/") or cwd == "/" else cwd
@@ -52,29 +56,39 @@ def resolve(cwd: str, path: str, budget: Budget | None = None) -> str:
             if budget:
                 budget.spend(LOOKUP_STEPS + (len(current) + len(names)) // 16)
             try:
-                target = os.readlink(current)
+                target = os.readlink(stored(current))
             except OSError as error:
                 # The kernel can follow links to a place too deep for us to name.
                 if error.errno == errno.ENAMETOOLONG and len(os.fsencode(name)) <= 255:
                     return _NOWHERE
                 if error.errno != errno.EINVAL and ".." not in names:
-                    return "/".join([current, *(n for n in reversed(names) if n and n != ".")])
+                    return stored(
+                        "/".join([current, *(n for n in reversed(names) if n and n != ".")])
+                    )
                 continue
             if (links := links + 1) > MAX_LINKS:
                 return _NOWHERE
             current = "" if target.startswith("/") else parent
             names += target.split("/")[::-1]
-    return current or "/"
+    return stored(current or "/")
 
 
 class Paths:
-    def __init__(self, boundary: Boundary, scratch: str, programs: Sequence[str]) -> None:
+    def __init__(
+        self, boundary: Boundary, environment: Environment, programs: Sequence[str]
+    ) -> None:
         self.workspace = str(boundary.workspace)
         self.is_secret = boundary.is_secret
         self._boundary = boundary
         self._search_path = ":".join(programs)
-        self._scratch = scratch
-        self._readable = (scratch, *map(str, boundary.readable))
+        self._scratch, self._kept_in_tmp = environment.scratch, environment.kept_in_tmp
+        self._writable = (self._scratch, *map(str, boundary.writable))
+        self._readable = (*self._writable, *map(str, boundary.readable))
+        # Below the full level nothing else would keep a recursive read from our own files.
+        shown = (*(f for f in SYSTEM if not within(f, "/etc")), *environment.shown)
+        self._shown = tuple(
+            f"{f}/" for f in shown if not any(within(o, f) for o in boundary.own_files)
+        )
         self._program_folders = frozenset(programs)
         self._guarded: list[tuple[str, str]] | None = None
         self._found: tuple[int, Survey, list[tuple[str, str]]] | None = None
@@ -83,8 +97,29 @@ class Paths:
         """Protected files come, go and become links, so each plan and start looks afresh."""
         self._guarded = None
 
+    def resolve(self, cwd: str, path: str, budget: Budget | None = None) -> str:
+        """Where a command's path leads on this machine, given that its /tmp may be $TMPDIR."""
+        return resolve(cwd, path, budget, self.stored)
+
+    def stored(self, path: str) -> str:
+        kept = self._kept_in_tmp
+        if kept is None or not within(path, TMP) or "/".join(path.split("/", 3)[:3]) in kept:
+            return path
+        return self._scratch + path[len(TMP) :]
+
     def may_read(self, real: str) -> bool:
+        return self.is_granted(real) or self._is_shown(real)
+
+    def is_granted(self, real: str) -> bool:
+        """Whether the settings or the operator's policy open it, and not the sandbox by itself."""
         return within(real, self.workspace) or any(within(real, f) for f in self._readable)
+
+    def _is_shown(self, real: str) -> bool:
+        """An `etc` folder holds a machine's own settings, and at times its passwords."""
+        folder = f"{real}/"
+        below = (folder[len(top) - 1 :] for top in self._shown if folder.startswith(top))
+        is_settings = any(rest.startswith(("/etc/", "/local/etc/")) for rest in below)
+        return real == "/etc/os-release" or (folder.startswith(self._shown) and not is_settings)
 
     def is_scratch(self, real: str) -> bool:
         return within(real, self._scratch)
@@ -98,14 +133,14 @@ class Paths:
                 return None
         folder, slash, name = text.rpartition("/")
         if access == "remove" and name not in ("", ".", ".."):
-            return os.path.join(resolve(cwd, folder + slash, budget), name)
-        real = resolve(cwd, text, budget)
+            return os.path.join(self.resolve(cwd, folder + slash, budget), name)
+        real = self.resolve(cwd, text, budget)
         if (
             access == "list"
             and "python" in real
             and _is_interpreter_link(os.path.join(cwd, text), real)
         ):
-            return os.path.join(resolve(cwd, folder + slash, budget), name)
+            return os.path.join(self.resolve(cwd, folder + slash, budget), name)
         if access not in _GUESSES:
             return real
         if not within(real, self.workspace) and folder in self._program_folders:
@@ -119,9 +154,9 @@ class Paths:
         """A secret file that a glob found, rather than one that was `named`, may be listed."""
         writes = access in ("output", "change", "replace", "remove")
         if not within(real, self.workspace) and not (
-            self.is_scratch(real) if writes else self.may_read(real)
+            any(within(real, f) for f in self._writable) if writes else self.may_read(real)
         ):
-            raise self.outside(text)
+            raise self.outside(text, "writable" if writes else "readable")
         reads = access in ("read", "send") or (access == "list" and named)
         # A link can have a secret file's name, or lead to one.
         spellings = (real,) if real.endswith("/" + text) else (real, text)
@@ -132,7 +167,7 @@ class Paths:
                 f"{quoted(text)} is a secret file, which a command may not read. Leave it out, "
                 "or read its template, such as .env.example.",
             )
-        if access == "remove" and real == self.workspace:
+        if access == "remove" and within(self.workspace, real):
             raise wipe()
         if access not in ("read", "list", "mention") and self._is_protected(real, access):
             raise protected(quoted(text))
@@ -145,7 +180,7 @@ class Paths:
         is_read = access in ("read", "list", *_GUESSES) and not self._is_protected(real, access)
         return is_read and not secret_by_other_means
 
-    def outside(self, text: str) -> Refused:
+    def outside(self, text: str, key: str = "readable") -> Refused:
         is_ours = within(text, self.workspace) or within(text, os.path.dirname(self._scratch))
         in_temp = None if is_ours else _SYSTEM_TEMP.match(text)
         scratch = quoted("$TMPDIR" + (text[in_temp.end() :] if in_temp else ""))
@@ -153,7 +188,7 @@ class Paths:
             "outside_workspace",
             f"{quoted(text)} leads outside the workspace ({self.workspace}). Use a path inside "
             f"it, or {scratch} for scratch files; quote it if it is a pattern. "
-            "The operator can list more `readable` paths in policy.toml.",
+            f"The operator can list more `{key}` paths in policy.toml.",
         )
 
     def _is_protected(self, real: str, access: Access) -> bool:
@@ -201,7 +236,7 @@ class Paths:
             for entry in entries(folder):
                 real = entry.path
                 if entry.is_symlink():
-                    real = resolve(folder, entry.name)
+                    real = self.resolve(folder, entry.name)
                     if not self.may_read(real) and not _is_interpreter_link(entry.path, real):
                         raise Refused(
                             "outside_workspace",

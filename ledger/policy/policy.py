@@ -16,9 +16,8 @@ from ledger.policy import globs
 from ledger.policy.classify import ClassifiedStage, Classifier, refused
 from ledger.policy.decision import Decision
 from ledger.policy.line import WRITING_KINDS, BashLine, LineWalk, PlainCommand, PlainLine
-from ledger.policy.paths import resolve
 from ledger.policy.programs.rule import Effects
-from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, VerdictRules
+from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, VerdictRules, only_reads
 from ledger.shell.ast import Refused, quoted, too_large
 from ledger.shell.budget import DECISION_STEPS, START_STEPS, Budget
 from ledger.shell.parser import check_syntax
@@ -117,7 +116,7 @@ class Policy:
     ) -> CheckedScript:
         """Never raises: whatever is wrong with the request becomes a blocked decision."""
         folder = self.paths.workspace
-        timeout_ms = _milliseconds(self._settings.command_timeout)
+        timeout_ms: int | None = None
         words: tuple[str, ...] = ()
         try:
             self._check_text(command, cwd or "", stdin)
@@ -204,10 +203,17 @@ class Policy:
         )
 
     def _decide(
-        self, stages: Sequence[ClassifiedStage], cwd: str, timeout_ms: int, words: tuple[str, ...]
+        self,
+        stages: Sequence[ClassifiedStage],
+        cwd: str,
+        timeout_ms: int | None,
+        words: tuple[str, ...],
     ) -> Decision:
         reasons = [self._reason_for(found) for found in stages]
-        default_seconds = self._settings.command_timeout
+        is_read = only_reads(found.stage for found in stages)
+        default_seconds = self._settings.default_timeout(is_read=is_read)
+        if timeout_ms is None:
+            timeout_ms = _milliseconds(default_seconds)
         if timeout_ms > _milliseconds(default_seconds):
             verdict = TABLE["long"][self.rules.mode]
             text = (
@@ -273,7 +279,7 @@ class Policy:
 
     def _folder(self, cwd: str) -> str:
         paths = self.paths
-        real = resolve(paths.workspace, cwd)
+        real = paths.resolve(paths.workspace, cwd)
         if not paths.may_read(real) or paths.is_scratch(real):
             raise paths.outside(cwd)
         if not os.path.isdir(real):

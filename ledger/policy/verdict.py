@@ -1,6 +1,6 @@
 """From classes to verdicts. Pure, so that history can be judged again from the ledger alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import get_args
 
@@ -121,12 +121,17 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
         return found
 
 
+def only_reads(stages: Iterable[Stage]) -> bool:
+    """Whether a line gets the default timeout of reads, wherever its paths lead."""
+    return all((stage.kind_but_for_paths or stage.kind) == "read" for stage in stages)
+
+
 def rejudge(
     stages: Sequence[Stage], rules: VerdictRules, workspace: str, *, is_long: bool
 ) -> Verdict:
     """The verdict that a recorded plan would get under another operator's policy."""
     secret_files = SecretFiles(rules.operator_policy.secret_files)
-    roots = (PurePath(workspace), *rules.operator_policy.readable)
+    roots = (PurePath(workspace), *rules.operator_policy.readable, *rules.operator_policy.writable)
     verdicts = []
     for stage in stages:
         kind = stage.kind_but_for_paths or stage.kind

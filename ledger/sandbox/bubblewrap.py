@@ -1,4 +1,4 @@
-"""A description as bubblewrap's arguments."""
+"""A sandbox's spec as bubblewrap's arguments."""
 
 import os
 from collections.abc import Mapping
@@ -17,23 +17,26 @@ MAY_MOUNT = ("--cap-add", "CAP_SYS_ADMIN")
 
 
 def arguments(
-    description: SandboxSpec, *, stand_ins: Mapping[str, str], locked_file: str
+    spec: SandboxSpec, *, stand_ins: Mapping[str, str], locked_file: str, covered: list[str]
 ) -> tuple[list[str], dict[str, tuple[int, int] | None]]:
-    """The arguments, and the inode that each protecting or hiding mount must turn out to have."""
+    """The arguments, and the inode that each protecting or hiding mount must turn out to have.
+
+    The launcher will lay a private folder over each of the `covered` ones.
+    """
     mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
-    for path in description.readable:
-        covered = any(within(path, other) and path != other for other in description.readable)
-        if not covered or any(within(path, hidden) for hidden in description.hidden):
+    for path in spec.readable:
+        is_inside = any(within(path, other) and path != other for other in spec.readable)
+        if not is_inside or any(within(path, hidden) for hidden in spec.hidden):
             mounts[path] = ("--ro-bind", path)
-    mounts |= {path: ("--bind", path) for path in description.writable}
-    for path, target in sorted(description.links.items()):
+    mounts |= {path: ("--bind", path) for path in spec.writable}
+    for path, target in sorted(spec.links.items()):
         if not any(within(path, other) or within(other, path) for other in mounts):
             mounts[path] = ("--symlink", target)
-    pinned = _pins(description) if description.writes else {}
+    pinned = _pins(spec) if spec.writes else {}
     mounts |= pinned
     sealed = ["/"] if "/" not in mounts else []
     identities = {path: identity(source) for path, (_, source) in pinned.items()}
-    for path in description.hidden:
+    for path in spec.hidden:
         if os.path.isdir(path):
             mounts[path] = ("--tmpfs",)
             sealed.append(path)
@@ -41,7 +44,8 @@ def arguments(
             stand_in = stand_ins.get(path, locked_file)
             mounts[path] = ("--ro-bind", stand_in)
             identities[path] = identity(stand_in)
-    if not description.writes:
+    mounts |= {place: ("--dir",) for place in covered if place not in mounts}
+    if not spec.writes:
         # Reads share a sandbox, so what one left in /dev/shm would hold memory for good.
         sealed.append("/dev")
     elif "/tmp" not in mounts:
@@ -49,7 +53,7 @@ def arguments(
         beside = {"/".join(path.split("/")[:3]) for path in mounts if path.startswith("/tmp/")}
         sealed += sorted(beside - mounts.keys())
         mounts |= dict.fromkeys(("/tmp", *(beside - mounts.keys())), ("--tmpfs",))
-    words = [*_ISOLATION, *(["--share-net"] if description.network else [])]
+    words = [*_ISOLATION, *(["--share-net"] if spec.network else [])]
     if os.geteuid() == 0:
         # Root owns the kernel's settings and the device files, so it needs no capability to change
         # them. The launcher seals them both.
@@ -80,14 +84,14 @@ def enclosure(spec: SandboxSpec, own_folder: str) -> list[str]:
     return [*words, "--"]
 
 
-def _pins(description: SandboxSpec) -> dict[str, tuple[str, ...]]:
+def _pins(spec: SandboxSpec) -> dict[str, tuple[str, ...]]:
     """Renaming a parent would defeat a read-only mount, and a mount point cannot be renamed."""
-    pins: dict[str, tuple[str, ...]] = {path: ("--ro-bind", path) for path in description.protected}
-    pins |= {path: ("--bind", copy) for path, copy in description.copies.items()}
-    for path in (*description.protected, *description.hidden):
+    pins: dict[str, tuple[str, ...]] = {path: ("--ro-bind", path) for path in spec.protected}
+    pins |= {path: ("--bind", copy) for path, copy in spec.copies.items()}
+    for path in (*spec.protected, *spec.hidden, *spec.writable):
         parent = os.path.dirname(path)
-        while any(parent.startswith(f"{folder}/") for folder in description.writable):
-            if not any(within(parent, protected) for protected in description.protected):
+        while any(parent.startswith(f"{folder}/") for folder in spec.writable):
+            if not any(within(parent, protected) for protected in spec.protected):
                 pins[parent] = ("--bind", parent)
             parent = os.path.dirname(parent)
     return pins

@@ -21,7 +21,7 @@ PYTHON = (INTERPRETER, "-I", "-S", "-B", "-X", "utf8")
 START_SECONDS = 30
 # How long a launcher may overrun a request to stop or to exit before it is killed.
 PATIENCE_SECONDS = 10
-_MODULES = ("wire", "tree", "terminal", "start", "limits", "confine", "main")
+_MODULES = ("wire", "tree", "terminal", "start", "limits", "covers", "confine", "main")
 # The code arrives over the channel already compiled. That is faster than a script, needs no
 # readable file, and cannot be changed by a command while the server runs.
 _BOOTSTRAP = """\
@@ -54,7 +54,7 @@ class ReportListener(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, wrapper: Sequence[str]) -> None:
+    def __init__(self, wrapper: Sequence[str], inherited: Sequence[int] = ()) -> None:
         """Make a launcher's process, under the `wrapper` command if there is one."""
         loop = asyncio.get_running_loop()
         self.listeners: dict[int, ReportListener] = {}
@@ -64,7 +64,7 @@ class Connection(asyncio.Protocol):
         self.ended = asyncio.Event()
         # Done once the launcher's process has been reaped.
         self.gone: asyncio.Future[None] = loop.create_future()
-        self._process, self._socket = _spawn(wrapper)
+        self._process, self._socket = _spawn(wrapper, inherited)
         self.pid = self._process.pid
         self._transport: asyncio.Transport | None = None
         self._answered = asyncio.Event()
@@ -193,7 +193,9 @@ def python_variables() -> dict[str, str]:
     return {"LD_LIBRARY_PATH": INTERPRETER_LIBRARY} if needs_library else {}
 
 
-def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+def _spawn(
+    wrapper: Sequence[str], inherited: Sequence[int]
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
     python = [*PYTHON, "-c", _BOOTSTRAP, "term-mcp-launcher"]
     try:
         ours, theirs = socket.socketpair()
@@ -203,7 +205,7 @@ def _spawn(wrapper: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.sock
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[*inherited, theirs.fileno()],
                 env=python_variables(),
                 cwd="/",
                 start_new_session=True,

@@ -5,21 +5,25 @@ import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.config.boundary import Boundary
-from ledger.config.environment import Environment
+from ledger.config.environment import TMP, Environment
 from ledger.config.settings import Settings
 from ledger.errors import BadInput, Problem
 from ledger.files import within
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
+from ledger.sandbox.covers import can_cover, covers_of, tops
 from ledger.sandbox.git.workspace_git import GitRun, WorkspaceGit
 from ledger.sandbox.hidden_files import HiddenFiles
+from ledger.sandbox.home.overlays import ShownCache
+from ledger.sandbox.home.private_home import PrivateHome, source_folders
 from ledger.sandbox.limits import launcher_limits
 from ledger.sandbox.scratch import Scratch
 from ledger.sandbox.spec import SandboxSpec, describe
@@ -37,6 +41,7 @@ class LauncherSpec(Struct, frozen=True):
     setup: dict[str, Any]
     # A mount or a rule holds on to an inode, so it misses a file that has since been replaced.
     versions: dict[str, object]
+    caches: tuple[ShownCache, ...] = ()
 
 
 class LauncherPool:
@@ -50,7 +55,10 @@ class LauncherPool:
         self._search_path = environment.read["PATH"]
         self._git = WorkspaceGit(boundary, environment)
         self._scratch = Scratch(environment, self._git.user.files)
-        self._toolchains = toolchains.installed(environment)
+        self.home = PrivateHome(settings, boundary, environment)
+        self._toolchains = toolchains.installed(environment, settings.workspace_name)
+        # Whether the launcher may mount inside bubblewrap's sandbox.
+        self._can_mount = False
         self._secrets: HiddenFiles | None = None
         self.stand_ins = StandIns(f"{environment.temp}/stand-ins")
         self._reader: Connection | None = None
@@ -72,12 +80,51 @@ class LauncherPool:
         """Start the read launcher on `backend`, and list what its canary got at."""
         self._backend = self._git.backend = backend
         self._look_afresh()
+        self._lay_out(can_mount=backend == "bubblewrap")
         if backend == "none":
             return (await self._start_reader({})).leaks
         with canary.targets(self._scratch.canary_file) as targets:
-            if backend == "bubblewrap":
+            if backend != "bubblewrap":
+                return (await self._start_reader({"canary": targets})).leaks
+            with suppress(LauncherFailed):
                 return await self._adopt_bubblewrap({"canary": targets})
-            return (await self._start_reader({"canary": targets})).leaks
+            # A setuid bubblewrap, or AppArmor, gives an ordinary user no capability inside.
+            self._lay_out(can_mount=False)
+            return await self._adopt_bubblewrap({"canary": targets})
+
+    def _lay_out(self, *, can_mount: bool) -> None:
+        """Settle where $HOME and /tmp lead, which policy must know too."""
+        environment, boundary = self._environment, self._boundary
+        self._can_mount = can_mount
+        environment.use_real_home(can_mount and can_cover(environment.real_home, boundary))
+        repository = self._git.repository()
+        environment.shown = (*self._for_reads.folders.values(), *boundary.monorepo, repository.root)
+        environment.kept_in_tmp = None
+        if can_mount and os.path.realpath(TMP) == TMP and can_cover(TMP, boundary):
+            named = (
+                boundary.workspace,
+                *boundary.readable,
+                *boundary.writable,
+                *repository.git_folders,
+            )
+            own = (environment.temp, environment.user_home, environment.real_home)
+            paths = (
+                *named,
+                *own,
+                *environment.shown,
+                *self._for_reads.links,
+                *self._for_reads.folders,
+            )
+            environment.kept_in_tmp = frozenset(tops(TMP, map(str, paths)))
+
+    @cached_property
+    def _for_reads(self) -> toolchains.Toolchains:
+        caches = source_folders(self._environment)
+        return self._toolchains | toolchains.with_programs(caches, [], self._environment)
+
+    @cached_property
+    def _for_writes(self) -> toolchains.Toolchains:
+        return self._toolchains | toolchains.behind_system_links(self._environment)
 
     async def _adopt_bubblewrap(self, extra: dict[str, Any]) -> list[str]:
         bait = f"{self._scratch.canary_file}.bait"
@@ -143,13 +190,20 @@ class LauncherPool:
         secrets = self._secrets.hidden if self._secrets else ()
         if writes:
             secrets = tuple(path for path in secrets if not within(path, self._git.workspace))
-        virtualenv = toolchains.virtualenv(self._environment) if writes else {}
+        environment = self._environment
+        if writes:
+            shown = self._for_writes | toolchains.virtualenv(environment) | self.home.readable
+        else:
+            files = self._git.user.files if environment.covers_home else ()
+            links = {f"{environment.real_home}/{n}": f"{environment.read_home}/{n}" for n in files}
+            shown = self._for_reads | toolchains.Toolchains(links=links)
         return describe(
             self._settings,
             self._boundary,
             self._environment,
             self._git.view(writes=writes),
-            toolchains=self._toolchains | virtualenv,
+            toolchains=shown.folders,
+            links=shown.links,
             secrets=secrets,
             writes=writes,
             network=network,
@@ -165,6 +219,7 @@ class LauncherPool:
                 await asyncio.wait([connection.gone for connection in self._connections])
             self._forget_secrets()
             self.stand_ins.close()
+            self.home.overlays.close()
             self._scratch.remove()
 
     def _anchored(self) -> bool:
@@ -184,12 +239,13 @@ class LauncherPool:
         settings, workspace = self._settings, self._boundary.workspace
         anchors = [workspace, workspace / ".git", self._environment.scratch]
         anchors += [settings.term_mcp_home, *settings.env_files, *self._boundary.readable]
+        anchors += self._boundary.writable
         repository = self._git.repository()
         worktrees = (f"{folder}/worktrees" for folder in repository.git_folders)
         self._anchors = _versions((*map(str, anchors), *worktrees))
-        self._sees_beyond_workspace = repository.root != str(workspace)
+        roots = str(workspace), repository.root, *self._boundary.monorepo
+        self._sees_beyond_workspace = len(set(roots)) > 1
         if self._backend in ("bubblewrap", "seatbelt"):
-            roots = str(workspace), repository.root
             self._secrets = HiddenFiles(roots, self._boundary.is_secret, self._search_path)
 
     def _retire_reader(self) -> None:
@@ -227,7 +283,13 @@ class LauncherPool:
         return await self._connect(blueprint, extra)
 
     async def _connect(self, blueprint: LauncherSpec, extra: dict[str, Any]) -> Connection:
-        connection = Connection(blueprint.wrapper)
+        if blueprint.caches:
+            with self.home.overlays.request(blueprint.caches) as keeper:
+                connection = Connection(blueprint.wrapper, [keeper.fileno()])
+                paths = [cache.path for cache in blueprint.caches]
+                extra = {**extra, "keeper": keeper.fileno(), "caches": paths}
+        else:
+            connection = Connection(blueprint.wrapper)
         self._connections.add(connection)
         connection.gone.add_done_callback(lambda _: self._connections.discard(connection))
         await connection.start(blueprint.setup | extra)
@@ -245,11 +307,16 @@ class LauncherPool:
     def _blueprint(self, writes: bool, network: bool) -> LauncherSpec:
         self._check_open()
         self._scratch.prepare(writes=writes)
+        if writes:
+            self.home.refresh()
+        is_tmp_scratch = self._environment.kept_in_tmp is not None
         setup = {
             "shared": not writes and not network,
             "environment": self._environment.project if writes else self._environment.read,
             "drop_privileges": self._settings.sandbox != "off",
-            "limits": launcher_limits(self._settings, self._backend, writes=writes),
+            "limits": launcher_limits(
+                self._settings, self._backend, writes=writes, is_tmp_scratch=is_tmp_scratch
+            ),
         }
         if self._backend == "none":
             return LauncherSpec([], setup, {})
@@ -269,19 +336,24 @@ class LauncherPool:
         if enter := self.enter_loopback if writes and not network else []:
             # The network that bubblewrap starts on, and now keeps, is that loopback.
             description = replace(description, network=True)
+        covers = covers_of(description, self._environment)
         words, pinned = bubblewrap.arguments(
-            description, stand_ins=stand_ins, locked_file=self._scratch.locked_file
+            description,
+            stand_ins=stand_ins,
+            locked_file=self._scratch.locked_file,
+            covered=[place for place, _, _ in covers],
         )
         checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
-        # A setuid bubblewrap gives no capability to an ordinary user.
-        if description.links_over and not os.stat(program).st_mode & stat.S_ISUID:
+        if self._can_mount:
             words = [*words[:-1], *bubblewrap.MAY_MOUNT, "--"]
-            checks["links_over"] = description.links_over
+            checks |= {"links_over": description.links_over, "covers": covers}
         wrapper = [program, *self._trap, *words]
         if self._is_enclosed:
             outer = bubblewrap.enclosure(description, str(self._environment.temp))
             wrapper = [program, *outer, os.path.realpath(program), *words]
-        return LauncherSpec([*enter, *wrapper], setup | checks, versions)
+        return LauncherSpec(
+            [*enter, *wrapper], setup | checks, versions, self.home.caches if writes else ()
+        )
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

@@ -10,9 +10,13 @@ from ledger.sandbox.launcher.wire import MEMORY, SCRATCH, TASKS
 READ_MEMORY_BYTES = 2 << 30
 
 
-def launcher_limits(settings: Settings, backend: SandboxBackend, *, writes: bool) -> dict[str, Any]:
+def launcher_limits(
+    settings: Settings, backend: SandboxBackend, *, writes: bool, is_tmp_scratch: bool
+) -> dict[str, Any]:
     # bubblewrap's /dev holds its /dev/shm. Reads can write to none of these.
-    folders = ("/dev", "/tmp") if backend == "bubblewrap" else ("/dev/shm",)
+    folders = ["/dev" if backend == "bubblewrap" else "/dev/shm"]
+    if backend == "bubblewrap" and not is_tmp_scratch:
+        folders.append("/tmp")
     return {
         MEMORY: _memory_bytes(settings, writes),
         TASKS: settings.max_tasks,

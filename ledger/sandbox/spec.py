@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from glob import glob
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -63,6 +64,11 @@ def _root_secrets(folder_stamps: object) -> list[str]:
     return [path for pattern in ROOT_SECRETS for path in glob(pattern)]
 
 
+def _is_itself(folder: Path) -> bool:
+    """Whether it is there, and has not become a link since the policy was read."""
+    return folder.is_dir() and os.path.realpath(folder) == str(folder)
+
+
 def describe(
     settings: Settings,
     boundary: Boundary,
@@ -70,23 +76,32 @@ def describe(
     git: GitView,
     *,
     toolchains: Mapping[str, str],
+    links: Mapping[str, str],
     secrets: Iterable[str],
     writes: bool,
     network: bool,
 ) -> SandboxSpec:
     workspace = str(boundary.workspace)
     home = str(settings.term_mcp_home)
-    project = [workspace, environment.scratch, f"{environment.cache}/home"]
-    named = (*SYSTEM, *map(str, boundary.readable), *git.readable)
+    project = [workspace, environment.scratch, environment.private_home]
+    more_writable = [str(folder) for folder in boundary.writable if _is_itself(folder)]
+    named = (*SYSTEM, *map(str, boundary.readable), *git.readable, *boundary.monorepo)
     real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
     # What lies where a command can write is that command's to replace, so we never follow it.
-    real = {
-        path: target
-        for path, target in (*real.items(), *toolchains.items())
-        if not any(within(form, folder) for form in (path, target) for folder in (home, *project))
-    }
-    own = git.own_readable if writes else (workspace, environment.read["HOME"])
-    writable = [*project, *git.writable, *git.own_writable] if writes else [environment.scratch]
+    unfollowed = (home, *project, *more_writable)
+    real, links = (
+        {
+            path: target
+            for path, target in pairs.items()
+            if not any(within(path, folder) for folder in unfollowed)
+        }
+        for pairs in (real | dict(toolchains), links)
+    )
+    real = {p: to for p, to in real.items() if not any(within(to, each) for each in unfollowed)}
+    own = git.own_readable if writes else (workspace, environment.read_home, *more_writable)
+    writable = [environment.scratch]
+    if writes:
+        writable = [*project, *more_writable, *git.writable, *git.own_writable]
     readable = [p for p in (*real.values(), git.repository.root, *own) if p not in writable]
     visible = [*readable, *writable]
     hidden = [home, *map(str, settings.env_files), *secrets]
@@ -104,7 +119,7 @@ def describe(
     return SandboxSpec(
         workspace=workspace,
         readable=tuple(dict.fromkeys(readable)),
-        links={path: target for path, target in real.items() if path != target},
+        links={**links, **{path: target for path, target in real.items() if path != target}},
         writable=tuple(writable),
         protected=git.mounted,
         links_over=git.links_over,

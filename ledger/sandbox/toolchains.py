@@ -4,10 +4,16 @@ Each result maps the name that a path goes by to its real path, as it was when i
 """
 
 import os
+import re
+from collections.abc import Iterable
 from glob import escape, glob
 
-from ledger.config.environment import CERTIFICATES, DOWNLOAD_HOMES, TOOLCHAIN_HOMES, Environment
-from ledger.files import within
+from msgspec import Struct
+
+from ledger.config.environment import CERTIFICATES, TOOLCHAIN_HOMES, Environment
+from ledger.config.git_config import read_config
+from ledger.config.protected import survey
+from ledger.files import entries, within
 from ledger.sandbox.connection import INTERPRETER, INTERPRETER_LIBRARY
 from ledger.sandbox.spec import SYSTEM
 
@@ -15,41 +21,88 @@ _DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
 _INSTALLATION_MARKS = ("lib", "libexec", "pyvenv.cfg")
 
 
-def installed(environment: Environment) -> dict[str, str]:
+class Toolchains(Struct, frozen=True):
+    folders: dict[str, str] = {}
+    # The links on the way to them. A link is shown without the folder that it leads to.
+    links: dict[str, str] = {}
+
+    def __or__(self, other: "Toolchains") -> "Toolchains":
+        return Toolchains(self.folders | other.folders, self.links | other.links)
+
+
+def installed(environment: Environment, workspace_name: str) -> Toolchains:
     """Everything that the server's own environment names."""
     # With the PATH of reads, since the workspace's own links could lead anywhere.
     variables = {**environment.project, **environment.read}
-    names = {*TOOLCHAIN_HOMES, *DOWNLOAD_HOMES, *CERTIFICATES} - {"CARGO_HOME"}
-    paths = [variables[name] for name in sorted(names) if name in variables]
-    if cargo := variables.get("CARGO_HOME"):
-        paths += _cargo(cargo)
+    paths = [variables[name] for name in (*TOOLCHAIN_HOMES, *CERTIFICATES) if name in variables]
     if user_base := variables.get("PYTHONUSERBASE"):
         paths.append(f"{user_base}/lib")
     # The launcher's own interpreter.
     paths += [INTERPRETER, INTERPRETER_LIBRARY, os.path.dirname(os.__file__)]
-    programs = set()
+    programs: list[str] = []
     for folder in filter(os.path.isdir, variables["PATH"].split(":")):
         if folder not in _DISTRIBUTION_FOLDERS:
             paths += [folder, _installation(os.path.realpath(folder), environment)]
-            programs |= _link_targets(folder)
-    for program in sorted(programs):
-        paths += [program, _installation(os.path.dirname(program), environment)]
-    found = {path: os.path.realpath(path) for path in dict.fromkeys(paths) if os.path.isabs(path)}
+            programs += (entry.path for entry in entries(folder) if entry.is_symlink())
+    names = [str(environment.user_home), *_workspace_names(environment, workspace_name)]
+    return with_programs(paths, programs, environment) | Toolchains({}, _links_to(names))
+
+
+def behind_system_links(environment: Environment) -> Toolchains:
+    """What a link such as /usr/bin/java leads to, where that is outside the system's folders."""
+    folders = ("/usr/bin", "/etc/alternatives")
+    links = (entry.path for folder in folders for entry in entries(folder) if entry.is_symlink())
+    system = tuple(f"{folder}/" for folder in SYSTEM)
+    outward = [
+        link for link in links if (to := os.readlink(link))[0] == "/" and not to.startswith(system)
+    ]
+    return with_programs([], outward, environment)
+
+
+def with_programs(
+    paths: Iterable[str], programs: list[str], environment: Environment
+) -> Toolchains:
+    """These paths, and the installations that these links to programs lead to."""
+    programs = [link for link in programs if os.path.isfile(link) and os.access(link, os.X_OK)]
+    paths = list(filter(os.path.isabs, paths))
+    links = _links_to([*paths, *programs])
+    for program in sorted(set(map(os.path.realpath, programs))):
+        paths += filter(None, (program, _installation(os.path.dirname(program), environment)))
+    found = {path: os.path.realpath(path) for path in dict.fromkeys(paths)}
     for real in list(found.values()):
         found |= _base_python(real, environment)
-    return _outermost(found, environment)
+    return Toolchains(_outermost(found, environment), links)
 
 
-def virtualenv(environment: Environment) -> dict[str, str]:
+def virtualenv(environment: Environment) -> Toolchains:
     """The project's virtualenv, which may be a link to elsewhere, and the Python behind it."""
     folder = environment.project.get("VIRTUAL_ENV")
     if folder is None:
-        return {}
+        return Toolchains()
     real = os.path.realpath(folder)
     found = _base_python(real, environment)
+    python = f"{folder}/bin/python"
+    links = _links_to([python]) if found and os.access(python, os.X_OK) else {}
     if os.path.isfile(f"{real}/pyvenv.cfg") and _installation(f"{real}/bin", environment):
         found |= {folder: real, real: real}
-    return _outermost(found, environment)
+    # A command may have made these links, so they must end in what is shown anyway.
+    is_shown = links and any(within(os.path.realpath(python), each) for each in found.values())
+    return Toolchains(_outermost(found, environment), links if is_shown else {})
+
+
+def _workspace_names(environment: Environment, given: str) -> list[str]:
+    """The user's own names for the workspace, which scripts and virtualenvs have recorded."""
+    workspace = str(environment.workspace)
+    names = [given, environment.users.get("PWD", "")]
+    if folder := environment.project.get("VIRTUAL_ENV"):
+        script = os.fsdecode(read_config(f"{folder}/bin/activate"))
+        names += re.findall(r"""VIRTUAL_ENV=["']?(/[^"'\n\0]*)""", script)
+    return [n for n in names if os.path.isabs(n) and within(os.path.realpath(n), workspace)]
+
+
+def _links_to(paths: list[str]) -> dict[str, str]:
+    links = (link for link in survey(paths).links if not any(within(link, s) for s in SYSTEM))
+    return {link: os.path.realpath(link) for link in links}
 
 
 def _installation(folder: str, environment: Environment) -> str:
@@ -78,26 +131,6 @@ def _base_python(folder: str, environment: Environment) -> dict[str, str]:
             whole = os.path.isabs(prefix) and _installation(f"{real}/bin", environment)
             return {prefix: real} if whole else {}
     return {}
-
-
-def _link_targets(folder: str) -> set[str]:
-    try:
-        with os.scandir(folder) as entries:
-            links = [entry.path for entry in entries if entry.is_symlink() and entry.is_file()]
-    except OSError:
-        return set()
-    return {os.path.realpath(link) for link in links if os.access(link, os.X_OK)}
-
-
-def _cargo(home: str) -> list[str]:
-    """Cargo's folder also holds credentials, and its configuration may."""
-    paths = [f"{home}/{name}" for name in ("bin", "registry", "git")]
-    config = f"{home}/config.toml"
-    if os.path.isfile(config) and os.access(config, os.R_OK):
-        with open(config, "rb") as file:
-            if b"token" not in file.read():
-                paths.append(config)
-    return paths
 
 
 def _too_wide(path: str, environment: Environment) -> bool:

@@ -6,14 +6,14 @@ from functools import lru_cache
 from msgspec import Struct
 
 from ledger.config.policy_file import OperatorPolicy
-from ledger.config.settings import PARSERS
+from ledger.config.settings import OTHER_TIMEOUT, PARSERS, READ_TIMEOUT
 from ledger.format.bodies import Ruling
 from ledger.format.codec import decode_private
 from ledger.format.events import PlanDrafted, PolicyDecided, SettingsRecorded
 from ledger.format.vocabulary import Verdict
 from ledger.format.words import has_new_word
 from ledger.plan.plan_events import Story
-from ledger.policy.verdict import VerdictRules, rejudge
+from ledger.policy.verdict import VerdictRules, only_reads, rejudge
 from projections.query.replay import Replay
 
 _ENGINES_REMEMBERED = 256
@@ -77,19 +77,21 @@ class PolicyReplay:
             sandbox_choice=settings[0],
             operator_policy=self._policy,
         )
-        is_long = draft.timeout_ms > settings[1]
+        usual_ms = (READ_TIMEOUT if only_reads(ruling.stages) else OTHER_TIMEOUT) * 1000
+        is_long = draft.timeout_ms > (settings[1] or usual_ms)
         verdict = rejudge(ruling.stages, rules, draft.workspace, is_long=is_long)
         if verdict == decision.verdict:
             return None
         return Difference(terms.version, decision.index, draft.command, decision.verdict, verdict)
 
     def _recorded_settings(self, engine: str) -> tuple[str, int] | None:
-        """The choice of sandbox and the default timeout."""
+        """The choice of sandbox and the default timeout, which is 0 if it went by the class."""
         for event in self._replay.stream(engine, self._replay.report.sound):
             if isinstance(event.public, SettingsRecorded) and event.private is not None:
                 settings = decode_private(event.public, event.private).settings
                 try:
-                    seconds = PARSERS["COMMAND_TIMEOUT"](settings["COMMAND_TIMEOUT"])
+                    text = settings["COMMAND_TIMEOUT"]
+                    seconds = PARSERS["COMMAND_TIMEOUT"](text) if text else 0
                     return settings["SANDBOX"], math.ceil(seconds * 1000)
                 except (KeyError, ValueError):
                     return None

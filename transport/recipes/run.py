@@ -73,7 +73,9 @@ async def run_recipe(
                 cwd=step.cwd or None,
                 intent=step.name,
                 # Both limits are ceilings, and so are the operator's.
-                timeout_seconds=min(recipe.limits.timeout_seconds, settings.command_timeout),
+                timeout_seconds=min(
+                    recipe.limits.timeout_seconds, settings.default_timeout(is_read=True)
+                ),
                 max_output_bytes=recipe.limits.max_output_bytes,
                 literal_globs=True,
                 origin=origin,

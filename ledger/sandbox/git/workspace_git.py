@@ -63,6 +63,7 @@ class WorkspaceGit:
         self.search_path = environment.read["PATH"]
         self.user = UserSettings(boundary.workspace, environment.user_home, self.search_path)
         self.workspace = str(boundary.workspace)
+        self.more_writable = tuple(map(str, boundary.writable))
         self.environment = environment
         self._boundary = boundary
         # Commands read the first of these folders and write the second. The third is ours alone.
@@ -147,7 +148,8 @@ class WorkspaceGit:
         mounted = tuple(
             path
             for path in found.present
-            if _is_below(path, (self.workspace, *writable)) and not _is_below(path, removable)
+            if _is_below(path, (self.workspace, *writable, *self.more_writable))
+            and not _is_below(path, removable)
         )
         coverable = mounted if self.backend == "bubblewrap" else ()
         configs = [self._config(path) for path in coverable if _can_have_copy(path)]
@@ -213,8 +215,8 @@ class GitRun:
         self._git = git
         self.view = view = git.view(writes=True)
         environment = git.environment
-        private = (environment.scratch, f"{environment.cache}/home")
-        self.writable = (git.workspace, *view.writable, *private)
+        private = (environment.scratch, environment.private_home)
+        self.writable = (git.workspace, *view.writable, *git.more_writable, *private)
         self._front = git.front if git.backend != "none" else None
         if self._front:
             self._front.tell(view.repository.root, view.protected, self.writable)
@@ -226,7 +228,7 @@ class GitRun:
         self._hooks = {path: git.hooks[path] for path in view.copies if path in git.hooks}
         for hooks in self._hooks.values():
             hooks.reset()
-        self._global_file = f"{environment.cache}/home/.gitconfig"
+        self._global_file = f"{environment.private_home}/.gitconfig"
         self._global_text = read_config(self._global_file, follow=False)
         self.vetting = Vetting(
             view.folders,

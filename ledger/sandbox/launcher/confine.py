@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ledger.sandbox.launcher.covers import attach_caches, cover
 from ledger.sandbox.launcher.limits import set_backstops
 
 TYPE_CHECKING = False
@@ -26,9 +27,7 @@ def confine(setup: dict[str, Any]) -> None:
         _check_pins(setup["pinned"])
     if sys.platform == "linux":
         set_backstops(setup["limits"])
-        if setup.get("links_over"):
-            _mount_links(setup["links_over"])
-        _harden(setup["drop_privileges"], setup.get("seal_devices", False))
+        _harden(setup)
     if nono:
         _apply(nono, setup)
 
@@ -65,21 +64,26 @@ def canary(file: str, unix_socket: str, port: int, server_pid: int) -> list[str]
     return leaks
 
 
-def _mount_links(links: dict[str, str]) -> None:
-    """Lay a link over each file, which bubblewrap cannot. Where we cannot, it stays read-only."""
+def _rearrange(libc: Any, setup: dict[str, Any]) -> None:
+    """The mounts that bubblewrap cannot make, or not safely."""
     import ctypes
 
-    libc = ctypes.CDLL(None)
     # bubblewrap leaves an ordinary user with no power over the mounts that it made.
-    if libc.unshare(_CLONE_NEWNS) == 0:
-        for path, link in links.items():
-            descriptor = os.open(link, os.O_PATH | os.O_NOFOLLOW)
-            source = b"/proc/self/fd/%d" % descriptor
-            libc.mount(source, os.fsencode(path), None, ctypes.c_ulong(_MS_BIND), None)
-            os.close(descriptor)
+    if libc.unshare(_CLONE_NEWNS) != 0:
+        raise OSError(ctypes.get_errno(), "cannot mount inside the sandbox")
+    # A file over which we cannot lay its link stays read-only.
+    for path, link in setup["links_over"].items():
+        descriptor = os.open(link, os.O_PATH | os.O_NOFOLLOW)
+        source = b"/proc/self/fd/%d" % descriptor
+        libc.mount(source, os.fsencode(path), None, ctypes.c_ulong(_MS_BIND), None)
+        os.close(descriptor)
+    for place, private, kept in setup["covers"]:
+        cover(libc, place, private, kept)
+    if "keeper" in setup:
+        attach_caches(libc, setup["keeper"], setup["caches"])
 
 
-def _harden(drop_privileges: bool, seal_devices: bool) -> None:
+def _harden(setup: dict[str, Any]) -> None:
     import ctypes
 
     libc = ctypes.CDLL(None, use_errno=True)
@@ -91,14 +95,16 @@ def _harden(drop_privileges: bool, seal_devices: bool) -> None:
     def prctl(option: int, value: int) -> None:
         check(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
-    if seal_devices:
+    if setup.get("seal_devices"):
         # bubblewrap binds the host's own nodes. Read-only, they still work but refuse chmod.
         # /proc holds the kernel's settings, which root could otherwise change.
         for path in ("/proc", *(f"/dev/{name}" for name in _DEVICES)):
             kept = os.statvfs(path).f_flag & _MS_NOSUID_NODEV_NOEXEC
             flags = ctypes.c_ulong(_MS_REMOUNT_BIND_RDONLY | kept)
             check(libc.mount(None, path.encode(), None, flags, None))
-    if drop_privileges:
+    if "covers" in setup:
+        _rearrange(libc, setup)
+    if setup["drop_privileges"]:
         # Without this, root would get its capabilities back at the next exec.
         prctl(_PR_SET_NO_NEW_PRIVS, 1)
         header = _CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + bytes(4)

@@ -26,7 +26,7 @@ def from_file(tmp_path):
 
 
 def test_each_field_has_a_variable():
-    derived = {"env_files", "names_workspace", "administrator"}
+    derived = {"env_files", "names_workspace", "workspace_name", "administrator"}
     assert {name.lower() for name in PARSERS} == set(Settings.__struct_fields__) - derived
 
 
@@ -157,8 +157,14 @@ def test_a_deleted_current_folder_is_named(tmp_path, monkeypatch):
 
 def test_either_timeout_set_alone_bounds_the_other():
     assert load_settings({"COMMAND_TIMEOUT": 5}).max_command_timeout == 5
-    assert load_settings({"MAX_COMMAND_TIMEOUT": 5}).command_timeout == 5
-    assert load_settings({"MAX_COMMAND_TIMEOUT": 50}).command_timeout == 20
+    for flags, defaults in (
+        ({}, [20, 20]),
+        ({"COMMAND_TIMEOUT": 30}, [30, 30]),
+        ({"MAX_COMMAND_TIMEOUT": 5}, [5, 5]),
+        ({"MAX_COMMAND_TIMEOUT": 50}, [20, 20]),
+    ):
+        settings = load_settings(flags)
+        assert [settings.default_timeout(is_read=each) for each in (True, False)] == defaults
 
 
 def test_a_secret_is_never_shown():

@@ -59,7 +59,7 @@ async def test_the_outside_is_out_of_reach(
     start, backend, writes, home, private_folders, listeners
 ):
     user, _ = private_folders
-    canary, key = plant(user / "canary"), plant(home / "keys" / "signing")
+    canary, key = plant(user / "documents" / "canary"), plant(home / "keys" / "signing")
     box = await start(backend)
     sockets, udp = listeners
     attempts = sockets | {

@@ -184,7 +184,7 @@ async def test_global_settings_come_without_credentials(start, workspace, privat
         ["git init -q lib; ln lib/.git/config other", "echo '[core] pager = planted' >> other"],
         ["git init -q --bare x; rm x/HEAD", "echo '[core] pager = planted' >> x/config",
          "mkdir lib; echo gitdir: ../x > lib/.git; cp .git/HEAD x"],
-        ["git init -q --separate-git-dir ~/x lib; git -C lib config core.pager planted"],
+        ["git init -q --separate-git-dir $TMPDIR/x lib; git -C lib config core.pager planted"],
     ],
 )  # fmt: skip
 async def test_a_nested_repository_is_vetted(make_settings, private_folders, workspace, steps):
