@@ -182,6 +182,7 @@ class Connection(asyncio.Protocol):
 
     def _reap(self, wait_seconds: float) -> None:
         if self._process.poll() is None:
+            self._wake()
             asyncio.get_running_loop().call_later(wait_seconds, self._reap, wait_seconds * 1.5)
         else:
             self.gone.set_result(None)
