@@ -29,6 +29,7 @@ COMMANDS = {
     "grants": "approvals:grants",
     "revoke": "approvals:revoke",
     "show": "show:show",
+    "jobs": "plans:jobs",
     "cancel": "plans:cancel",
     "pause": "plans:pause",
     "resume": "plans:resume",

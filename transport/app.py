@@ -39,6 +39,8 @@ class EngineLoader:
         self.settings = settings
         # The session of the host that started this process, for its hook's edits to join.
         self.connection: Session | None = None
+        # By plan: how much of an interactive run's stdout and stderr our replies have shown.
+        self.shown_bytes: dict[str, tuple[int, int]] = {}
         self._engine: Engine | None = None
         self._opened: asyncio.Future[Engine] | None = None
         self._holder: asyncio.Task[None] | None = None

@@ -1,14 +1,34 @@
-"""Control a plan, whichever process owns it."""
+"""List and control the plans that are under way, whichever process owns them."""
 
 from typing import Annotated
 
 import typer
 
 from cli import context
-from cli.terminal.output import say
+from cli.terminal.output import JsonFlag, print_json, say
+from ledger.clock import wall_clock_ms
 from ledger.plan.actions import Cancel, Pause, Resume
+from ledger.text import visible
 
 PlanId = Annotated[str, typer.Argument(metavar="ID", help="A plan's id, or its first digits.")]
+
+
+def jobs(as_json: JsonFlag = False) -> None:
+    """List the plans that run or wait, in every workspace.
+
+    Example: term-mcp jobs
+    """
+    from projections.query.jobs import current_jobs, job_record
+
+    with context.history() as history:
+        records = list(map(job_record, current_jobs(history, None, wall_clock_ms())))
+    if as_json:
+        return print_json(records)
+    for job in records:
+        ways = "".join(f", {way}" for way in ("background", "interactive") if way in job)
+        line = f"{job['plan_id'][:8]}  {job['status']}{ways}  $ {job.get('command', '')}"
+        print(visible(f"{line}  in {job.get('cwd', '')}"))
+    return None if records else say("Nothing runs or waits.")
 
 
 def cancel(

@@ -83,6 +83,8 @@ def _file_notes(entry: HistoryEntry) -> list[str]:
         notes = notes or ["folders"]
     if notes and entry.kind == "command":
         notes[-1] += " changed while it ran"
+    if entry.kind == "outside" and (manifest := entry.manifest()):
+        notes += [f"or by {visible(run[:8])} in the background" for run in manifest.during]
     return notes
 
 

@@ -36,8 +36,11 @@ class Timeline:
         self._rail = self.paint("│", DIM)
         self._day = ""
 
-    def lines(self, story: Story, notes: Sequence[str] = ()) -> Iterator[str]:
-        """`notes` go under the heading. Times are local, below a line that names the day."""
+    def lines(self, story: Story, notes: Sequence[str] = (), *, after: int = 0) -> Iterator[str]:
+        """`notes` go under the heading, and the first `after` steps are left out.
+
+        Times are local, below a line that names the day.
+        """
         plan, told = story.plan, steps(story)
         if day := self._new_day(told[0].at_ms):
             yield from (self.paint(day, BOLD), "")
@@ -52,7 +55,7 @@ class Timeline:
         # A plain read is cleared for one reason, which its class has already given.
         decision = plan.decision
         routine = decision.index if decision and decision.codes == ("read_only",) else None
-        for step in told:
+        for step in told[after:]:
             if day := self._new_day(step.at_ms):
                 yield f"{self._rail} {self.paint(day, BOLD)}"
             yield self._step_line(step)

@@ -1,7 +1,9 @@
 """Decides which run or edit a change is recorded with. Pure.
 
 The kernel does not say who wrote a file. All that is known is what was under way when a change was
-noticed, and which paths each command named.
+noticed, and which paths each command named. People work while a background run lasts, so it is
+given only the paths that it named, and rebuilt folders. The rest are outside changes, which say
+that it was running.
 """
 
 from collections.abc import Sequence
@@ -31,6 +33,8 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # It cannot have made a change later than this.
     until_ms: int = NO_END_MS
     background: bool = False
+    # For an outside change: the background runs that were under way.
+    during: tuple[str, ...] = ()
     # Another run could write here during a part of it.
     overlapped: bool = False
     # Part of the workspace could not be examined.
@@ -48,7 +52,12 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def cause_of(
-    path: str, changed_ms: int, under_way: Sequence[Cause], ending: str | None
+    path: str,
+    changed_ms: int,
+    under_way: Sequence[Cause],
+    ending: str | None,
+    *,
+    is_rebuilt: bool = False,
 ) -> Cause | None:
     """`under_way` is newest first, and holds the stream `ending`. None is an outside change."""
     able = [
@@ -56,6 +65,7 @@ def cause_of(
         for cause in under_way
         if cause.stream == ending or changed_ms <= cause.until_ms
         if cause.only is None or path in cause.only
+        if not cause.background or is_rebuilt or cause.names(path)
     ]
     if len(able) < 2:
         return able[0] if able else None
@@ -70,7 +80,8 @@ def cause_of(
         for place, cause in enumerate(attended)
         if cause.names(path) and (cause.kind == "run" or place < newest_run)
     ]
-    for choices in (naming, runs, able):
+    serving = [cause for cause in able if cause.background and cause.names(path)]
+    for choices in (naming, serving, runs, able):
         if choices:
             return next((cause for cause in choices if cause.stream == ending), choices[0])
     return None

@@ -66,6 +66,7 @@ def make_record(
         complete=not cause.incomplete,
         overlapped=cause.overlapped,
         background=cause.background,
+        during=cause.during,
         actor=original(cause.actor),
         tool=original(cause.tool),
     )

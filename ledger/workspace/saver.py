@@ -83,7 +83,12 @@ class Saver:
         self._is_secret = is_secret
         self._causes = [batch.cause for batch in scan.under_way]
         self._batch_ids = {batch.cause.stream: batch.id for batch in scan.under_way}
-        self._outside = Cause(stream=new_id(), kind="outside", until_ms=scan.newest_ms or NO_END_MS)
+        self._outside = Cause(
+            stream=new_id(),
+            kind="outside",
+            until_ms=scan.newest_ms or NO_END_MS,
+            during=tuple(cause.stream for cause in self._causes if cause.background),
+        )
         self._folder: tuple[str, int] | None = None
         self._room_bytes: int | None = None
         self._rows: dict[str, Seen | None] = {}
@@ -166,15 +171,23 @@ class Saver:
         before, now = set(found.before), set(found.now)
         for name in (*(before ^ now), *found.modified):
             path = found.folder + name
-            if cause := self._cause_of(path, 0, is_new=name not in before):
+            if cause := self._cause_of(path, 0, is_new=name not in before, is_rebuilt=True):
                 was, is_now = (_REBUILT_FILE if name in names else None for names in (before, now))
                 self._noticed.append((cause, FileChange(path, self._scan.step, was, is_now), True))
 
-    def _cause_of(self, path: str, ctime_ns: int, *, is_new: bool) -> Cause | None:
+    def _cause_of(
+        self, path: str, ctime_ns: int, *, is_new: bool, is_rebuilt: bool = False
+    ) -> Cause | None:
         """None where a path that is new to the index need not be new to the workspace."""
         scan, cause = self._scan, None
         if self._causes:
-            cause = cause_of(storable(path), ctime_ns // 1_000_000, self._causes, scan.ending)
+            cause = cause_of(
+                storable(path),
+                ctime_ns // 1_000_000,
+                self._causes,
+                scan.ending,
+                is_rebuilt=is_rebuilt,
+            )
         if is_new and (path.startswith(scan.revealed) or not (cause or scan.was_walked)):
             return None
         return cause or self._outside

@@ -12,6 +12,10 @@ ShownStatus = Literal[
     "succeeded", "failed", "cancelled", "timed_out", "blocked", "denied", "expired", "lost",
 ]  # fmt: skip
 
+RUNNING: tuple[ShownStatus, ...] = ("running", "paused")
+WAITING: tuple[ShownStatus, ...] = ("planned", "pending_approval", "approved")
+UNFINISHED = WAITING + RUNNING
+
 _SHOWN = {
     **dict.fromkeys(("new", "stated", "drafted", "judged", "voided", "cleared"), "planned"),
     "pending": "pending_approval",
@@ -55,10 +59,10 @@ def ending_reasons(story: Story) -> list[str]:
         reasons = list(outcome.reasons if outcome else end.codes)
         for event in story.events if end.status == "cancelled" else ():
             if isinstance(event.public, e.RunCancelRequested):
-                reasons.append(_attributed(story, "Cancelled", event.public))
+                reasons.append(attributed(story, "Cancelled", event.public))
         return reasons
     if isinstance(end, e.ApprovalDenied | e.PlanCancelled):
-        return [_attributed(story, _ENDINGS[type(end)][1], end)]
+        return [attributed(story, _ENDINGS[type(end)][1], end)]
     return [f"{_ENDINGS[type(end)][1]}."] if type(end) in _ENDINGS else []
 
 
@@ -72,8 +76,10 @@ def iso_time(at_ms: int) -> str:
     return (_EPOCH + timedelta(milliseconds=at_ms)).isoformat(timespec="milliseconds")
 
 
-def _attributed(
-    story: Story, what: str, event: e.ApprovalDenied | e.PlanCancelled | e.RunCancelRequested
+def attributed(
+    story: Story,
+    what: str,
+    event: e.ApprovalDenied | e.PlanCancelled | e.RunCancelRequested | e.QuestionAnswered,
 ) -> str:
     act = story.private(event)
     text = f"{what} by {act.actor} through {event.channel}" if act else what

@@ -16,7 +16,11 @@ _NULL = Raw(b"null")
 Seconds = Annotated[float, Meta(ge=0)]
 
 
-class Target(Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
+class NoArguments(Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
+    pass
+
+
+class Target(NoArguments, kw_only=True):
     plan_id: str | None = None
     session_id: str | None = None
 
@@ -31,6 +35,8 @@ class Proposal(Target, kw_only=True):
     stdin: str | None = None
     intent: str | None = None
     timeout_seconds: float | None = None
+    background: bool | None = None
+    interactive: bool | None = None
 
     def request(self) -> Request:
         if self.command is None:
@@ -41,11 +47,18 @@ class Proposal(Target, kw_only=True):
             stdin=self.stdin or "",
             intent=self.intent or "",
             timeout_seconds=self.timeout_seconds,
+            background=bool(self.background),
+            interactive=bool(self.interactive),
         )
 
 
 class RunArguments(Proposal, kw_only=True):
     wait_seconds: Seconds | None = None
+
+
+class Typing(Wait, kw_only=True):
+    text: str | None = None
+    eof: bool | None = None
 
 
 class OutputPage(Target, kw_only=True):
@@ -55,7 +68,7 @@ class OutputPage(Target, kw_only=True):
     pattern: str | None = None
 
 
-Arguments = TypeVar("Arguments", bound=Target)
+Arguments = TypeVar("Arguments", bound=NoArguments)
 
 
 def parse(raw: Raw, kind: type[Arguments]) -> Arguments:
@@ -67,7 +80,7 @@ def parse(raw: Raw, kind: type[Arguments]) -> Arguments:
     except UNREADABLE as error:
         raise BadInput(
             f"The arguments are not valid: {str(error)[:200]}. Nothing was done. This tool takes "
-            f"{', '.join(kind.__struct_fields__)}."
+            f"{', '.join(kind.__struct_fields__) or 'none'}."
         ) from None
     return arguments
 

@@ -73,6 +73,7 @@ def _tool(
 
 
 _TEXT, _INTEGER, _OBJECT = _field("string"), _field("integer"), _field("object")
+_BOOLEAN = _field("boolean")
 _TEXTS = {"type": "array", "items": _TEXT}
 _PLAN = {"plan_id": _TEXT, "session_id": _TEXT}
 _WAIT = {"wait_seconds": _field("number")}
@@ -90,8 +91,8 @@ TOOLS = [
         "terminal_run",
         "Run a command",
         "Run a bash command in the workspace, sandboxed and on record. "
-        "Nothing carries over between calls (cd, variables) and "
-        "there is no TTY. Reads (ls, cat, grep, find, git log) run at once; policy may block "
+        "Nothing carries over between calls (cd, variables). "
+        "Reads (ls, cat, grep, find, git log) run at once; policy may block "
         "anything else or ask the user first. If the status is running or pending_approval, "
         "call again with only plan_id: that never runs it twice. Long output keeps its head and "
         "tail; terminal_output has the rest.",
@@ -107,6 +108,10 @@ TOOLS = [
             "wait_seconds": _field(
                 "number", f"Reply after this long and leave it going. Default {DEFAULT_WAIT_S}."
             ),
+            "background": _field(
+                "boolean", "For servers: reply at once, no time limit. So does a final &."
+            ),
+            "interactive": _field("boolean", "Give it a TTY, for terminal_input to type into."),
             "session_id": _field("string", "Optional. Groups plans; take it from a reply."),
         },
         _result(
@@ -148,6 +153,29 @@ TOOLS = [
         required="plan_id",
     ),
     _tool(
+        "terminal_input",
+        "Type into a command",
+        "Type into an interactive run (a REPL, debugger or prompt) and get its new output, up to "
+        "the next prompt. With no text, only wait for output. The user may be asked first.",
+        {
+            "plan_id": _TEXT,
+            "text": _field("string", "Exact keys: end with \\n to press Enter. \\u0003 is Ctrl-C."),
+            "eof": _field("boolean", "Then press Ctrl-D."),
+        }
+        | _WAIT,
+        _result("status plan_id", stdout=_TEXT, exit_code=_INTEGER, next=_TEXT),
+        _ACTS,
+        required="plan_id",
+    ),
+    _tool(
+        "terminal_jobs",
+        "List running commands",
+        "List this workspace's running and waiting plans, such as servers in the background.",
+        {},
+        _result("jobs", jobs={"type": "array", "items": _OBJECT}),
+        _READS,
+    ),
+    _tool(
         "terminal_undo",
         "Undo a command",
         "Take back the file changes of an earlier plan, ignored files and git state included. If "
@@ -169,6 +197,8 @@ TOOLS = [
             "stdin": _TEXT,
             "intent": _TEXT,
             "timeout_seconds": _field("number"),
+            "background": _BOOLEAN,
+            "interactive": _BOOLEAN,
             "session_id": _TEXT,
         },
         _PLAN_RESULT,
@@ -200,7 +230,7 @@ TOOLS = [
         "Stop a running command, or withdraw a plan that waits. Without plan_id, cancels every "
         "unfinished plan of the session.",
         _PLAN,
-        _result("cancelled", cancelled=_field("boolean"), plan_ids=_TEXTS),
+        _result("cancelled", cancelled=_BOOLEAN, plan_ids=_TEXTS),
         _ACTS | {"idempotentHint": True, "openWorldHint": False},
     ),
     _tool(

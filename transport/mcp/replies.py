@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ledger.format.events import RunFinished
+from ledger.format.events import QuestionAsked, RunFinished
 from ledger.format.output import Captured, Output
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
@@ -86,13 +86,30 @@ def is_refused(plan: Plan) -> bool:
     )
 
 
+def holds_input(plan: Plan) -> bool:
+    return isinstance(plan.awaited, QuestionAsked) and plan.awaited.about == "input"
+
+
 def run_status(plan: Plan) -> str:
     status = shown_status(plan)
     return _RUN_STATUS.get(status, status)
 
 
 def run_reply(story: Story, output: Output | None, live_notes: Sequence[str] = ()) -> Json:
-    """Where a plan stands. `output` is None if it was erased or pruned."""
+    return fields_reply(run_fields(story, output, live_notes), is_error=is_refused(story.plan))
+
+
+def fields_reply(fields: Json, *, is_error: bool) -> Json:
+    return reply(labelled(fields, _STREAMS), fields, is_error=is_error)
+
+
+def run_fields(
+    story: Story,
+    output: Output | None,
+    live_notes: Sequence[str],
+    since: tuple[int, int] | None = None,
+) -> Json:
+    """Where a plan stands. `output` is None if it was erased or pruned. `since` skips its start."""
     plan, end = story.plan, story.plan.end
     assert plan.intent
     fields: Json = {"status": run_status(plan)}
@@ -109,12 +126,13 @@ def run_reply(story: Story, output: Output | None, live_notes: Sequence[str] = (
         notes.append("Its output has been deleted from the ledger.")
     elif plan.start:
         is_read = bool(plan.decision and not plan.decision.writes)
-        most_bytes = MAX_SHOWN_BYTES if end else MAX_LIVE_BYTES
+        most_bytes = MAX_SHOWN_BYTES if end or since else MAX_LIVE_BYTES
+        output = output.since(since) if since else output
         shown = excerpts_as_drawn(output, most_bytes, is_read=is_read)
         fields["stdout"], fields["stderr"] = shown[0].text, shown[1].text
         if omitted_bytes := shown[0].omitted_bytes + shown[1].omitted_bytes:
             fields["omitted_bytes"] = omitted_bytes
-            steps.append(_how_to_read_on(shown))
+            steps.append(_how_to_read_on(shown, since or (0, 0)))
         if redacted := output.stdout.redacted + output.stderr.redacted:
             fields["redacted"] = redacted
         if shown[0].redrawn_bytes or shown[1].redrawn_bytes:
@@ -125,7 +143,7 @@ def run_reply(story: Story, output: Output | None, live_notes: Sequence[str] = (
         fields["reasons"] = notes
     if step := " ".join(steps).strip():
         fields["next"] = step
-    return reply(labelled(fields, _STREAMS), fields, is_error=is_refused(plan))
+    return fields
 
 
 def page_reply(plan: Plan, name: str, stream: Captured, page: Page, notes: list[str]) -> Json:
@@ -177,7 +195,7 @@ def plan_fields(story: Story) -> Json:
         },
         "limits": draft
         and {
-            "timeout_seconds": draft.timeout_ms / 1000,
+            "timeout_seconds": draft.timeout_ms / 1000 or None,
             "max_output_bytes": draft.max_output_bytes,
         },
     }
@@ -228,10 +246,19 @@ def next_step(plan: Plan) -> str:
             f"Nothing has run, and only a person can approve it. Ask the user to "
             f"{how_to_approve(plan)}. Then {again}; do not send the command again."
         )
+    if holds_input(plan):
+        return (
+            f"Ask the user to {how_to_approve(plan)}. Then call terminal_input with this plan_id "
+            "and no text, for the new output; do not send the text again."
+        )
     if plan.awaited:
         return f"Ask the user to {how_to_approve(plan)}. Then {again}."
     if plan.start is None:
         return f"It has not started. To go on, {again}."
+    if plan.is_interactive:
+        return "terminal_input types into it, or with no text waits; terminal_cancel stops it."
+    if plan.is_background:
+        return "It goes on by itself. terminal_output shows its output; terminal_cancel stops it."
     return f"To wait for it, {again}. terminal_output shows its output; terminal_cancel stops it."
 
 
@@ -256,6 +283,8 @@ def _notes(story: Story) -> list[str]:
     plan = story.plan
     if plan.status in ("blocked", "pending"):
         return reasons(story)
+    if holds_input(plan):
+        return ["An input is held until a person approves it. It has not been typed."]
     if plan.awaited and (question := story.private(plan.question)):
         return [f"Its connection to {question.subject} is held until a person approves it."]
     if plan.end is None:
@@ -266,10 +295,10 @@ def _notes(story: Story) -> list[str]:
     return [] if is_plain else ending_reasons(story)
 
 
-def _how_to_read_on(shown: tuple[Excerpt, Excerpt]) -> str:
+def _how_to_read_on(shown: tuple[Excerpt, Excerpt], since: tuple[int, int]) -> str:
     places = [
-        f'stream "{name}" and offset {excerpt.omitted_from}'
-        for name, excerpt in zip(_STREAMS, shown, strict=True)
+        f'stream "{name}" and offset {start + excerpt.omitted_from}'
+        for name, excerpt, start in zip(_STREAMS, shown, since, strict=True)
         if excerpt.omitted_bytes
     ]
     return f"For the omitted part, call terminal_output with a pattern, or {', or '.join(places)}."

@@ -4,35 +4,45 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from anyio import to_thread
 
+from ledger.clock import wall_clock_ms
+from ledger.engine.jobs.inputs import Keys
 from ledger.engine.sessions import Session
 from ledger.engine.undo import undo_request
 from ledger.errors import BadInput, Problem, Refusal
 from ledger.format.bodies import UndoTerms
+from ledger.format.output import Output
 from ledger.plan.actions import Approve, Caller, Cancel
-from ledger.plan.lifecycle import ACTIVE
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from ledger.tasks import task_group
-from projections.display.status import ShownStatus
-from transport.mcp import approval, arguments, excerpts, replies, wire
-from transport.mcp.arguments import OutputPage, Proposal, RunArguments, Target, Wait
+from projections.display.status import UNFINISHED, ShownStatus
+from transport.mcp import approval, arguments, excerpts, interactive, replies, wire
+from transport.mcp.arguments import (
+    NoArguments,
+    OutputPage,
+    Proposal,
+    RunArguments,
+    Target,
+    Typing,
+    Wait,
+)
 from transport.mcp.call import Call
 from transport.mcp.catalog import MAX_SHOWN_BYTES
 from transport.mcp.progress import ProgressNotifier
 from transport.mcp.resources import encoded_receipt
 from transport.mcp.wire import Json, RpcError
 
+if TYPE_CHECKING:
+    from projections.query.history import History
+
 T = TypeVar("T")
 
 _CANCEL_WAIT_S = 5
 _LATEST_AMONG_PLANS = 100
-_UNFINISHED: tuple[ShownStatus, ...] = (
-    "planned", "pending_approval", "approved", "running", "paused",
-)  # fmt: skip
 
 
 async def call_tool(call: Call) -> Json:
@@ -63,12 +73,50 @@ async def _run(call: Call, given: RunArguments) -> Json:
         story = await engine.story(plan_id)
     elif given.plan_id:
         story = await _named(call, given)
+        if given.background or given.interactive:
+            _check_manner(story, given)
+    had_started = bool(story and story.plan.start)
     with ProgressNotifier(call) as progress:
         story = story or await engine.submit(
             given.request(), call.by, call.session(given.session_id), listener=progress.listener
         )
-        story = await _carry_on(call, story, deadline, progress)
-    return replies.run_reply(story, await engine.output(story), engine.live_notes(story.plan.id))
+        plan = story.plan
+        only_start = plan.is_interactive or (plan.is_background and not had_started)
+        story = await _carry_on(call, story, deadline, progress, only_start=only_start)
+        if plan.is_interactive and (had_started or not plan.is_background):
+            after = interactive.shown_so_far(call, story)[0]
+            story = await interactive.wait_for_prompt(
+                call, story, deadline, after=after, lines=0, is_patient=bool(given.wait_seconds)
+            )
+    output = await engine.output(story)
+    if plan.is_interactive:
+        interactive.note_shown(call, story, output)
+    return replies.run_reply(story, output, engine.live_notes(plan.id))
+
+
+async def _input(call: Call, given: Typing) -> Json:
+    engine, deadline, story = call.engine, _deadline(given), await _named(call, given)
+    text, after = given.text or "", interactive.shown_so_far(call, story)[0]
+    if text or given.eof or not story.plan.is_interactive:
+        after = (await engine.output(story) or Output()).stdout.total_bytes
+        if not approval.plan_of_retry(call):
+            story = await engine.type_into(story, Keys(text, bool(given.eof)), call.by)
+    with ProgressNotifier(call) as progress:
+        story = await _carry_on(call, story, deadline, progress, only_start=True)
+        if not interactive.why_not_typed(story):
+            is_patient, lines = bool(given.wait_seconds), text.count("\n")
+            story = await interactive.wait_for_prompt(
+                call, story, deadline, after=after, lines=lines, is_patient=is_patient
+            )
+    return interactive.input_reply(call, story, await engine.output(story), text)
+
+
+async def _jobs(call: Call, given: NoArguments) -> Json:
+    from projections.query.jobs import current_jobs, job_record
+
+    workspace = str(call.engine.settings.workspace_root)
+    found = await _in_history(call, lambda past: current_jobs(past, workspace, wall_clock_ms()))
+    return replies.json_reply({"jobs": list(map(job_record, found))})
 
 
 async def _undo(call: Call, given: Wait) -> Json:
@@ -111,7 +159,8 @@ async def _execute(call: Call, given: Wait) -> Json:
     deadline, story = _deadline(given), await _named(call, given)
     # Progress would turn an HTTP reply into an event, and clients cap those below a full receipt.
     with ProgressNotifier(call, is_wanted=call.peer.transport == "stdio") as progress:
-        story = await _carry_on(call, story, deadline, progress)
+        only_start = _is_job(story) and not story.plan.start
+        story = await _carry_on(call, story, deadline, progress, only_start=only_start)
     output = await call.engine.output(story)
     if story.plan.end is None:
         return replies.run_reply(story, output, call.engine.live_notes(story.plan.id))
@@ -124,7 +173,7 @@ async def _cancel(call: Call, given: Target) -> Json:
     if given.plan_id:
         stories = [await _named(call, given)]
     else:
-        stories = await _in_session(call, given, _UNFINISHED, list)
+        stories = await _in_session(call, given, UNFINISHED, list)
     for story in stories:
         approval.close_forms(call, story.plan.id)
         with suppress(Refusal):
@@ -165,8 +214,6 @@ async def _output(call: Call, given: OutputPage) -> Json:
     offset = min(offset, total_bytes) if offset >= 0 else max(0, total_bytes + offset)
     limit = min(given.limit or MAX_SHOWN_BYTES, MAX_SHOWN_BYTES)
     notes = []
-    if plan.status in ACTIVE and not engine.owns(plan.id):
-        notes.append("Another process runs it, so its output comes when it ends.")
     if given.pattern:
         search = searcher(given.pattern)
         page = await to_thread.run_sync(excerpts.matches, stream, offset, limit, search)
@@ -177,9 +224,18 @@ async def _output(call: Call, given: OutputPage) -> Json:
 
 
 async def _carry_on(
-    call: Call, story: Story, deadline: float, progress: ProgressNotifier, *, start: bool = True
+    call: Call,
+    story: Story,
+    deadline: float,
+    progress: ProgressNotifier,
+    *,
+    start: bool = True,
+    only_start: bool = False,
 ) -> Story:
-    """Take a plan through approval, and with `start` on to its end, until `deadline`."""
+    """Take a plan through approval, and with `start` on to its end, until `deadline`.
+
+    With `only_start`, its end is not waited for.
+    """
     engine, now = call.engine, asyncio.get_running_loop().time
     try:
         while True:
@@ -198,7 +254,7 @@ async def _carry_on(
             story = await engine.follow(
                 story,
                 call.by,
-                deadline - now(),
+                0 if only_start else deadline - now(),
                 start=start,
                 until_asked=True,
                 listener=progress.listener,
@@ -207,8 +263,21 @@ async def _carry_on(
                 return story
     except asyncio.CancelledError:
         approval.close_forms(call, story.plan.id)
-        await call.cancel_if_withdrawn(story.plan.id)
+        # A job that has started belongs to no one request.
+        if not (_is_job(story) and story.plan.start):
+            await call.cancel_if_withdrawn(story.plan.id)
         raise
+
+
+def _check_manner(story: Story, given: RunArguments) -> None:
+    plan = story.plan
+    if (given.background and not plan.is_background) or (
+        given.interactive and not plan.is_interactive
+    ):
+        raise BadInput(
+            "`background` and `interactive` are part of a plan, so they go with command, not with "
+            "plan_id. Nothing was changed. Cancel the plan, and send the command again."
+        )
 
 
 async def _named(call: Call, given: Target) -> Story:
@@ -228,17 +297,21 @@ async def _in_session(
 ) -> T:
     """`choose` gets the session's plans, newest first."""
     from projections.query.filters import Filters
-    from projections.query.history import History
 
     if not (given.session_id or call.shared_session):
         raise BadInput("Give plan_id or session_id, as terminal_run or terminal_plan returned it.")
     session = call.session(given.session_id)
     call.engine.check_session(session)
+    filters = Filters(session=session.id, statuses=statuses)
+    return await _in_history(call, lambda past: choose(past.plans(filters, newest_first=True)))
+
+
+async def _in_history(call: Call, query: "Callable[[History], T]") -> T:
+    from projections.query.history import History
 
     def look() -> T:
         with closing(Reader.open(call.engine.settings.term_mcp_home)) as reader:
-            filters = Filters(session=session.id, statuses=statuses)
-            return choose(History(reader).plans(filters, newest_first=True))
+            return query(History(reader))
 
     return await to_thread.run_sync(look)
 
@@ -247,6 +320,10 @@ def _latest(stories: Iterator[Story]) -> Story | None:
     """The plan that ended last, among the newest that have ended."""
     ended = islice((story for story in stories if story.plan.end), _LATEST_AMONG_PLANS)
     return max(ended, key=lambda story: story.plan.end.index if story.plan.end else 0, default=None)
+
+
+def _is_job(story: Story) -> bool:
+    return story.plan.is_background or story.plan.is_interactive
 
 
 def _session_id(story: Story) -> str:
@@ -258,9 +335,11 @@ def _deadline(given: Wait | RunArguments) -> float:
     return asyncio.get_running_loop().time() + arguments.wait_s(given)
 
 
-_TOOLS: dict[str, tuple[Callable[[Call, Any], Awaitable[Json]], type[Target]]] = {
+_TOOLS: dict[str, tuple[Callable[[Call, Any], Awaitable[Json]], type[NoArguments]]] = {
     "terminal_run": (_run, RunArguments),
     "terminal_output": (_output, OutputPage),
+    "terminal_input": (_input, Typing),
+    "terminal_jobs": (_jobs, NoArguments),
     "terminal_undo": (_undo, Wait),
     "terminal_plan": (_plan, Proposal),
     "terminal_approve": (_approve, Wait),

@@ -4,7 +4,7 @@ import pytest
 
 from tests.transport.mcp.harness import greeting, message, modern_meta, story
 from tests.transport.mcp.wire_types import LEGACY, MODERN, PREFIX
-from transport.mcp import arguments, catalog
+from transport.mcp import catalog
 from transport.mcp.tools import _TOOLS
 
 DEEP = b"[" * 100_000 + b"]" * 100_000
@@ -129,9 +129,9 @@ def test_the_prompt_takes_a_task(connect, era):
         assert client.ask("prompts/get", **wrong)["error"]["code"] == -32602
 
 
-def test_the_catalog_stays_under_8_kb():
+def test_the_catalog_stays_under_10_kb():
     everything = [catalog.TOOLS, catalog.PROMPTS, catalog.RESOURCE_TEMPLATES]
-    assert len(json.dumps(everything, separators=(",", ":"))) < 8000
+    assert len(json.dumps(everything, separators=(",", ":"))) < 10_000
 
 
 def _keywords(schema):
@@ -147,5 +147,5 @@ def test_a_tool_takes_what_its_schema_says_in_keywords_that_every_host_knows(too
         assert schema["type"] == "object"
         assert _keywords(schema) <= known | {"description", "default"}
     kind = _TOOLS[tool["name"]][1]
-    unlisted = {"session_id"} if kind is arguments.OutputPage else set()
+    unlisted = {"session_id"} if tool["name"].endswith(("output", "input", "undo")) else set()
     assert set(tool["inputSchema"]["properties"]) | unlisted == set(kind.__struct_fields__)

@@ -189,7 +189,7 @@ def test_a_long_run_gives_a_handle_then_live_output_then_the_result(connect, wor
     assert handle["plan_id"] in handle["next"]
     eventually(lambda: client.fields("output", **plan)["output"] == "begun\n")
     assert client.fields("execute", **plan, wait_seconds=0)["stdout"] == "begun\n"
-    assert "Another process" in other.fields("output", **plan)["reasons"][0]
+    eventually(lambda: other.fields("output", **plan)["output"] == "begun\n")
     assert term_mcp("pause", handle["plan_id"]).returncode == 0
     assert "paused" in client.fields("run", **plan, wait_seconds=0.1)["reasons"][0]
     assert term_mcp("resume", handle["plan_id"]).returncode == 0
