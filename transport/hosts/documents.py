@@ -29,16 +29,17 @@ class Document:
         self._format = import_module(f"transport.hosts.formats.{_FORMATS[path.suffix]}")
         text = text or ""
         self._mark = _BYTE_ORDER_MARK if text.startswith(_BYTE_ORDER_MARK) else ""
-        self._has_crlf = 0 < text.count("\n") == text.count("\r\n")
-        text = text.removeprefix(self._mark)
-        text = text.replace("\r\n", "\n") if self._has_crlf else text
+        line_ends = set(re.findall(r"\r\n?|\n", text))
+        # Mixed ones stay as they are.
+        self._line_end = line_ends.pop() if len(line_ends) == 1 else "\n"
+        text = text.removeprefix(self._mark).replace(self._line_end, "\n")
         self._text: str = text if text.strip() else self._format.EMPTY
         with self._naming_the_file():
             self.data = self._format.load(self._text)
 
     @property
     def text(self) -> str:
-        return self._mark + (self._text.replace("\n", "\r\n") if self._has_crlf else self._text)
+        return self._mark + self._text.replace("\n", self._line_end)
 
     def at(self, place: Place) -> Any:
         """The value under those keys, or ABSENT."""

@@ -44,13 +44,14 @@ def there_and_back(suffix, text):
         (".toml", 'servers = { other = { command = "y" } }\nfeatures.a = 1\n'),
         (".yml", "# top\n- id: a  # why\n  config:\n    key: !!js process.env.KEY\n# end\n"),
         (".yml", "---\n  - id: a\n    text: |\n      - no row\n"),
+        (".yml", "- id: a\r- id: b\r"),
         (".yml", "# none yet\n[]\n"),
     ],
 )
 def test_other_content_comments_and_formatting_stay(suffix, text):
     added, back = there_and_back(suffix, text)
     assert back == text
-    assert "\r" not in text or added.count("\n") == added.count("\r\n")
+    assert "\r\n" not in text or added.count("\n") == added.count("\r\n")
 
 
 @pytest.mark.parametrize(
