@@ -79,6 +79,7 @@ class Timeline:
         details = {
             kind.title(): "\n".join(map(visible, paths)) for kind, paths in changes_of(edit).items()
         }
+        details["In"] = visible(edit.workspace)
         details["Session"] = "" if self._brief else visible(edit.session_id)
         details["Diff"] = f"term-mcp diff {name[:8]}" if edit.what else ""
         for label, value in details.items():

@@ -7,13 +7,15 @@ The two reports may reach different processes, and the second never comes if a p
 edit. They meet in the store of saved files, by the paths that they name.
 """
 
+import os
 from contextlib import closing
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.clock import wall_clock_ms
-from ledger.config.boundary import Boundary
+from ledger.config.boundary import Boundary, nearest_root
 from ledger.config.policy_file import load_operator_policy
 from ledger.config.settings import Settings, check_workspace
 from ledger.engine import sessions
@@ -25,7 +27,7 @@ from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
 from ledger.text import storable
 from ledger.workspace.attribution import Cause
-from ledger.workspace.batches import Batches
+from ledger.workspace.batches import Batch, Batches
 from ledger.workspace.layout import parents
 from ledger.workspace.manifests import Record, record_all
 from ledger.workspace.store import NotSaved, find_workspace
@@ -39,7 +41,7 @@ class Edit(Struct, frozen=True):
     # Both are names from our own list of hosts, so they need no redaction.
     host: str
     tool: str
-    # Relative to the workspace.
+    # Absolute, with no link among their folders.
     paths: tuple[str, ...]
     session: Session
     is_done: bool
@@ -47,12 +49,47 @@ class Edit(Struct, frozen=True):
 
 def save_edit(tracker: Tracker, edit: Edit) -> list[Record]:
     """Save the edit's files as they are now. Returns what is due for the ledger. Blocks."""
-    paths = edit.paths
-    only = frozenset(storable(each) for path in paths for each in (*parents(path), path))
+    prefix = f"{tracker.root}/"
+    inside = [path.removeprefix(prefix) for path in edit.paths if path.startswith(prefix)]
+    due = _save(tracker, edit, inside) if inside else []
+    for path in (Path(path) for path in edit.paths if not path.startswith(prefix)):
+        if root := _root_for(tracker, edit, path):
+            with closing(tracker.for_folder(root)) as other:
+                due += _save(other, edit, [str(path.relative_to(root))])
+    return due
+
+
+def _root_for(tracker: Tracker, edit: Edit, path: Path) -> Path | None:
+    """A file outside the workspace joins the history of its repository, or else of its folder."""
+    if not edit.is_done:
+        return nearest_root(path.parent) or next(filter(os.path.isdir, path.parents), None)
+    # The edit may have made folders, so the nearest one may be another by now.
     with tracker.turn():
-        batches = Batches(tracker.store.db, find_workspace(tracker.store, tracker.root))
-        edits = (b for b in batches.unrecorded() if b.is_open and b.cause.kind == "edit")
-        begun = next((b for b in edits if (b.cause.actor, b.cause.only) == (edit.host, only)), None)
+        for folder in path.parents:
+            if _begun(_batches(tracker, folder), edit, [str(path.relative_to(folder))]):
+                return folder
+    return None
+
+
+def _batches(tracker: Tracker, root: Path | str) -> Batches:
+    return Batches(tracker.store.db, find_workspace(tracker.store, str(root)))
+
+
+def _begun(batches: Batches, edit: Edit, paths: list[str]) -> Batch | None:
+    wanted = ("edit", edit.host, _reach(paths))
+    opened = (batch for batch in batches.unrecorded() if batch.is_open)
+    return next((b for b in opened if (b.cause.kind, b.cause.actor, b.cause.only) == wanted), None)
+
+
+def _reach(paths: list[str]) -> frozenset[str]:
+    """An edit may also make the folders above its files."""
+    return frozenset(storable(each) for path in paths for each in (*parents(path), path))
+
+
+def _save(tracker: Tracker, edit: Edit, paths: list[str]) -> list[Record]:
+    with tracker.turn():
+        batches = _batches(tracker, tracker.root)
+        begun = _begun(batches, edit, paths)
         if edit.is_done and begun and wall_clock_ms() <= begun.cause.until_ms:
             ended = tracker.end(begun.cause.stream, paths)
             return [ended] if ended and (ended.manifest.files or ended.manifest.rebuilt) else []
@@ -65,7 +102,7 @@ def save_edit(tracker: Tracker, edit: Edit) -> list[Record]:
         cause = Cause(
             stream=new_id(),
             kind="edit",
-            only=only,
+            only=_reach(paths),
             until_ms=wall_clock_ms() + PROMPT_MS,
             actor=edit.host,
             tool=edit.tool,

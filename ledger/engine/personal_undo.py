@@ -42,7 +42,9 @@ FORCE_ADVICE = "With --force, what is there now is saved, and the undo goes on."
 
 class _Local:
     def __init__(self, settings: Settings) -> None:
-        check_workspace(settings)
+        # An undo runs no command, and a host's edit may lie in the folder that holds our own.
+        if not settings.term_mcp_home.is_relative_to(settings.workspace_root):
+            check_workspace(settings)
         self.settings = settings
         self.operator_policy = load_operator_policy(settings)
         is_secret = Boundary(settings, self.operator_policy).is_secret

@@ -23,6 +23,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -78,6 +79,7 @@ class Tracker:
         self.home = Home(settings.term_mcp_home)
         self.limits = limits_of(settings)
         self.watcher: ChangeWatcher | None = None
+        self._settings = settings
         self._is_secret = is_secret
         self._redact = redact
         self._watch = watch
@@ -86,6 +88,10 @@ class Tracker:
         self._turn = threading.RLock()
         self._holds_turn = False
         self._scans = self._written_bytes = 0
+
+    def for_folder(self, root: Path) -> "Tracker":
+        """Another tracker, with the same store and limits."""
+        return Tracker(replace(self._settings, workspace_root=root), self._is_secret, self._redact)
 
     def catch_up(
         self, only: Collection[str] | None = None, check_stop: Callable[[], None] = lambda: None

@@ -17,10 +17,10 @@ NAME = "=<b>private.txt"
 def edit_id(make_settings, workspace):
     """An edit between two commands."""
     term_mcp("run", "pwd")
-    session = Session.mint()
-    note_edit_alone(make_settings(), Edit("gemini", "write_file", (NAME,), session, is_done=False))
+    session, paths = Session.mint(), (str(workspace / NAME),)
+    note_edit_alone(make_settings(), Edit("gemini", "write_file", paths, session, is_done=False))
     (workspace / NAME).write_text("new\n")
-    note_edit_alone(make_settings(), Edit("gemini", "write_file", (NAME,), session, is_done=True))
+    note_edit_alone(make_settings(), Edit("gemini", "write_file", paths, session, is_done=True))
     term_mcp("run", "ls")
     return lines("ledger", "replay", "--json")[1]["id"]
 

@@ -212,6 +212,27 @@ def test_a_hosts_edit_is_on_record_and_can_be_undone(start, has_server, workspac
     assert term_mcp("ledger", "verify").returncode == 0
 
 
+def test_an_edit_outside_the_workspace_joins_the_history_of_its_own_place(start, user, monkeypatch):
+    monkeypatch.setenv("TERM_MCP_HOME", str(home := user / "state"))
+    start()
+    (sibling := user / "sibling/src").mkdir(parents=True)
+    git(sibling.parent, "init", "--quiet")
+    (user / ".profile").write_text("mine\n")
+    for path in (sibling / "a", user / "new/b", user / ".profile"):
+        edit(path, "changed\n")
+    assert changes(home) == [
+        ("edit", ["src/a"]),
+        ("edit", ["new", "new/b"]),
+        ("edit", [".profile"]),
+    ]
+    edits = events_of(home, ChangeObserved)
+    assert [body.workspace for _, body in edits] == list(map(str, (sibling.parent, user, user)))
+    for event, _ in edits:
+        assert term_mcp("undo", event.stream, "--yes").returncode == 0
+    assert (user / ".profile").read_text() == "mine\n"
+    assert os.listdir(sibling) == [] and not (user / "new").exists()
+
+
 def test_what_changes_after_a_refused_edit_is_not_the_hosts(start, workspace, home):
     start()
     hook(payload("Write", {"file_path": "README.md"}))

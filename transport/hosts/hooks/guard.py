@@ -60,15 +60,14 @@ class ToolGuard:
                 raise _refused(text, "is not there. Give the file's absolute path.")
 
     def edited_paths(self, use: ToolUse) -> tuple[str, ...]:
-        """Every path in the workspace that the edit may write, relative to the workspace."""
+        """Every path that the edit may write."""
         named = (each for text in use.paths for each in self._readings(use, text))
         found: set[str] = set()
         for path in named:
             # A host may write through a link, or replace it.
             folder, name = os.path.split(os.path.normpath(path))
             found |= {resolve("/", path), os.path.join(resolve("/", folder), name)}
-        inside = (path for path in found if path.startswith(f"{self._workspace}/"))
-        return tuple(sorted(path[len(self._workspace) + 1 :] for path in inside))
+        return tuple(sorted(found))
 
     def _readings(self, use: ToolUse, text: str) -> set[str]:
         if "\0" in unquote(text):
