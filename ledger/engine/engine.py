@@ -56,6 +56,7 @@ class Engine:
         self.sandbox_level = services.sandbox.level
         # A read-only view of the ledger, for projections.
         self.reader = services.reader
+        self.redactor = services.redactor
         self._services = services
         self._store, self._watcher = services.store, services.watcher
         self._planning = Planning(services)

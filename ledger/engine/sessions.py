@@ -37,11 +37,16 @@ class Session(Struct, frozen=True):
         return cls(id_from(blake3(name).digest(16)), is_ours=True)
 
 
-def workspace_of(reader: Reader, session_id: str) -> str | None:
+def place_of(reader: Reader, session_id: str) -> SessionPlace | None:
     for event in reader.stream(session_id, limit=1):
         if isinstance(event.public, SessionOpened) and event.private is not None:
-            return original(decode_private(event.public, event.private).workspace)
+            return decode_private(event.public, event.private)
     return None
+
+
+def workspace_of(reader: Reader, session_id: str) -> str | None:
+    place = place_of(reader, session_id)
+    return original(place.workspace) if place else None
 
 
 def workspace_of_plan(reader: Reader, story: Story) -> str | None:

@@ -59,11 +59,15 @@ class HistoryEntry(Struct, frozen=True, kw_only=True):
         data = self.changed and self.events[self.changed.seq].private
         return decode_private(self.changed, data) if self.changed and data else None
 
+    def story(self) -> Story:
+        """Of a command or an undo."""
+        return Story(Plan(self.id)).then(self.events)
+
     def only_possibly_touches(self, filters: Filters) -> bool:
         """0.1.0 summed up large changes by folder, so its records cannot always say."""
         if not (filters.path and self.files_without_manifest):
             return False
-        return filters.path_match(Story(Plan(self.id)).then(self.events)) == "possible"
+        return filters.path_match(self.story()) == "possible"
 
     def record(self, filters: Filters) -> dict[str, Any]:
         changed = self.changed
@@ -125,25 +129,25 @@ def entry_of(events: list[Event], *, is_proven: bool) -> HistoryEntry:
 class WorkspaceTimeline:
     def __init__(self, ledger: SignedLedger | None, progress: Progress | None = None) -> None:
         self._ledger = ledger
-        self._history = History(ledger.reader, progress) if ledger else None
+        self.history = History(ledger.reader, progress) if ledger else None
 
     def entries(self, filters: Filters, *, only_writes: bool = False) -> Iterator[HistoryEntry]:
         """Lazily, newest first. With `only_writes`, those that changed a file."""
-        if self._history is None:
+        if self.history is None:
             return
-        stories = self._history.plans(filters, newest_first=True, only_writes=only_writes)
+        stories = self.history.plans(filters, newest_first=True, only_writes=only_writes)
         proven = (self._proven(list(story.events)) for story in stories)
         plans = (e for e in proven if not only_writes or e.changed or e.files_without_manifest)
-        names = () if filters.statuses or filters.host else self._history.observed_changes(filters)
-        observed = (self._proven(self._history.reader.stream(name)) for name in names)
+        names = () if filters.statuses or filters.host else self.history.observed_changes(filters)
+        observed = (self._proven(self.history.reader.stream(name)) for name in names)
         matching = (entry for entry in observed if _matches(entry, filters))
         yield from heapq.merge(plans, matching, key=lambda entry: -entry.at_ms)
 
     def find(self, prefix: str) -> HistoryEntry:
         """By the beginning of its id, in any workspace."""
-        if self._history is None:
+        if self.history is None:
             raise NotFound(f"Nothing is recorded yet, so no id begins {prefix[:80]!r}.")
-        return self._proven(self._history.reader.stream(self._history.find_entry(prefix)))
+        return self._proven(self.history.reader.stream(self.history.find_entry(prefix)))
 
     def _proven(self, events: list[Event]) -> HistoryEntry:
         assert self._ledger

@@ -1,5 +1,6 @@
 """The filters that every listing shares, as one pure test on a plan's story."""
 
+import glob
 import os
 import posixpath
 import re
@@ -14,7 +15,7 @@ from msgspec import Struct
 from ledger.errors import BadInput
 from ledger.files import within
 from ledger.format.codec import Event, decode_private
-from ledger.format.events import ConnectionAllowed, IntentStated, PlanDrafted, RunFinished
+from ledger.format.events import IntentStated, PlanDrafted, RunFinished
 from ledger.format.manifest import Manifest
 from ledger.format.output import Changes
 from ledger.network.hosts import HostPattern, parse_pattern
@@ -23,7 +24,7 @@ from ledger.text import original, storable
 from ledger.workspace.batches import recorded_event
 from ledger.workspace.layout import selects
 from ledger.workspace.manifests import changed_files
-from projections.display.connections import destinations_of
+from projections.display.connections import known_destinations
 from projections.display.status import ShownStatus, shown_status
 from projections.display.times import moment_ms
 
@@ -45,6 +46,8 @@ class Filters(Struct, frozen=True, kw_only=True):
     path: str | None = None
     # The folder that `path` may be relative to, besides each plan's workspace.
     typed_in: str | None = None
+    # `path` may also be the end of a path. For searching only: an undo must not reach that far.
+    path_in_any_folder: bool = False
     # A host that the run connected to, or tried to. Without a port, on any.
     host: HostPattern | None = None
     # Only plans that wait for a person's answer, to their own request or to their run's question.
@@ -105,17 +108,16 @@ class Filters(Struct, frozen=True, kw_only=True):
         if self.typed_in and self.typed_in.startswith(f"{workspace}/"):
             starts.append(self.typed_in)
         paths = (posixpath.relpath(posixpath.join(s, self.path), workspace) for s in starts)
-        return tuple(dict.fromkeys(paths))
+        wanted = tuple(dict.fromkeys(paths))
+        if self.path_in_any_folder and not self.path.startswith(("/", "./")):
+            name = glob.escape(self.path.rstrip("/"))
+            wanted += (f"*/{name}", f"*/{name}/*", f"*/{self.path}")
+        return wanted
 
 
 def has_connected(story: Story, wanted: HostPattern) -> bool:
-    """A run that is lost or still under way has no outcome, but its allowed hosts are on record."""
-    publics = (event.public for event in story.events)
-    allowed = (story.private(each) for each in publics if isinstance(each, ConnectionAllowed))
-    return any(
-        to and wanted.names(to.host) and wanted.port in (None, to.port)
-        for to in (*destinations_of(story), *allowed)
-    )
+    tried = known_destinations(story)
+    return any(wanted.names(to.host) and wanted.port in (None, to.port) for to in tried)
 
 
 def mentions(events: Iterable[Event], pattern: str) -> bool:

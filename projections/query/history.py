@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ledger.engine import grants
+from ledger.engine import grants, sessions
 from ledger.errors import BadInput, NotFound
 from ledger.format.events import ChangeObserved, GrantCreated, IntentStated
 from ledger.plan.plan_events import Story
@@ -21,6 +21,7 @@ from projections.query.filters import Filters, mentions
 
 _PAGE_PLANS = 2000
 _FIRST_PAGE_PLANS = 128
+_MOST_SESSIONS = 50
 _ID_PREFIX = re.compile("[0-9a-f-]{1,36}")
 # Sorts after every character of an id.
 _AFTER_IDS = "g"
@@ -115,6 +116,26 @@ class History:
             if len(rows) < limit:
                 return
             position, limit = rows[-1][:2], _PAGE_PLANS
+
+    def count(self, filters: Filters, *, with_observed: bool = False) -> int:
+        """By the index alone, so of the filters only time, workspace, session and status apply."""
+        rows, values = _indexed(filters, with_observed)
+        return int(self._query(f"SELECT count(*) FROM ({rows})", values)[0][0])
+
+    def sessions(self, filters: Filters) -> list[tuple[str, int]]:
+        """Those with the most recent plans or edits, and how many of these each has."""
+        rows, values = _indexed(filters, with_observed=True)
+        return self._query(
+            f"SELECT session_id, count(*) FROM ({rows}) WHERE session_id != '' "
+            f"GROUP BY session_id ORDER BY max(at_ms) DESC LIMIT {_MOST_SESSIONS}",
+            values,
+        )
+
+    def workspaces(self, filters: Filters) -> list[str]:
+        """The index holds no path, so each is read from one of its sessions."""
+        rows, values = _indexed(filters, with_observed=True)
+        found = self._query(f"SELECT max(session_id) FROM ({rows}) GROUP BY workspace", values)
+        return sorted({sessions.workspace_of(self.reader, name) or "" for (name,) in found} - {""})
 
     def workspace_around(self, folder: Path) -> Path:
         """The nearest folder at or above this one that is on record as a workspace, else itself."""
@@ -215,6 +236,16 @@ def _only(names: list[str], what: str, prefix: str, hint: str) -> str:
     if len(names) > 1:
         raise BadInput(f"More than one {what} has an id that begins {prefix!r}. Give more of it.")
     return names[0]
+
+
+def _indexed(filters: Filters, with_observed: bool) -> tuple[str, tuple[object, ...]]:
+    """A query for the plans that the index selects, and also the edits and outside changes."""
+    where, values = _conditions(filters)
+    tables = ("plans", "observed") if with_observed else ("plans",)
+    parts = (
+        f"SELECT session_id, at_ms, workspace FROM {table} WHERE 1 {where}" for table in tables
+    )
+    return " UNION ALL ".join(parts), tuple(values) * len(tables)
 
 
 def _conditions(filters: Filters) -> tuple[str, list[object]]:

@@ -10,6 +10,7 @@ from ledger.config.settings import Settings
 from ledger.errors import Problem
 from ledger.text import visible
 from transport.console.advisor import Message, advise
+from transport.console.text import readable
 
 
 class Conversation(Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,7 +24,7 @@ async def advice(
     try:
         async with aclosing(advise(settings, messages)) as pieces:
             async for piece in pieces:
-                text = visible(piece.text.replace("\r\n", "\n"), keep="\n\t")
+                text = readable(piece.text.replace("\r\n", "\n"), keep="\n\t")
                 yield {"kind": piece.kind, "text": text}
     except Problem as problem:
         yield {"kind": "error", "text": visible(str(problem))}

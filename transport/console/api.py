@@ -18,9 +18,10 @@ from ledger.store.home import Home
 from ledger.store.reader import storage_problem
 from ledger.tasks import first_of
 from ledger.text import visible
-from transport.console import audit, plans
+from transport.console import audit, plans, review, undoing
 from transport.console.change_feed import ChangeFeed
 from transport.console.request_context import PRIVATE_HEADERS, RequestContext, json_lines
+from transport.console.starter import Starter
 from transport.console.verifier import Verifier
 from transport.http.replies import Rejection
 
@@ -59,6 +60,9 @@ FOR_ANY_TOKEN: dict[str, Handler] = {
     "GET /server": _server,
     "GET /pulse": _feed,
     "GET /plans": audit.timeline,
+    "GET /matches": audit.matches,
+    "GET /review": review.overview,
+    "GET /changes": review.changes,
     "GET /activity": audit.activity,
     "GET /approvals": plans.queue,
     "POST /plans": plans.submit,
@@ -73,6 +77,8 @@ FOR_THE_OPERATOR: dict[str, Handler] = {
     "POST /plans/{id}/approve": plans.approve,
     "POST /plans/{id}/deny": plans.deny,
     "POST /grants/{id}/revoke": plans.revoke,
+    "POST /undo/preview": undoing.preview,
+    "POST /undo": undoing.undo,
     "GET /verification": audit.verification,
     "POST /verification": audit.verify,
     "GET /bundle": audit.bundle,
@@ -90,13 +96,14 @@ class Console:
         self._engine = engine
         self._feed = ChangeFeed(settings.term_mcp_home, engine)
         self._verifier = Verifier(settings.term_mcp_home, self._feed)
+        self._starter = Starter()
         self._sessions = {"operator": Session.mint(), "agent": Session.mint()}
         routes = map(self._route, (FOR_ANY_TOKEN | FOR_THE_OPERATOR).items())
         self.app = Router(list(routes), redirect_slashes=False)
 
     async def run(self) -> None:
         """The work that no request waits for. It goes on until it is cancelled."""
-        await first_of(self._feed.run, self._verifier.run)
+        await first_of(self._feed.run, self._verifier.run, self._starter.run)
 
     def _route(self, entry: tuple[str, Handler]) -> Route:
         name, handler = entry
@@ -106,7 +113,7 @@ class Console:
             role = request.state.role
             if role != "operator" and name in FOR_THE_OPERATOR:
                 raise Rejection(403, "operator_only", "Only OPERATOR_TOKEN may do this.")
-            parts = (self._settings, self._engine, self._feed, self._verifier)
+            parts = (self._settings, self._engine, self._feed, self._verifier, self._starter)
             context = RequestContext(*parts, request, role, self._sessions[role])
             if method != "GET":
                 return await self._answer(handler, context)

@@ -4,13 +4,10 @@ import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from datetime import tzinfo
 from functools import partial
 from itertools import islice
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec import Struct
-from msgspec.structs import replace
 from starlette.responses import StreamingResponse
 
 from ledger.clock import wall_clock_ms
@@ -18,7 +15,8 @@ from ledger.errors import BadInput
 from ledger.store.home import Home, read_key
 from ledger.text import visible
 from projections.exports.bundle import write_bundle
-from projections.query.filters import Filters, parse_filters
+from projections.exports.report_chart import GROUP_OF, GROUPS
+from projections.query.filters import Filters
 from projections.query.history import History
 from projections.query.index import HOUR_MS
 from projections.receipts.check import Checked, check_receipts
@@ -26,12 +24,14 @@ from transport.console import views
 from transport.console.listing import listed_plans
 from transport.console.request_context import PRIVATE_HEADERS, RequestContext
 from transport.console.threads import in_thread
+from transport.console.typed_filters import typed_filters
 
 PAGE_PLANS = 50
 RECENT_PLANS = 12
 MAX_CHECKED_RECEIPTS = 200
+# A filter that the index cannot answer reads each plan, so its count stops here.
+MAX_COUNTED_PLANS = 1000
 _ACTIVITY_MS = 31 * 24 * HOUR_MS
-_FILTERS = ("since", "until", "workspace", "session", "plan", "status", "grep", "path", "host")
 _CHUNK_BYTES = 1 << 20
 
 
@@ -41,7 +41,7 @@ class _Pasted(Struct, frozen=True, forbid_unknown_fields=True):
 
 async def timeline(context: RequestContext) -> object:
     """Newest first. `older` is the `before` of the next page."""
-    filters, size, before = _filters(context), PAGE_PLANS, context.query("before")
+    filters, size, before = await typed_filters(context), PAGE_PLANS, context.query("before")
     if context.query("mine"):
         filters, size = Filters(session=context.session.id), RECENT_PLANS
     if before and not (before.isdecimal() and len(before) < 19):
@@ -51,9 +51,22 @@ async def timeline(context: RequestContext) -> object:
         beyond = int(before) if before else None
         found, has_more = listed_plans(history, filters, size, newest_first=True, beyond=beyond)
         older = found[-1].index if has_more else None
-        return {"plans": list(map(views.row, found)), "older": older}
+        rows = [views.row(entry, is_ours=context.owns(entry.id)) for entry in found]
+        return {"plans": rows, "older": older}
 
     return await context.history(page)
+
+
+async def matches(context: RequestContext) -> object:
+    filters = await typed_filters(context)
+
+    def count(history: History) -> object:
+        if not (filters.grep or filters.path or filters.host or filters.plan):
+            return {"count": history.count(filters), "more": False}
+        found = sum(1 for _ in islice(history.plans(filters), MAX_COUNTED_PLANS + 1))
+        return {"count": min(found, MAX_COUNTED_PLANS), "more": found > MAX_COUNTED_PLANS}
+
+    return await context.history(count)
 
 
 async def activity(context: RequestContext) -> object:
@@ -61,7 +74,7 @@ async def activity(context: RequestContext) -> object:
     hours = await context.history(
         lambda history: history.activity(now_ms - _ACTIVITY_MS, workspace)
     )
-    return {"now_ms": now_ms, "hours": hours}
+    return {"now_ms": now_ms, "hours": hours, "groups": GROUPS, "group_of": GROUP_OF}
 
 
 async def verification(context: RequestContext) -> object:
@@ -76,7 +89,7 @@ async def verify(context: RequestContext) -> None:
 
 async def bundle(context: RequestContext) -> StreamingResponse:
     """Written whole before any is sent, so that a fault is an error and not half a file."""
-    home, filters = context.settings.term_mcp_home, _filters(context)
+    home, filters = context.settings.term_mcp_home, await typed_filters(context)
     share_safe = bool(context.query("share_safe"))
     with ExitStack() as stack:
         # Beside the ledger, since the shared temporary folder is often memory.
@@ -111,24 +124,3 @@ def _verdict(checked: Checked) -> dict[str, str]:
         why = " It was changed, or another ledger signed it." if checked.receipt else ""
         return {"error": visible(f"The receipt at line {checked.line} {checked.error}.{why}")}
     return {"status": checked.receipt.status, "command": visible(checked.receipt.command)}
-
-
-def _filters(context: RequestContext) -> Filters:
-    given = {name: context.query(name) for name in _FILTERS}
-    if "\0" in (given["workspace"] or ""):
-        raise BadInput("A workspace's path cannot hold a NUL character. Type it again.")
-    zone = _zone(context.query("zone")) if given["since"] or given["until"] else None
-    filters = parse_filters(**given, zone=zone)
-    if context.workspace and filters.workspace not in (None, context.workspace):
-        raise BadInput("The agent token reads only this workspace. Leave that filter out.")
-    return replace(filters, workspace=context.workspace or filters.workspace)
-
-
-def _zone(name: str | None) -> tzinfo | None:
-    """The browser's time zone, in which the page shows times and so a person types them."""
-    try:
-        return ZoneInfo(name) if name else None
-    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
-        raise BadInput(
-            f"The server does not know the time zone {(name or '')[:80]!r}. Upgrade its tzdata."
-        ) from error

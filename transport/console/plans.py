@@ -9,7 +9,7 @@ from ledger.engine.engine import Engine
 from ledger.engine.request import Request
 from ledger.errors import LedgerDamaged, NotFound
 from ledger.plan.actions import Approve, Cancel, Deny, Pause, Resume
-from ledger.plan.lifecycle import CLOSED, STARTABLE
+from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE
 from ledger.plan.plan_events import Story
 from ledger.text import original, visible
 from projections.display.amounts import Progress
@@ -51,7 +51,9 @@ async def submit(context: RequestContext) -> object:
         timeout_seconds=given.timeout_seconds,
     )
     story = await context.engine.submit(request, context.caller, context.session, start=given.start)
-    if given.start:
+    if given.start and story.plan.status == "pending":
+        context.starter.start_when_approved(context.engine, story, context.caller)
+    elif given.start:
         # Where every slot was taken, this puts it in line.
         await context.engine.follow(story, context.caller, 0)
     return {"id": story.plan.id}
@@ -60,13 +62,14 @@ async def submit(context: RequestContext) -> object:
 async def show(context: RequestContext) -> object:
     proven = await _proven(context)
     story, plan, output = proven.story, proven.story.plan, proven.output
-    is_ours = isinstance(context.opened, Engine) and context.engine.owns(plan.id)
-    if is_ours:
-        output = await context.engine.output(story)
+    is_ours = context.owns(plan.id)
+    if plan.status in ACTIVE and isinstance(context.opened, Engine):
+        output = await context.opened.output(story)
     whole = bool(context.query("whole"))
 
     def describe(_: Progress) -> dict[str, object]:
-        return views.whole_plan(proven) | views.printed(plan, output, is_ours=is_ours, whole=whole)
+        printed = views.printed(plan, output, whole=whole)
+        return views.whole_plan(proven, is_ours=is_ours) | printed
 
     return await in_thread(describe) | {"actions": _actions(context, story)}
 
@@ -128,6 +131,8 @@ async def queue(context: RequestContext) -> object:
         return {
             "requests": list(map(views.approval_request, waiting)),
             "more": has_more,
+            # Nothing is recorded when a grant runs out, so the page is told when to ask again.
+            "valid_ms": min((g.created.expires_at_ms - now_ms for g in grants), default=None),
             "remembered": list(map(views.grant_row, grants)),
             "damage": damage and visible(damage),
         }
@@ -148,7 +153,8 @@ def _actions(context: RequestContext, story: Story) -> list[str]:
     is_from_here = plan.intent.channel == "console" and original(draft.workspace) == str(
         context.settings.workspace_root
     )
-    if plan.status in STARTABLE and is_from_here and not context.engine.owns(plan.id):
+    is_on_its_way = context.owns(plan.id) or context.starter.will_start(plan.id)
+    if plan.status in STARTABLE and is_from_here and not is_on_its_way:
         return ["execute", "cancel"]
     if context.role != "operator" and paused_by_another(story, context.caller):
         return ["cancel"]

@@ -16,6 +16,7 @@ from ledger.errors import BadInput, LedgerDamaged
 from ledger.plan.actions import Caller
 from projections.query.history import History
 from transport.console.change_feed import ChangeFeed
+from transport.console.starter import Starter
 from transport.console.threads import from_history
 from transport.console.verifier import Verifier
 from transport.http.access import Role
@@ -30,6 +31,7 @@ class RequestContext(Struct, frozen=True):
     opened: Engine | LedgerDamaged
     feed: ChangeFeed
     verifier: Verifier
+    starter: Starter
     request: Request
     role: Role
     # Each role has one for as long as the server runs.
@@ -53,6 +55,9 @@ class RequestContext(Struct, frozen=True):
     @property
     def id(self) -> str:
         return str(self.request.path_params["id"])
+
+    def owns(self, plan_id: str) -> bool:
+        return isinstance(self.opened, Engine) and self.opened.owns(plan_id)
 
     def query(self, name: str) -> str | None:
         return self.request.query_params.get(name) or None

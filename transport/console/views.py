@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from ledger.format import events as e
 from ledger.format.output import Captured, Output
-from ledger.plan.lifecycle import ACTIVE, CLOSED, Plan
+from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.plan.plan_events import Story
-from ledger.text import visible, without_terminal_escapes
+from ledger.text import without_terminal_escapes
 from projections.display import narrative
 from projections.display.amounts import duration
 from projections.display.approval_view import review, review_lines
@@ -17,6 +17,7 @@ from projections.query.history import Grant
 from projections.receipts.proven import ProvenPlan
 from projections.receipts.receipt import Receipt, has_receipt
 from transport.console.listing import Listed
+from transport.console.text import plain, readable
 
 ERASED = "(erased)"
 # This much of each stream is shown until the user asks for all of it.
@@ -41,32 +42,28 @@ class StepView(Struct, frozen=True):
     detail: str
 
 
-def plain(text: str) -> str:
-    """Keeps newlines and tabs."""
-    return "\n".join([visible(line, keep="\t") for line in text.split("\n")])
-
-
 def command_line(story: Story) -> str:
     draft = story.private(story.plan.terms)
-    return visible(draft.command[:_ROW_CHARACTERS]) if draft else _absent(story)
+    return readable(draft.command[:_ROW_CHARACTERS]) if draft else _absent(story)
 
 
-def row(entry: Listed) -> dict[str, object]:
-    damage, story = entry.damage and visible(entry.damage), entry.story
+def row(entry: Listed, *, is_ours: bool) -> dict[str, object]:
+    """`is_ours` says that this server runs the plan, or will."""
+    damage, story = entry.damage and readable(entry.damage), entry.story
     if story is None:
-        return {"id": visible(entry.id), "status": "damaged", "damage": damage}
+        return {"id": readable(entry.id), "status": "damaged", "damage": damage}
     plan = story.plan
     draft, intent = story.private(plan.terms), story.private(plan.intent)
     ran = plan.end if isinstance(plan.end, e.RunFinished) and not damage else None
     return {
         "id": plan.id,
         "at_ms": story.events[0].public.at_ms,
-        "status": "damaged" if damage else _status(plan, entry.is_proven),
+        "status": "damaged" if damage else _status(plan, entry.is_proven, is_ours),
         "damage": damage,
         "command": command_line(story),
-        "workspace": visible(draft.workspace) if draft else _absent(story),
-        "actor": visible(intent.actor) if intent else _absent(story),
-        "channel": plan.intent and plan.intent.channel,
+        "workspace": readable(draft.workspace) if draft else _absent(story),
+        "actor": readable(intent.actor) if intent else _absent(story),
+        "session": plan.intent and plan.intent.session_id,
         "exit_code": ran and ran.exit_code,
         "duration_ms": ran and ran.duration_ms,
         "files_changed": ran and ran.files_changed,
@@ -74,10 +71,15 @@ def row(entry: Listed) -> dict[str, object]:
 
 
 def grant_row(grant: Grant) -> dict[str, object]:
+    summary, plan = grant.summary(), grant.story.plan
+    intent = grant.story.private(plan.intent)
     return {
         "id": grant.created.stream,
         "plan_id": grant.created.plan_id,
-        "command": visible(grant.summary()["command"][:_ROW_CHARACTERS]),
+        "command": readable(summary["command"][:_ROW_CHARACTERS]),
+        "folder": readable(summary["cwd"]),
+        "actor": readable(intent.actor) if intent else _absent(grant.story),
+        "session": plan.intent and plan.intent.session_id,
         "expires_ms": grant.created.expires_at_ms,
     }
 
@@ -86,9 +88,15 @@ def _absent(story: Story) -> str:
     return ERASED if story.plan.erasure else "(missing)"
 
 
-def _status(plan: Plan, is_proven: bool) -> str:
+def _status(plan: Plan, is_proven: bool, is_ours: bool) -> str:
     """An outcome is not stated as fact until a checkpoint covers it."""
+    if _is_queued(plan, is_ours):
+        return "queued"
     return "unproven" if plan.end and not is_proven else shown_status(plan)
+
+
+def _is_queued(plan: Plan, is_ours: bool) -> bool:
+    return is_ours and plan.status in STARTABLE
 
 
 def approval_request(story: Story) -> dict[str, object]:
@@ -97,6 +105,7 @@ def approval_request(story: Story) -> dict[str, object]:
     return {
         "id": shown.approval_id,
         "plan_id": shown.plan_id,
+        "session": shown.session_id,
         "risk": shown.risk,
         "command": plain(shown.summary[:_ROW_CHARACTERS]),
         "channels": shown.channels,
@@ -108,7 +117,7 @@ def approval_request(story: Story) -> dict[str, object]:
     }
 
 
-def whole_plan(proven: ProvenPlan) -> dict[str, object]:
+def whole_plan(proven: ProvenPlan, *, is_ours: bool) -> dict[str, object]:
     story, plan = proven.story, proven.story.plan
     receipt = proven.receipt() if proven.is_proven and has_receipt(plan) else None
     draft = story.private(plan.terms)
@@ -116,10 +125,13 @@ def whole_plan(proven: ProvenPlan) -> dict[str, object]:
     is_past_policy = plan.start or plan.request
     return {
         "id": plan.id,
-        "status": _status(plan, proven.is_proven),
+        "status": _status(plan, proven.is_proven, is_ours),
         "command": plain(draft.command) if draft else ERASED,
-        "steps": _steps(story, receipt),
-        "reasons": list(map(visible, ending_reasons(story) if is_past_policy else reasons(story))),
+        "stops_ms": plan.start.at_ms + draft.timeout_ms
+        if plan.status == "paused" and plan.start and draft and draft.timeout_ms
+        else None,
+        "steps": _steps(story, receipt, is_ours),
+        "reasons": list(map(readable, ending_reasons(story) if is_past_policy else reasons(story))),
         "review": approval_request(story) if plan.awaited else None,
         "files_changed": plan.end.files_changed if isinstance(plan.end, e.RunFinished) else None,
         "signature": receipt and receipt.signature,
@@ -127,13 +139,10 @@ def whole_plan(proven: ProvenPlan) -> dict[str, object]:
     }
 
 
-def printed(plan: Plan, output: Output | None, *, is_ours: bool, whole: bool) -> dict[str, object]:
-    """`is_ours` says that this server runs the plan."""
+def printed(plan: Plan, output: Output | None, *, whole: bool) -> dict[str, object]:
     is_live = plan.status in ACTIVE
     if output is None:
         return {"output_note": f"The output was {'erased' if plan.erasure else 'pruned'}."}
-    if is_live and not is_ours:
-        return {"output_note": "Another process runs this plan. Its output appears when it ends."}
     if not (output.stdout.stored() or output.stderr.stored()):
         return {"output_note": "It printed nothing." if isinstance(plan.end, e.RunFinished) else ""}
     stdout, stdout_clipped = _stream(output.stdout, whole)
@@ -151,7 +160,7 @@ def _stream(captured: Captured, whole: bool) -> tuple[str, bool]:
     return plain(text[:_HEAD_CHARACTERS] + gap + text[-_TAIL_CHARACTERS:]), True
 
 
-def _steps(story: Story, receipt: Receipt | None) -> list[StepView]:
+def _steps(story: Story, receipt: Receipt | None, is_ours: bool) -> list[StepView]:
     plan = story.plan
     assert plan.intent and plan.terms and plan.decision
     intent, draft = story.private(plan.intent), story.private(plan.terms)
@@ -169,11 +178,11 @@ def _steps(story: Story, receipt: Receipt | None) -> list[StepView]:
         "Plan": ("good", f"Version {plan.version}", limit),
         "Policy": (*_VERDICTS[decision.verdict], risk + rule),
         "Approval": _approval(story),
-        "Process": _process(plan),
+        "Process": _process(plan, is_ours),
         "Receipt": _receipt(plan, receipt),
     }
     return [
-        StepView(name, state, summary, visible(detail[:_ROW_CHARACTERS]))
+        StepView(name, state, summary, readable(detail[:_ROW_CHARACTERS]))
         for name, (state, summary, detail) in standings.items()
     ]
 
@@ -203,7 +212,9 @@ def _approval(story: Story) -> Standing:
     return "good", "Remembered" if answer.channel == "grant" else "Approved", giver
 
 
-def _process(plan: Plan) -> Standing:
+def _process(plan: Plan, is_ours: bool) -> Standing:
+    if _is_queued(plan, is_ours):
+        return "wait", "Waiting for a slot", "MAX_PROCESSES commands are running"
     if plan.start is None:
         return ("skipped", "Never started", "") if plan.status in CLOSED else ("later", "", "")
     sandbox, end = f"sandbox {plan.start.sandbox}", plan.end

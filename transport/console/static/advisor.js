@@ -1,27 +1,25 @@
 // The advisor's words are only ever shown. A suggestion can be copied into the command box.
 
 import { stream } from "./api.js";
-import { fill, h, show } from "./dom.js";
+import { fill, h, show, showList } from "./dom.js";
+import { blocksOf, commandIn } from "./suggestions.js";
 import { button, empty, loading, onEnter, problem, textInput } from "./widgets.js";
 
-const FENCE = /^[ \t]*```.*\n?/m;
 const PROMISE =
   "DeepSeek gets only what you type or attach, with secrets redacted. It cannot run anything.";
 
-function formatted(text, onCopy) {
-  const blocks = text.split(FENCE).map((block) => block.trim());
-  return blocks.map((block, place) => {
-    if (place % 2 === 0) return block && h("p", block);
-    // Half a command is not worth copying.
-    const copy =
-      place < blocks.length - 1 && button("Copy to the command box", () => onCopy(block));
-    return h("div.suggestion", h("pre", block), copy);
-  });
+function blockNode({ text, isCode, isClosed }, onCopy) {
+  if (!isCode) return h("p", { dir: "auto" }, text);
+  // Half a command is not worth copying.
+  const copy = isClosed && button("Copy to the command box", () => onCopy(commandIn(text)));
+  return h("div.suggestion", h("pre", text), copy);
 }
 
 /** Shows the answer in `said` as it comes, and returns it. */
 async function listen(messages, signal, said, onCopy) {
   const [words, state] = [h("div"), h("div")];
+  // A block that is complete keeps its node while more arrives, or a click on it would be lost.
+  const draw = (block) => blockNode(block, onCopy);
   let answer = "";
   function note(node) {
     fill(state, node);
@@ -31,7 +29,7 @@ async function listen(messages, signal, said, onCopy) {
   note(loading("Asking…"));
   try {
     for await (const { kind, text } of stream("advisor", { messages }, signal)) {
-      if (kind === "text") fill(words, formatted((answer += text), onCopy));
+      if (kind === "text") showList(words, blocksOf((answer += text)), draw);
       note(kind !== "text" && (kind === "waiting" ? loading(text) : problem(text)));
     }
     state.querySelector(".loading")?.remove();

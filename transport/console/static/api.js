@@ -19,7 +19,8 @@ async function request(path, body, signal) {
   const reply = await response.json().catch(() => null);
   const message = reply?.error?.message ?? `The server answered ${response.status}.`;
   const code = reply?.error?.data?.code;
-  throw Object.assign(new Error(message), { status: response.status, code });
+  const retryAfterMs = 1000 * response.headers.get("Retry-After");
+  throw Object.assign(new Error(message), { status: response.status, code, retryAfterMs });
 }
 
 export const get = async (path, signal) => (await request(path, null, signal)).json();

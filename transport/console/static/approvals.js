@@ -1,12 +1,15 @@
 import { get, post } from "./api.js";
 import { Evidence, deliberate, pressKeyOf } from "./consent.js";
-import { fill, h, stepFocus } from "./dom.js";
+import { fill, h, inOrder, stepFocus } from "./dom.js";
 import { Feed } from "./live.js";
 import * as ui from "./widgets.js";
 
 // How long a request or a grant that has ended keeps its place, and how long under the pointer.
 const LINGER_MS = 6000;
 const POINTED_LINGER_MS = 60_000;
+// A timer stands still while a laptop sleeps, and a grant's time does not.
+const LONGEST_TIMER_MS = 60_000;
+const PROSE = ["Intent", "Reasons"];
 const PERIODS = [
   ["15m", "for 15 minutes"],
   ["1h", "for 1 hour"],
@@ -25,7 +28,7 @@ function reviewFacts({ lines }) {
     h(
       "dd",
       { "data-label": label },
-      texts.map((text) => h("div", text)),
+      texts.map((text) => (PROSE.includes(label) ? h("div.prose", text) : h("div", inOrder(text)))),
     ),
   ];
   return h("dl.facts.review", groups.map(group));
@@ -141,6 +144,7 @@ function requestCard(server, request, onAnswered) {
       "header.row",
       h(`span.badge.${tone}`, `${request.risk} risk`),
       h("a.id", { href: `#ledger/${request.plan_id}`, title: "The plan's story" }, shortId),
+      h("span.hint.session", `session ${request.session.slice(0, 8)}`),
       h("span.hint.end", asked, ", expires at ", ui.time(request.expires_ms)),
     ),
     requestParts(server, request, (done) => {
@@ -161,7 +165,17 @@ function grantRow(grant) {
   const node = h(
     "li.row",
     { "data-id": grant.id },
-    h("a", { href: `#ledger/${grant.plan_id}` }, h("code", grant.command)),
+    h(
+      "a",
+      { href: `#ledger/${grant.plan_id}` },
+      h("code", grant.command),
+      h(
+        "p.hint",
+        "in ",
+        h("code", grant.folder),
+        `, asked by ${ui.agent(grant.actor, grant.session)}`,
+      ),
+    ),
     h("span.hint.end", "until ", ui.time(grant.expires_ms)),
     deliberate("Revoke", revoke, { kind: "operator-only", done: "Revoked", subject }),
   );
@@ -176,7 +190,7 @@ export function approvalsView(server) {
   const feed = new Feed(node, render, (error) => fill(state, ui.problem(error.message)));
   const card = (request) => requestCard(server, request, () => feed.load());
 
-  function render({ requests, more, damage, remembered: standing }) {
+  function render({ requests, more, damage, remembered: standing, valid_ms: validMs }) {
     const from = server.role === "operator" ? "every server on this ledger" : "this workspace";
     const where = `Requests from ${from} appear here, and in the tab's title.`;
     fill(
@@ -187,6 +201,7 @@ export function approvalsView(server) {
     );
     showInPlace(queue, requests, card, explainEnd);
     showInPlace(grants, standing, grantRow, (row) => markEnded(row, "Ended"));
+    return validMs === null ? undefined : Math.min(validMs, LONGEST_TIMER_MS);
   }
 
   setInterval(() => sweep(node), LINGER_MS / 3);

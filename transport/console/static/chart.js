@@ -2,26 +2,35 @@
 
 import { fill, h, show } from "./dom.js";
 import { Feed } from "./live.js";
-import { count, day, problem, select, toneOf } from "./widgets.js";
+import { count, day, problem, select } from "./widgets.js";
 
 const HOUR_MS = 3_600_000;
 // Name -> the number of bars, and the hours in each.
 const RANGES = { "24 hours": [24, 1], "7 days": [28, 6], "30 days": [30, 24] };
-const SERIES = { good: "succeeded", bad: "failed", stop: "refused", calm: "other" };
+// The server says which statuses each group holds, as it does for the HTML report.
+const TONES = { succeeded: "good", failed: "bad", refused: "stop", open: "calm" };
 
-function bars(hours, nowMs, [length, hoursEach]) {
+function bars({ hours, now_ms: nowMs, group_of: groupOf }, [length, hoursEach]) {
   const stepMs = hoursEach * HOUR_MS;
   // The server counts by whole UTC hours, so the bars break at the one nearest to local midnight.
   const shiftMs = Math.round(new Date().getTimezoneOffset() / 60) * HOUR_MS;
   const firstMs = (Math.floor((nowMs - shiftMs) / stepMs) + 1 - length) * stepMs + shiftMs;
   const made = Array.from({ length }, (_, place) => {
     const fromMs = firstMs + place * stepMs;
-    return { fromMs, toMs: fromMs + stepMs, total: 0, good: 0, bad: 0, stop: 0, calm: 0 };
+    return {
+      fromMs,
+      toMs: fromMs + stepMs,
+      total: 0,
+      succeeded: 0,
+      failed: 0,
+      refused: 0,
+      open: 0,
+    };
   });
   for (const [atMs, status, plans] of hours) {
     const bar = made[Math.floor((atMs - firstMs) / stepMs)];
     if (!bar) continue;
-    bar[toneOf(status) in SERIES ? toneOf(status) : "calm"] += plans;
+    bar[groupOf[status]] += plans;
     bar.total += plans;
   }
   return made;
@@ -32,15 +41,16 @@ function label({ fromMs, toMs }) {
   return toMs - fromMs < 24 * HOUR_MS ? `${day(fromMs)} ${clock}` : day(fromMs);
 }
 
-function draw(made, onPick) {
+function draw(made, amount, onPick) {
   const most = Math.max(1, ...made.map((bar) => bar.total));
   const column = (bar) => {
-    const tones = Object.keys(SERIES).filter((tone) => bar[tone]);
-    const title = `${label(bar)}: ${tones.map((tone) => `${bar[tone]} ${SERIES[tone]}`).join(", ") || "none"}`;
+    const groups = Object.keys(TONES).filter((group) => bar[group]);
+    const amounts = groups.map((group) => amount(bar[group], group));
+    const title = `${label(bar)}: ${amounts.join(", ") || "none"}`;
     const onclick = () =>
       onPick(new Date(bar.fromMs).toISOString(), new Date(bar.toMs).toISOString());
-    const pieces = tones.map((tone) =>
-      h(`span.${tone}`, { style: `height: ${(100 * bar[tone]) / most}%` }),
+    const pieces = groups.map((group) =>
+      h(`span.${TONES[group]}`, { style: `height: ${(100 * bar[group]) / most}%` }),
     );
     return h("button.column", { title, tabIndex: -1, disabled: !bar.total, onclick }, pieces);
   };
@@ -48,30 +58,38 @@ function draw(made, onPick) {
   return [h("div.bars", made.map(column)), h("div.axis", ticks)];
 }
 
-export function activityChart(onPick) {
+export function activityChart(onPick, onRange) {
   const [legend, plot] = [h("div.row.legend"), h("div.plot")];
   const range = select(
     "Period",
     Object.keys(RANGES).map((name) => [name, name]),
-    () => feed.load(),
+    () => onRange(range.value),
   );
   const node = h("section.card.chart", h("header.row", h("h2", "Activity"), legend, range), plot);
+  let latest;
 
-  function render({ hours, now_ms: nowMs }) {
-    const made = bars(hours, nowMs, RANGES[range.value]);
+  function render(activity) {
+    latest = activity;
+    const made = bars(activity, RANGES[range.value]);
+    const amount = (plans, group) =>
+      `${plans.toLocaleString()} ${activity.groups[group].toLowerCase()}`;
     const sum = (name) => made.reduce((total, bar) => total + bar[name], 0);
-    const keys = Object.entries(SERIES).filter(([tone]) => sum(tone));
+    const keys = Object.entries(TONES).filter(([group]) => sum(group));
     fill(
       legend,
       h("span", count(sum("total"), "plan")),
-      keys.map(([tone, name]) =>
-        h("span", h(`span.dot.${tone}`), `${sum(tone).toLocaleString()} ${name}`),
-      ),
+      keys.map(([group, tone]) => h("span", h(`span.dot.${tone}`), amount(sum(group), group))),
     );
-    show(plot, made, () => draw(made, onPick));
+    show(plot, made, () => draw(made, amount, onPick));
   }
 
   const feed = new Feed(node, render, (error) => show(plot, error.message, problem), 2000);
   feed.load("activity");
-  return { node };
+
+  function open(name) {
+    range.value = Object.hasOwn(RANGES, name) ? name : Object.keys(RANGES)[0];
+    if (latest) render(latest);
+  }
+
+  return { node, open };
 }

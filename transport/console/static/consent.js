@@ -10,7 +10,7 @@
 // Either way the control must be on screen, and all of its `evidence` must have been.
 
 import { h } from "./dom.js";
-import { attempt, keyedButton, toast } from "./widgets.js";
+import { announce, attempt, keyedButton, toast } from "./widgets.js";
 
 export const SETTLE_MS = 700;
 // Text counts as seen when two looks in a row find it on screen, so a jump to the end skips it.
@@ -160,8 +160,7 @@ export function pressKeyOf(node) {
     h("p", h("strong", control.label), " ", h("code", control.subject)),
     h("p.hint", h("kbd", "Alt+Enter"), " confirms. ", h("kbd", "Esc"), " drops it."),
   );
-  document.querySelector(".toast")?.remove();
-  document.body.append(banner);
+  announce(banner);
   node.classList.add("proposed");
   control.field?.focus();
   proposal = { control, banner };

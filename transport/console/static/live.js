@@ -1,15 +1,14 @@
 // One stream says when the ledger has changed. Only what is on screen is then fetched again.
 
 import { get, stream } from "./api.js";
+import { pause, retryMs } from "./retry.js";
 
 // The server sends a line at least every 15 s.
 const SILENCE_MS = 40_000;
-const MAX_RECONNECT_MS = 5000;
 // A slow query may take up a fifth of the time, and no more.
 const REST_FACTOR = 4;
 
 const feeds = new Set();
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Follows the server until it refuses the token. */
 export async function follow({ onConnect, onBeat, onLoss }) {
@@ -17,23 +16,27 @@ export async function follow({ onConnect, onBeat, onLoss }) {
     const abort = new AbortController();
     let timer = setTimeout(() => abort.abort(), SILENCE_MS);
     let tick;
+    let loss = new Error("The stream ended.");
     try {
       for await (const beat of stream("pulse", null, abort.signal)) {
         clearTimeout(timer);
         timer = setTimeout(() => abort.abort(), SILENCE_MS);
         if (tick === undefined) await onConnect();
-        if (beat.tick !== tick) for (const feed of feeds) feed.outdate();
+        // A request that was under way when the connection broke may never be answered.
+        if (failures) for (const feed of feeds) feed.load();
+        else if (beat.tick !== tick) for (const feed of feeds) feed.outdate();
         [tick, failures] = [beat.tick, 0];
         onBeat(beat);
       }
     } catch (error) {
       if (error.status === 401) return;
+      loss = error;
     } finally {
       clearTimeout(timer);
       abort.abort();
     }
     onLoss();
-    await pause(Math.min(MAX_RECONNECT_MS, 250 * 2 ** failures));
+    await pause(retryMs(loss, failures) ?? SILENCE_MS);
   }
 }
 
@@ -43,23 +46,36 @@ export function wakeFeeds() {
 }
 document.addEventListener("visibilitychange", wakeFeeds);
 
-/** Keeps `node` up to date with one path. `onData` may return the ms after which to ask again. */
+/**
+ * Keeps `node` up to date with one path. `onData` may return the ms after which its data is out of
+ * date. `onError` is also told whether what is on screen is wrong, and not merely old.
+ */
 export class Feed {
   #path = null;
+  #shownPath = null;
   #isOutdated = false;
   #round = null;
+  #failures = 0;
+  #timer;
 
   constructor(node, onData, onError, restMs = 250) {
     Object.assign(this, { node, onData, onError, restMs });
     feeds.add(this);
   }
 
-  /** Fetches at once, and drops any answer that is still on its way. */
+  /** Fetches at once, and drops any answer that is still on its way. A null path stops the feed. */
   load(path = this.#path) {
     this.#round?.abort();
     this.#round = null;
     this.#path = path;
     this.outdate();
+  }
+
+  /** Loads `path` unless it is the present one. Returns whether it is new. */
+  follow(path) {
+    const isNew = path !== this.#path;
+    if (isNew) this.load(path);
+    return isNew;
   }
 
   outdate() {
@@ -72,19 +88,29 @@ export class Feed {
     if (this.#round || !this.#isOutdated || !this.#path || !isSeen) return;
     const round = (this.#round = new AbortController());
     const began = performance.now();
-    let againMs;
     this.#isOutdated = false;
-    try {
-      againMs = this.onData(await get(this.#path, round.signal));
-    } catch (error) {
-      if (round.signal.aborted) return;
-      this.onError(error);
-      if (error.status === 429 || error.status >= 500) againMs = 5000;
-    }
-    await pause(Math.max(againMs ?? 0, this.restMs, REST_FACTOR * (performance.now() - began)));
+    clearTimeout(this.#timer);
+    const againMs = await this.#fetch(round.signal);
+    if (round.signal.aborted) return;
+    if (againMs !== undefined) this.#timer = setTimeout(() => this.outdate(), againMs);
+    await pause(Math.max(this.restMs, REST_FACTOR * (performance.now() - began)));
     if (round.signal.aborted) return;
     this.#round = null;
-    this.#isOutdated ||= againMs !== undefined;
     this.wake();
+  }
+
+  async #fetch(signal) {
+    let data;
+    try {
+      data = await get(this.#path, signal);
+    } catch (error) {
+      if (signal.aborted) return undefined;
+      const againMs = retryMs(error, this.#failures++);
+      const isDisowned = againMs === undefined || error.code === "ledger_damaged";
+      this.onError(error, isDisowned || this.#path !== this.#shownPath);
+      return againMs;
+    }
+    [this.#shownPath, this.#failures] = [this.#path, 0];
+    return this.onData(data);
   }
 }

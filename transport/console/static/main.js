@@ -1,3 +1,4 @@
+import { currentAddress, go, href } from "./address.js";
 import { advisorPanel } from "./advisor.js";
 import { get, token } from "./api.js";
 import { approvalsView } from "./approvals.js";
@@ -5,23 +6,24 @@ import { pressKeyOf } from "./consent.js";
 import { fill, h, show } from "./dom.js";
 import { ledgerView } from "./ledger.js";
 import { follow, wakeFeeds } from "./live.js";
+import { reviewView } from "./review.js";
 import { runView } from "./run.js";
 import { signIn } from "./signin.js";
 import { button, dialog, facts, problem } from "./widgets.js";
 
 const LOST = "The connection to the server was lost, so this may be out of date. Reconnecting…";
 const KEYS = [
-  ["1 2 3", "Run, Approvals, Ledger"],
+  ["1 2 3 4", "Run, Approvals, Ledger, Review"],
   ["/", "The command box, or the ledger's search"],
   ["Enter", "In the command box: build the plan. With Ctrl or ⌘: build and run it"],
-  ["j k", "The next or the previous approval or plan"],
+  ["j k", "The next or the previous approval, plan or step"],
   ["a r d", "Propose to approve, remember or deny the request that has the focus"],
   ["e p x", "Propose to execute, pause or resume, cancel the plan on screen"],
   ["Alt+Enter", "Confirm what is proposed"],
   ["[ ]", "A newer or an older page of the ledger"],
   ["i", "The advisor"],
   ["t", "Light or dark"],
-  ["Esc", "Leave a field, or close a plan"],
+  ["Esc", "Leave a field, or close a plan or a step"],
 ];
 
 function setTheme(theme) {
@@ -54,7 +56,7 @@ function describe(server) {
 function onKey(event, top, views) {
   const { key, target } = event;
   if (event.ctrlKey || event.metaKey || event.altKey || target.closest("dialog")) return;
-  if (target.matches("input, textarea, select")) {
+  if (target.matches("input:not([type=checkbox]), textarea, select")) {
     if (key === "Escape") target.blur();
     return;
   }
@@ -64,8 +66,8 @@ function onKey(event, top, views) {
   const shortcut = [...view.keyScopes(), top]
     .flatMap((scope) => (scope ? [...scope.querySelectorAll("button[data-key]")] : []))
     .find((node) => node.dataset.key === key);
-  const named = Object.keys(views)[key - 1];
-  if (named) location.hash = named;
+  const tab = top.querySelectorAll("nav a")[key - 1];
+  if (tab) go(tab.hash);
   else if (view.keys[key]) view.keys[key]();
   else if (shortcut) pressKeyOf(shortcut);
   else if (key === "/") views.run.keys[key]();
@@ -79,6 +81,7 @@ function topBar(server, advisor) {
     run: h("a", { href: "#run" }, "Run"),
     approvals: h("a", { href: "#approvals" }, "Approvals", waiting),
     ledger: h("a", { href: "#ledger" }, "Ledger"),
+    review: h("a", { href: "#review" }, "Review"),
   };
   const keys = () => dialog("Keys", facts(KEYS.map(([key, does]) => [h("kbd", key), does])));
   const tools = h(
@@ -118,6 +121,7 @@ async function start(server) {
     run: runView(server, advisor),
     approvals: approvalsView(server),
     ledger: ledgerView(server, advisor),
+    review: reviewView(),
   };
   const top = topBar(server, advisor);
   const main = h(
@@ -129,13 +133,16 @@ async function start(server) {
 
   function route() {
     document.querySelector(".toast")?.remove();
-    const [given, id] = location.hash.slice(1).split("/");
+    document.querySelector("dialog")?.close();
+    const { view: given, id, params } = currentAddress();
     const name = Object.hasOwn(views, given) ? given : "run";
     for (const other of Object.keys(views)) {
       views[other].node.hidden = other !== name;
       top.tabs[other].ariaCurrent = other === name ? "page" : null;
     }
-    views[name].enter?.(/^[\w-]+$/.exec(id ?? "")?.[0]);
+    // A tab leads back to its view as it was filtered.
+    top.tabs[name].href = href(name, "", params);
+    views[name].enter?.(id, params);
     wakeFeeds();
   }
   addEventListener("hashchange", route);

@@ -5,7 +5,7 @@ import { requestParts } from "./approvals.js";
 import { deliberate } from "./consent.js";
 import { fill, h, show } from "./dom.js";
 import { Feed } from "./live.js";
-import { badge, button, count, facts, loading, named, problem, time, toast } from "./widgets.js";
+import { badge, button, count, facts, loading, named, problem, time } from "./widgets.js";
 
 const OPEN_REST_MS = 250;
 // Only erasing or pruning changes a plan that has ended.
@@ -44,7 +44,6 @@ export function planPanel(server, advisor) {
   const feed = new Feed(node, render, onError);
   const showRequest = requestPane(server, review, () => feed.load());
   let id;
-  let runsWhenApproved = false;
   let latest;
 
   async function act(planId, action) {
@@ -66,20 +65,14 @@ export function planPanel(server, advisor) {
       receiptBar(plan, advisor && (() => advisor.attach(asText(latest)))),
     );
     show(events, plan.events, (list) => eventList(list, events.querySelector("details")?.open));
-    if (runsWhenApproved && plan.actions.includes("execute")) {
-      runsWhenApproved = false;
-      act(plan.id, "execute").catch((error) => toast(error.message, "bad"));
-    }
     feed.restMs = plan.signature ? CLOSED_REST_MS : OPEN_REST_MS;
-    return plan.status === "running" ? OPEN_REST_MS : undefined;
+    return ["running", "queued"].includes(plan.status) ? OPEN_REST_MS : undefined;
   }
 
-  function onError(error) {
+  function onError(error, isShownWrong) {
     fill(trouble, problem(error.message));
     // What was shown before, with its marks of success and its receipt, no longer holds.
-    if (error.code === "ledger_damaged" || error.status === 404) {
-      clear(error.code, () => error.status !== 404 && badge("damaged"));
-    }
+    if (isShownWrong) clear(error.code, () => error.code === "ledger_damaged" && badge("damaged"));
   }
 
   function clear(why, heading) {
@@ -89,9 +82,9 @@ export function planPanel(server, advisor) {
     output.clear();
   }
 
-  function open(planId, start = false) {
+  function open(planId) {
     if (planId === id) return;
-    [id, runsWhenApproved] = [planId, start];
+    id = planId;
     clear("loading", () => loading("Loading the plan…"));
     feed.load(`plans/${id}`);
   }
@@ -134,6 +127,13 @@ function header(plan, act) {
       h("div.row.end", buttons),
     ),
     h("pre.command-text", plan.command),
+    plan.stops_ms &&
+      h(
+        "p.notice.wait",
+        "It will be stopped at ",
+        time(plan.stops_ms),
+        ", since paused time counts toward its limit.",
+      ),
   ];
 }
 

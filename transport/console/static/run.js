@@ -1,9 +1,19 @@
+import { go, href } from "./address.js";
 import { post } from "./api.js";
 import { SETTLE_MS } from "./consent.js";
 import { fill, h, showList } from "./dom.js";
 import { Feed } from "./live.js";
 import { planPanel } from "./plan.js";
-import { attempt, field, keyedButton, onEnter, problem, textInput, toneOf, words } from "./widgets.js";
+import {
+  attempt,
+  field,
+  keyedButton,
+  onEnter,
+  problem,
+  textInput,
+  toneOf,
+  words,
+} from "./widgets.js";
 
 const DEMOS = [
   ["Inspect workspace", "pwd", "A read runs without asking."],
@@ -13,14 +23,44 @@ const DEMOS = [
   ["Meet a refusal", "cat /etc/hostname", "Nothing outside the workspace."],
 ];
 
-function commandBox(server, onPlanned) {
+/** What is set stays in force when the fields are folded away, so their heading then names it. */
+function optionFields(server) {
+  const cwd = textInput({ placeholder: "the workspace" });
+  const usual = server.timeout_s ?? "by its kind";
+  const timeout = textInput({ type: "number", min: 0, step: "any", placeholder: usual });
+  const intent = textInput({ placeholder: "recorded with the plan" });
+  const marks = h("span.marks");
+  function markSet() {
+    const set = [
+      cwd.value.trim() && `in ${cwd.value.trim()}`,
+      timeout.value && `up to ${timeout.value} s`,
+      intent.value && `for “${intent.value}”`,
+    ];
+    fill(
+      marks,
+      set.map((text) => text && h("span.badge.wait", text)),
+    );
+  }
+  const fields = [
+    field("Folder", cwd),
+    field("Timeout in seconds", timeout),
+    field("Intent", intent),
+  ];
+  const node = h(
+    "details",
+    { oninput: markSet },
+    h("summary", "Folder, timeout and intent", marks),
+    h("div.fields", fields),
+  );
+  return { node, cwd, timeout, intent, markSet };
+}
+
+function commandBox(server) {
   const command = textInput(
     { rows: 1, "aria-label": "Command", placeholder: "git status" },
     "textarea",
   );
-  const cwd = textInput({ placeholder: "the workspace" });
-  const timeout = textInput({ type: "number", min: 0, step: "any", placeholder: server.timeout_s });
-  const intent = textInput({ placeholder: "recorded with the plan" });
+  const { node: options, cwd, timeout, intent, markSet } = optionFields(server);
   const trouble = h("div");
   let demoIntent = "";
   let previous = { atMs: -Infinity };
@@ -41,7 +81,7 @@ function commandBox(server, onPlanned) {
       start,
     };
     try {
-      onPlanned((await post("plans", request)).id, start);
+      go(href("run", (await post("plans", request)).id));
     } catch (error) {
       fill(trouble, problem(error.message));
     }
@@ -67,12 +107,8 @@ function commandBox(server, onPlanned) {
     // A demo's intent would be untrue of another command.
     if (typing && intent.value === demoIntent) intent.value = "";
     command.rows = Math.min(12, command.value.split("\n").length);
+    markSet();
   };
-  const options = [
-    field("Folder", cwd),
-    field("Timeout in seconds", timeout),
-    field("Intent", intent),
-  ];
   const node = h(
     "div.command.card",
     h(
@@ -81,7 +117,7 @@ function commandBox(server, onPlanned) {
       command,
       h("div.row", plan, run),
     ),
-    h("details", h("summary", "Folder, timeout and intent"), h("div.fields", options)),
+    options,
     trouble,
   );
   return { node, command, put };
@@ -99,13 +135,10 @@ function recentRow(row) {
 
 export function runView(server, advisor) {
   const panel = planPanel(server, advisor);
-  const box = commandBox(server, (id, start) => {
-    panel.open(id, start);
-    location.hash = `run/${id}`;
-  });
+  const box = commandBox(server);
 
   function reveal() {
-    if (node.hidden) location.hash = "run";
+    if (node.hidden) go(href("run"));
     node.hidden = false;
     box.command.focus();
   }

@@ -10,10 +10,10 @@ const TONES = {
   calm: ["cancelled", "expired"],
 };
 export const STATUSES = Object.values(TONES).flat();
-// These stand in for a status that the ledger cannot vouch for.
-const DOUBTS = { damaged: "bad", unproven: "wait" };
+// These stand in for a status that the ledger cannot vouch for, or that only the server knows.
+const STAND_INS = { damaged: "bad", unproven: "wait", queued: "wait" };
 export const toneOf = (status) =>
-  DOUBTS[status] ?? Object.keys(TONES).find((tone) => TONES[tone].includes(status));
+  STAND_INS[status] ?? Object.keys(TONES).find((tone) => TONES[tone].includes(status));
 export const words = (name) => name.replaceAll("_", " ");
 export const badge = (status) => h(`span.badge.${toneOf(status)}`, words(status));
 export const count = (n, noun) => `${n.toLocaleString()} ${noun}${n === 1 ? "" : "s"}`;
@@ -42,6 +42,11 @@ export function duration(ms) {
   return `${Math.floor(ms / 60_000)} min ${Math.floor(ms / 1000) % 60} s`;
 }
 
+export function size(bytes) {
+  const step = Math.min(3, Math.floor(Math.log10(Math.max(1, bytes)) / 3));
+  return `${(bytes / 1000 ** step).toFixed(step ? 1 : 0)} ${["B", "kB", "MB", "GB"][step]}`;
+}
+
 const CLOCK = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat([], { month: "short", day: "numeric" });
 export const day = (ms) => DAY.format(ms);
@@ -53,11 +58,16 @@ export function time(ms) {
   return h("time", { dateTime: date.toISOString(), title: date.toString() }, text);
 }
 
-export function toast(text, tone = "calm") {
+/** Replaces the message on screen. An open dialog would cover one that stood outside it. */
+export function announce(node) {
   document.querySelector(".toast")?.remove();
+  (document.querySelector("dialog[open]") ?? document.body).append(node);
+}
+
+export function toast(text, tone = "calm") {
   const role = tone === "bad" ? "alert" : "status";
   const node = h(`div.toast.${tone}`, { role, onclick: () => node.remove() }, text);
-  document.body.append(node);
+  announce(node);
   setTimeout(() => node.remove(), tone === "bad" ? 15_000 : 4000);
 }
 
@@ -90,6 +100,9 @@ export function button(label, action, options) {
   return node;
 }
 
+/** Two agents of one host have the same name, and differ only in their sessions. */
+export const agent = (actor, session) => `${actor}, session ${session?.slice(0, 8)}`;
+
 /** How a message names a request, a plan or a grant. */
 export function named(id, command) {
   const [line] = command.split("\n");
@@ -117,4 +130,5 @@ export function dialog(title, ...content) {
   node.onclose = () => node.remove();
   document.body.append(node);
   node.showModal();
+  return node;
 }

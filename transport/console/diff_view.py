@@ -1,0 +1,32 @@
+"""One file's change, as static/diff.js draws it."""
+
+from ledger.patches import Patch
+from ledger.text import storable
+from projections.files.diffs import OMISSIONS, Omission
+from transport.console.text import plain, readable
+
+MAX_SHOWN_BYTES = 4 << 20
+# The header lines that say more than a file's name and its kind of change do.
+_TELLING_HEADERS = ("old mode", "new mode", "new file mode 100755", "new file mode 120000")
+
+
+def file_view(path: str, kind: str, patch: Patch | Omission | None) -> dict[str, object]:
+    """`path` and `patch` are redacted already. Without a patch, the page asks for it on demand."""
+    view: dict[str, object] = {"id": storable(path), "path": readable(path), "kind": kind}
+    if patch is None:
+        return view
+    if isinstance(patch, str):
+        return view | {"note": f"Not shown: {OMISSIONS[patch]}."}
+    view |= {"added": patch.added, "removed": patch.removed}
+    if len(patch.text) > MAX_SHOWN_BYTES:
+        return view | {"note": "Too long for a page. `term-mcp diff` prints it."}
+    header, found, hunks = patch.text.decode(errors="replace").partition("\n@@ ")
+    modes = [line for line in header.split("\n") if line.startswith(_TELLING_HEADERS)]
+    note = f"{', '.join(modes).capitalize()}." if modes else "" if found else "It is empty."
+    return view | {"note": note, "hunks": plain(_without_uniform_crlf(found[1:] + hunks))}
+
+
+def _without_uniform_crlf(hunks: str) -> str:
+    """Where the endings are mixed they stay, since they may be all that changed."""
+    whole_lines = hunks.count("\n") - hunks.count(" @@\n") - 2 * hunks.count("\n\\ No newline")
+    return hunks.replace("\r\n", "\n") if hunks.count("\r\n") >= whole_lines else hunks
