@@ -140,7 +140,7 @@ class WorkspaceTimeline:
         plans = (e for e in proven if not only_writes or e.changed or e.files_without_manifest)
         names = () if filters.statuses or filters.host else self.history.observed_changes(filters)
         observed = (self._proven(self.history.reader.stream(name)) for name in names)
-        matching = (entry for entry in observed if _matches(entry, filters))
+        matching = (entry for entry in observed if entry_matches(entry, filters))
         yield from heapq.merge(plans, matching, key=lambda entry: -entry.at_ms)
 
     def find(self, prefix: str) -> HistoryEntry:
@@ -163,7 +163,7 @@ def open_timeline(home: Path, progress: Progress | None = None) -> Iterator[Work
         yield WorkspaceTimeline(ledger, progress)
 
 
-def _matches(entry: HistoryEntry, filters: Filters) -> bool:
+def entry_matches(entry: HistoryEntry, filters: Filters) -> bool:
     if (
         not entry.id.startswith(filters.plan or "")
         or not entry.session_id.startswith(filters.session or "")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ledger.errors import NotFound
 from ledger.format.events import ChangeObserved, PlanErased, Public
 from ledger.workspace.manifests import changed_files
-from projections.files.entries import HistoryEntry, _matches, entry_of
+from projections.files.entries import HistoryEntry, entry_matches, entry_of
 from projections.query.filters import Filters
 from projections.query.history import History
 
@@ -38,7 +38,7 @@ def is_selected(edit: HistoryEntry, filters: Filters) -> bool:
         not (filters.statuses or filters.host or filters.awaiting)
         and (filters.since_ms is None or edit.at_ms >= filters.since_ms)
         and (filters.until_ms is None or edit.at_ms < filters.until_ms)
-        and _matches(edit, filters)
+        and entry_matches(edit, filters)
     )
 
 
