@@ -17,7 +17,7 @@ from ledger.store.reader import Reader
 from ledger.store.transaction import Transaction
 from ledger.text import original, storable
 from ledger.workspace.batches import mark_recorded, recorded_event
-from ledger.workspace.saver import Limits
+from ledger.workspace.saver import SaveLimits
 from ledger.workspace.store import FileStore, removal_lock, workspace_lock
 
 # Expiry goes a little past each limit, so that it need not follow every write.
@@ -37,7 +37,7 @@ class Expiry(Struct, frozen=True):
     idle_workspaces: tuple[str, ...] = ()
 
 
-def is_over_limits(store: FileStore, limits: Limits, now_ms: int) -> bool:
+def is_over_limits(store: FileStore, limits: SaveLimits, now_ms: int) -> bool:
     """Cheap enough to ask often."""
     (oldest_ms,) = store.db.execute(
         "SELECT min(at) FROM (SELECT step / 1000 AS at FROM workspaces "

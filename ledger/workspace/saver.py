@@ -17,7 +17,7 @@ from ledger.workspace.batches import Batch, Batches
 from ledger.workspace.index import KEYED, REBUILT, UNSAVED, Index, Seen, stamp_of
 from ledger.workspace.layout import open_folder
 from ledger.workspace.store import FileStore, NotSaved
-from ledger.workspace.survey import Difference, NameDifference, Survey, over_byte_limit
+from ledger.workspace.survey import Difference, DiskSurvey, NameDifference, over_byte_limit
 
 # Other workspaces wait while one commit is written, so none is much larger than this.
 _COMMIT_BYTES = 16 << 20
@@ -33,7 +33,7 @@ _REBUILT_FILE = FileState("file")
 _OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class SaveLimits(Struct, frozen=True, kw_only=True):
     # -1 saves nothing.
     max_file_bytes: int
     max_bytes: int
@@ -73,7 +73,7 @@ class Scan(Struct, kw_only=True):
 
 class Saver:
     def __init__(
-        self, store: FileStore, scan: Scan, limits: Limits, is_secret: Callable[[str], bool]
+        self, store: FileStore, scan: Scan, limits: SaveLimits, is_secret: Callable[[str], bool]
     ) -> None:
         self.written_bytes = 0
         self._has_committed = False
@@ -101,7 +101,7 @@ class Saver:
     def has_found_any(self) -> bool:
         return bool(self._rows or self._names or self._has_committed)
 
-    def take(self, survey: Survey, check_stop: Callable[[], None]) -> None:
+    def take(self, survey: DiskSurvey, check_stop: Callable[[], None]) -> None:
         """Commits as it goes. The rest waits for `write`, in a transaction of the caller's."""
         differences = survey.differences
         if self._scan.must_save:

@@ -90,7 +90,7 @@ class _Folder(NamedTuple):
     is_replaced: bool = False
 
 
-class Survey:
+class DiskSurvey:
     def __init__(
         self,
         root: str,
@@ -123,9 +123,9 @@ class Survey:
         old = None if self._scope.is_first else Seen(0, 0, 0, 0, None, 0)
         self._folder(_Folder(root, "", rebuilt=False, old=old), tree)
 
-    def look_at_postponed(self, root: int) -> "Survey":
+    def look_at_postponed(self, root: int) -> "DiskSurvey":
         """It uses no database, so it can run while another thread saves what `look` found."""
-        rest = Survey(self._root, self._index, self._watcher, self._check_stop, self._scope)
+        rest = DiskSurvey(self._root, self._index, self._watcher, self._check_stop, self._scope)
         rest.look(root, tree_of(self.postponed, with_contents=True))
         self.is_complete &= rest.is_complete
         return rest

@@ -41,7 +41,7 @@ from ledger.workspace.attribution import Cause
 from ledger.workspace.batches import Batch, Batches, mark_recorded, recorded_event
 from ledger.workspace.index import Index
 from ledger.workspace.manifests import Record, make_record, with_redacted_paths
-from ledger.workspace.saver import Limits, Saver, Scan
+from ledger.workspace.saver import SaveLimits, Saver, Scan
 from ledger.workspace.store import (
     FileStore,
     NotSaved,
@@ -49,15 +49,15 @@ from ledger.workspace.store import (
     store_problem,
     workspace_lock,
 )
-from ledger.workspace.survey import Scope, Survey, TooLarge, tree_of
+from ledger.workspace.survey import DiskSurvey, Scope, TooLarge, tree_of
 from ledger.workspace.watcher import ChangeWatcher
 
 _SCANS_A_CHECKPOINT = 48
 _BYTES_A_CHECKPOINT = 4 << 20
 
 
-def limits_of(settings: Settings) -> Limits:
-    return Limits(
+def limits_of(settings: Settings) -> SaveLimits:
+    return SaveLimits(
         max_file_bytes=settings.max_saved_file_bytes if settings.save_files else -1,
         max_bytes=settings.max_saved_bytes,
         keep_ms=parse_duration_ms(settings.keep_saved) or 0,
@@ -257,7 +257,7 @@ class Tracker:
 
     def _survey(
         self, scan: Scan, only: Collection[str] | None, check_stop: Callable[[], None]
-    ) -> Survey:
+    ) -> DiskSurvey:
         index, tree = Index(self.store.db, scan.workspace_id), None
         watcher = self.watcher if only is None else None
         if only is not None:
@@ -275,7 +275,7 @@ class Tracker:
             max_file_bytes=self.limits.max_file_bytes,
             max_bytes=self.limits.max_bytes if scan.must_save else 1 << 62,
         )
-        survey = Survey(self.root, index, watcher, check_stop, scope)
+        survey = DiskSurvey(self.root, index, watcher, check_stop, scope)
         survey.look(scan.root, tree)
         if survey.has_seen_rebuilt and only is None:
             scan.looked_ns = time.time_ns()
@@ -363,7 +363,7 @@ class Tracker:
         return digest.hex()
 
 
-def _save(saver: Saver, survey: Survey, scan: Scan, check_stop: Callable[[], None]) -> None:
+def _save(saver: Saver, survey: DiskSurvey, scan: Scan, check_stop: Callable[[], None]) -> None:
     if survey.postponed:
         from concurrent.futures import ThreadPoolExecutor
 

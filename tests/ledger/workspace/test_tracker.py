@@ -114,7 +114,7 @@ def test_a_closed_folders_files_are_called_neither_deleted_nor_created(workspace
     def as_another_user(scan):
         # Root reads everything, and the store is open already.
         user = os.geteuid()
-        look = survey.Survey.look
+        look = survey.DiskSurvey.look
 
         def look_as_nobody(*arguments):
             os.seteuid(user or 65_534)
@@ -124,7 +124,7 @@ def test_a_closed_folders_files_are_called_neither_deleted_nor_created(workspace
                 os.seteuid(user)
 
         with pytest.MonkeyPatch.context() as patched:
-            patched.setattr(survey.Survey, "look", look_as_nobody)
+            patched.setattr(survey.DiskSurvey, "look", look_as_nobody)
             return scan()
 
     write(workspace, "locked/seen")
