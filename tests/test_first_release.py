@@ -74,9 +74,13 @@ def test_it_verifies_every_type_of_this_release(old, home):
     assert json.loads(out(old("ledger", "verify", "--json")))["unknown"]
 
 
-def test_it_does_not_run_a_plan_that_is_limited_to_some_hosts(old, first_release, workspace):
-    with closing(Stdio(APPROVAL_MODE="trusted", ALLOW_NETWORK="listed")) as client:
-        plan_id = client.fields("plan", command='python3 -c \'open("ran", "w")\'')["id"]
+@pytest.mark.parametrize(
+    ("network", "manner"),
+    [("listed", {}), ("true", {"background": True}), ("true", {"interactive": True})],
+)
+def test_it_does_not_run_a_plan_with_new_terms(old, first_release, workspace, network, manner):
+    with closing(Stdio(APPROVAL_MODE="trusted", ALLOW_NETWORK=network)) as client:
+        plan_id = client.fields("plan", command='python3 -c \'open("ran", "w")\'', **manner)["id"]
     call = {"name": "terminal_run", "arguments": {"plan_id": plan_id}, "_meta": modern_meta()}
     settings = {"APPROVAL_MODE": "trusted", "ALLOW_NETWORK": "true"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

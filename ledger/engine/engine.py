@@ -186,6 +186,11 @@ class Engine:
         story = await self._store.transact(inputs.record, plan_id, offer, self.settings)
         return self._watcher.publish(story)
 
+    def is_asked_for_secret(self, plan_id: str) -> bool:
+        """Whether the terminal of a run in this process is reading a password."""
+        typist = self._supervisor.typist(plan_id)
+        return typist is not None and typist.is_asked_for_secret
+
     async def revoke(self, grant_id: str, by: Caller) -> None:
         await self._store.transact(grants.revoke, grant_id, self._redacted(by))
 

@@ -106,6 +106,9 @@ class Job:
             self._connection.send(wire.TYPE, self._id, self._unsent_keys)
             self._unsent_keys = b""
 
+    def notes_so_far(self) -> dict[str, str]:
+        return self._protection.notes_so_far() if self._protection else {}
+
     def leader(self) -> int | None:
         """The process above all of the job's, once there is one."""
         return self._connection.pid if self._connection else None

@@ -38,7 +38,10 @@ class Protection:
         self._timer.cancel()
         self.has_ended = True
         self.check()
-        notes = self.git.end() | self.set_aside_notes()
+        return self.git.end() | self.notes_so_far()
+
+    def notes_so_far(self) -> dict[str, str]:
+        notes = self.set_aside_notes()
         # A mount comes off when the file under it is replaced.
         if replaced := [path for path, was in self._mounted.items() if identity(path) != was]:
             notes["protected_path_replaced"] = (

@@ -8,12 +8,16 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
 
+import anyio
+
 from ledger.errors import Problem
 from ledger.plan.plan_events import Story
 from ledger.store.polling import ChangePoller
 from ledger.store.reader import Reader, storage_problem
 
 POLL_INTERVAL_S = 0.02
+# Added while only background runs are watched, which may be all day.
+REST_S = 0.2
 
 
 class Watch:
@@ -27,6 +31,13 @@ class Watch:
         self.holders = 0
         self.seen_version: object = None
         self._changed = asyncio.Event()
+
+    @property
+    def can_rest(self) -> bool:
+        """Only the run itself watches, and only for a pause or a cancel."""
+        plan = self.story.plan
+        is_alone = self.holders == 1 and self.on_change is not None
+        return is_alone and plan.is_background and not (plan.is_interactive or plan.question)
 
     def update(self, story: Story) -> None:
         known = self.story
@@ -85,6 +96,10 @@ class Watcher:
                 if not self.watches:
                     self._has_watches.clear()
                     await self._has_watches.wait()
+                elif all(watch.can_rest for watch in self.watches.values()):
+                    self._has_watches.clear()
+                    with anyio.move_on_after(REST_S):
+                        await self._has_watches.wait()
                 try:
                     version = await poller.next_version()
                 except Problem as problem:

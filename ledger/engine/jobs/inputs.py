@@ -32,6 +32,7 @@ MAX_LINE_BYTES = 4095
 # The echo of such a line fits in one row behind its prompt, where redaction sees it whole.
 MAX_SECRET_LINE_BYTES = COLUMNS - 200
 MAX_PLAN_EVENTS = 20_000
+_MAX_UNREDACTED = 256
 _PROMPT_CHARACTERS = 200
 _END_OF_INPUT = b"\x04"
 
@@ -57,7 +58,7 @@ class Typist:
 
     def __init__(self, job: Job) -> None:
         # By the id of an offer: text that held a secret, which the ledger has redacted.
-        self.unredacted: dict[str, str] = {}
+        self._unredacted: dict[str, str] = {}
         self._job = job
         self._events_seen = 0
 
@@ -65,11 +66,17 @@ class Typist:
     def is_asked_for_secret(self) -> bool:
         return self._job.asks_for_secret
 
+    def keep_unredacted(self, offer_id: str, text: str) -> None:
+        """An offer that is refused or denied is never typed, so the oldest must go."""
+        self._unredacted[offer_id] = text
+        if len(self._unredacted) > _MAX_UNREDACTED:
+            del self._unredacted[next(iter(self._unredacted))]
+
     def follow(self, story: Story) -> None:
         for event in story.events[self._events_seen :]:
             name, given = _cleared_input(story, event.public)
-            if given and (name in self.unredacted or not given.redacted):
-                keys = os.fsencode(self.unredacted.pop(name, original(given.text)))
+            if given and (name in self._unredacted or not given.redacted):
+                keys = os.fsencode(self._unredacted.pop(name, original(given.text)))
                 if given.eof:
                     # In the middle of a line, the first one only hands that line over.
                     keys += _END_OF_INPUT * (1 if keys[-1:] in b"\r\n" else 2)
@@ -98,7 +105,7 @@ def offer(
                 "The text holds a secret, which the ledger cannot carry to the process that runs "
                 "the command. Nothing was typed. Send it through the server that started it.",
             )
-        typist.unredacted[made.id] = keys.text
+        typist.keep_unredacted(made.id, keys.text)
     return made
 
 

@@ -13,6 +13,7 @@ from tests.ledger import samples
 from tests.serving import serving
 from tests.support import eventually, term_mcp
 from tests.transport.deepseek import STALL, answer, chunk, deepseek
+from tests.transport.mcp.harness import Stdio
 from transport.console.api import FOR_ANY_TOKEN, FOR_THE_OPERATOR
 from transport.console.threads import from_history
 
@@ -224,3 +225,21 @@ def test_a_search_stops_once_nobody_waits_for_it(home):
 
     asyncio.run(abandon())
     assert ended.wait(30)
+
+
+def test_it_shows_and_answers_a_run_that_another_process_owns(server):
+    with closing(Stdio(APPROVAL_MODE="confirm")) as agent:
+        command = "read -p 'Sure? ' answer; echo got $answer"
+        asked = agent.fields("run", command=command, interactive=True, wait_seconds=0)
+        named, plan = {"plan_id": asked["plan_id"]}, f"/api/plans/{asked['plan_id']}"
+        assert approve(server, plan).is_success
+        agent.fields("run", **named, wait_seconds=60)
+        live = eventually(lambda: server.operator.get(plan).json().get("output"))
+        assert (live["stdout"], live["live"]) == ("Sure? ", True)
+        agent.fields("input", **named, text="yes\n", wait_seconds=0)
+        shown = server.operator.get(plan).json()["review"]
+        assert shown["lines"][0] == ["Type", "yes⏎"] and not shown["can_remember"]
+        body = {"approval_id": shown["id"]}
+        assert server.agent.post(f"{plan}/approve", json=body).status_code == 403
+        assert approve(server, plan).is_success
+        assert until(server.operator, plan, "succeeded")["output"]["stdout"].endswith("got yes\n")
