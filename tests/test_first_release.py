@@ -86,7 +86,8 @@ def test_it_does_not_run_a_plan_with_new_terms(old, first_release, workspace, ne
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([*first_release, "stdio"], env=os.environ | settings, **pipes) as server:
         print(json.dumps(message("tools/call", 1, **call)), file=server.stdin, flush=True)
-        assert "newer term-mcp" in server.stdout.readline()
+        assert json.loads(server.stdout.readline())["result"]["isError"]
+    assert "newer term-mcp" in old("cancel", plan_id).stderr
     assert not (workspace / "ran").exists()
 
 

@@ -77,6 +77,7 @@ class Run:
     def live_notes(self) -> list[str]:
         """A dev server has no outcome for hours, so its refusals are explained as they come."""
         notes = self._connections.notes() if self._connections and not self._over else {}
+        notes |= self._job.notes_so_far()
         return list(map(self._services.redactor.text, notes.values()))
 
     def steer(self, story: Story) -> None:

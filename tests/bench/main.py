@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from ledger.errors import Problem
-from tests.bench import calls, features, history, hosts, network, report, storage
+from tests.bench import calls, features, history, hosts, jobs, network, report, storage
 from tests.bench.bench import Bench
 from tests.bench.environments import CACHE
 from tests.bench.fill import fill
@@ -50,6 +50,7 @@ SECTIONS = {
     "large-history": history.large_history,
     "log": history.log,
     "network": network.network,
+    "jobs": jobs.jobs,
     "hook": hosts.hook,
     "mirror": team_mirror,
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import TERM_MCP, eventually, term_mcp
+from tests.support import TERM_MCP, eventually, git, term_mcp
 from tests.transport.mcp.harness import approve, story
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
@@ -175,3 +175,13 @@ def test_it_is_not_blamed_for_what_a_person_or_a_shorter_run_changes(client, wor
         assert "changed outside" in line and f"or by {server['plan_id'][:8]}" in line
     record = json.loads(term_mcp("show", server["plan_id"], "--json").stdout)
     assert record["files_changed"] == 1
+
+
+def test_its_replies_say_what_became_of_protected_files(client, workspace):
+    server = started(client, "python3 -m http.server &")
+    shows(client, server, "Serving HTTP")
+    git(workspace, "config", "branch.main.remote", "origin")
+    (workspace / ".mcp.json").write_text("{}")
+    eventually((workspace / ".mcp.json.set-aside").exists)
+    created, replaced = client.fields("run", **server, wait_seconds=0)["reasons"]
+    assert ".mcp.json was set aside" in created and ".git/config was replaced" in replaced
