@@ -22,10 +22,11 @@ from projections.files.host_edit import public_only
 from projections.query.filters import Filters
 from projections.verification.signed_ledger import SignedLedger
 
-MAX_FILE_ROWS = 50
+MAX_FILE_ROWS = MAX_HOST_ROWS = 50
 _MAX_STEPS = 20
 _MAX_LINE_CHARACTERS = 200
 _MAX_DETAIL_CHARACTERS = 1500
+_UNRECORDED = "With <code>ALLOW_NETWORK=true</code>, connections are not recorded."
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -52,6 +53,8 @@ def write_report(
     if summary.tally.plans:
         for part in _Page(ledger, summary, share_safe).sections():
             out.write(part.encode())
+    elif summary.edits.total:
+        out.write(_changed_files(summary, share_safe).encode())
     if summary.edits.total:
         out.write(_edits(ledger, summary.edits, share_safe).encode())
     out.write(f"{_footer(ledger)}</main>\n</html>\n".encode())
@@ -87,32 +90,67 @@ class _Page:
                 [(*_identity(story), _answer(story)) for story in self._stories(summary.approvals)],
             ),
         )
-        yield self._changed_files()
+        yield _changed_files(summary, self._share_safe)
+        yield _hosts(summary, self._share_safe)
+        invitation = '<span class="on-screen">Open one for its story.</span>'
         plans = "".join(map(_plan, self._stories(summary.plans)))
-        yield _section("Plans", f"{_extent(summary.plans, 'plan')} Open one for its story.", plans)
+        yield _section(
+            "Plans",
+            f"{_extent(summary.plans, 'plan')} {invitation}",
+            plans,
+        )
 
     def _stories(self, latest: Latest) -> Iterator[Story]:
         for plan_id in reversed(latest.ids):
             story = self._ledger.story(plan_id)
             yield story.public_only() if self._share_safe else story
 
-    def _changed_files(self) -> str:
-        summary = self._summary
-        total = summary.tally.files_changed
-        note = f"{counted(total, 'change')} in {counted(summary.writing_runs, 'run')}."
-        if self._share_safe:
-            return _section("Changed files", f"{note} Their names are withheld.", "")
-        ranked = sorted(summary.paths.items(), key=lambda item: -sum(item[1]))[:MAX_FILE_ROWS]
-        if len(summary.paths) > len(ranked):
-            note += f" The {len(ranked)} paths changed most often are shown."
-        if len(summary.paths) >= MAX_PATHS:
-            note += f" Only the first {MAX_PATHS:,} paths were counted by name."
-        rows = [
-            (_code(path), _text(workspace), *(f"{n:,}" if n else "" for n in counts))
-            for (workspace, path), counts in ranked
-        ]
-        table = _table(("Path", "Workspace", "Created", "Modified", "Deleted"), rows, "files")
-        return _section("Changed files", note, table)
+
+def _changed_files(summary: Summary, share_safe: bool) -> str:
+    makers = counted(summary.writing_runs, "run")
+    makers += f" and {counted(summary.edits.total, 'edit')}" * bool(summary.edits.total)
+    note = f"{counted(summary.source_changes, 'change')} in {makers}"
+    if others := summary.tally.other_files_changed:
+        note += f", and {others:,} more in git's own files and rebuilt folders"
+    if share_safe:
+        return _section("Changed files", f"{note}. Their names are withheld.", "")
+    note += "."
+    # Folders that stand for many files come after the files.
+    ranked = sorted(summary.paths.items(), key=lambda it: (it[0][1].endswith("/"), -sum(it[1])))
+    if len(ranked) > MAX_FILE_ROWS:
+        note += f" The {MAX_FILE_ROWS} paths changed most often are shown."
+    if len(ranked) >= MAX_PATHS:
+        note += f" Only the first {MAX_PATHS:,} paths were counted by name."
+    rows = [
+        (_code(path), _text(workspace), *map(_number, counts))
+        for (workspace, path), counts in ranked[:MAX_FILE_ROWS]
+    ]
+    table = _table(("Path", "Workspace", "Created", "Modified", "Deleted"), rows, "files")
+    return _section("Changed files", note, table)
+
+
+def _hosts(summary: Summary, share_safe: bool) -> str:
+    ranked = summary.hosts.ranked()
+    if not (ranked or summary.connecting_runs):
+        return _section("Hosts", f"No connection is on record. {_UNRECORDED}", "")
+    if share_safe:
+        runs = counted(summary.connecting_runs, "run")
+        return _section("Hosts", f"{runs} connected, or tried to. The names are withheld.", "")
+    note = f"{counted(len(ranked), 'host')}, by the bytes sent to each. {_UNRECORDED}"
+    note += f" The first {MAX_HOST_ROWS} are shown." * (len(ranked) > MAX_HOST_ROWS)
+    rows = [
+        (
+            _code(to.name),
+            *map(_number, (to.runs, to.connections, to.refused, to.sent_bytes, to.received_bytes)),
+        )
+        for to in ranked[:MAX_HOST_ROWS]
+    ]
+    titles = ("Host", "Runs", "Allowed", "Refused", "Bytes sent", "Received")
+    return _section("Hosts", note, _table(titles, rows, "hosts"))
+
+
+def _number(count: int) -> str:
+    return f"{count:,}" if count else ""
 
 
 def _edits(ledger: SignedLedger, latest: Latest, share_safe: bool) -> str:
@@ -170,7 +208,7 @@ def _figures(summary: Summary) -> str:
         ("failed", "Failed or stopped", groups["failed"]),
         ("refused", "Refused", groups["refused"]),
         ("approved", "Approved", sum(tally.approvals.values())),
-        ("", "File changes", tally.files_changed),
+        ("", "File changes", summary.source_changes),
     )
     cards = (f'<div class="{tone}"><b>{n:,}</b>{label}</div>' for tone, label, n in figures)
     return f'<div class="figures">{"".join(cards)}</div>\n'
@@ -241,7 +279,8 @@ def _plan(story: Story) -> str:
     hidden = len(told) - _MAX_STEPS
     earlier = f"<li><em>{counted(hidden, 'earlier step')}</em>" if hidden > 0 else ""
     items = earlier + "".join(map(_step, told[-_MAX_STEPS:]))
-    return f"<details><summary>{cells}</summary><ol>{items}</ol></details>\n"
+    # A browser prints nothing of a closed <details>, so the story follows it and CSS folds it.
+    return f"<details><summary>{cells}</summary></details><ol>{items}</ol>\n"
 
 
 def _step(step: Step) -> str:
