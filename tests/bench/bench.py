@@ -74,8 +74,9 @@ class Bench:
         argv = [*prefix, environments.ours() / "term-mcp", "stdio"]
         return StdioClient("term-mcp", argv, **self.options(home, workspace, settings))
 
-    def http(self, home=None):
-        return HttpClient([environments.ours() / "term-mcp", "serve"], **self.options(home))
+    def http(self, home=None, workspace=None, **settings):
+        argv = [environments.ours() / "term-mcp", "serve"]
+        return HttpClient(argv, **self.options(home, workspace, settings))
 
     def peer(self, name, workspace=None):
         """With just the programs that the benchmark needs allowed, and its log discarded."""

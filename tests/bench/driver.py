@@ -126,12 +126,13 @@ class HttpClient(Client):
         super().__init__("term-mcp")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._token, self._operator_token = secrets.token_hex(16), secrets.token_hex(16)
-        env = {**env, "AUTH_TOKEN": self._token, "OPERATOR_TOKEN": self._operator_token}
+        self._token, self.operator_token = secrets.token_hex(16), secrets.token_hex(16)
+        env = {**env, "AUTH_TOKEN": self._token, "OPERATOR_TOKEN": self.operator_token}
         quiet = subprocess.DEVNULL
         self.process = subprocess.Popen(
             [*argv, "--port", str(port)], env=env, stdout=quiet, stderr=quiet, **options
         )
+        self.url = f"http://127.0.0.1:{port}"
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
         self._headers = {
             "Content-Type": "application/json",
@@ -151,7 +152,7 @@ class HttpClient(Client):
         return msgspec.json.decode(self._body.strip().rpartition(b"\n")[2].removeprefix(b"data:"))
 
     def console(self, path, wanted):
-        expect(wanted, self._exchange("GET", path, self._operator_token).decode())
+        expect(wanted, self._exchange("GET", path, self.operator_token).decode())
 
     def stop(self):
         self._connection.close()

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from ledger.errors import Problem
-from tests.bench import calls, features, history, hosts, jobs, network, report, storage
+from tests.bench import calls, console, features, history, hosts, jobs, network, report, storage
 from tests.bench.bench import Bench
 from tests.bench.environments import CACHE
 from tests.bench.fill import fill
@@ -49,6 +49,8 @@ SECTIONS = {
     "history": history.history,
     "large-history": history.large_history,
     "log": history.log,
+    "diff": console.diff,
+    "review": console.review,
     "network": network.network,
     "jobs": jobs.jobs,
     "hook": hosts.hook,

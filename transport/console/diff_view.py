@@ -1,5 +1,7 @@
 """One file's change, as static/diff.js draws it."""
 
+import re
+
 from ledger.patches import Patch
 from ledger.text import storable
 from projections.files.diffs import OMISSIONS, Omission
@@ -8,6 +10,7 @@ from transport.console.text import plain, readable
 MAX_SHOWN_BYTES = 4 << 20
 # The header lines that say more than a file's name and its kind of change do.
 _TELLING_HEADERS = ("old mode", "new mode", "new file mode 100755", "new file mode 120000")
+_ENDS_IN_BARE_LF = re.compile(r"^[ +-].*(?<!\r)\n(?!\\)", re.MULTILINE)
 
 
 def file_view(path: str, kind: str, patch: Patch | Omission | None) -> dict[str, object]:
@@ -28,5 +31,4 @@ def file_view(path: str, kind: str, patch: Patch | Omission | None) -> dict[str,
 
 def _without_uniform_crlf(hunks: str) -> str:
     """Where the endings are mixed they stay, since they may be all that changed."""
-    whole_lines = hunks.count("\n") - hunks.count(" @@\n") - 2 * hunks.count("\n\\ No newline")
-    return hunks.replace("\r\n", "\n") if hunks.count("\r\n") >= whole_lines else hunks
+    return hunks if _ENDS_IN_BARE_LF.search(hunks) else hunks.replace("\r\n", "\n")

@@ -153,7 +153,7 @@ def is_file(file_id: str, path: str, concealment: Concealment) -> bool:
 
 
 def entry_view(entry: HistoryEntry) -> dict[str, object]:
-    changed = entry.changed
+    changed, manifest = entry.changed, entry.manifest() if entry.kind == "outside" else None
     is_open = entry.status in ("planned", "pending_approval", "approved", "running", "paused")
     exit_codes = (e.public.exit_code for e in entry.events if isinstance(e.public, RunFinished))
     return {
@@ -163,6 +163,8 @@ def entry_view(entry: HistoryEntry) -> dict[str, object]:
         "who": readable(entry.who),
         "status": entry.status if entry.is_proven or is_open else "unproven",
         "what": readable(entry.what[:_WHAT_CHARACTERS]) if entry.workspace else "(erased)",
+        # The background runs that may have made an outside change.
+        "during": manifest.during if manifest else (),
         "exit_code": next(exit_codes, None),
         "files": changed.source if changed else entry.files_without_manifest,
         "git": changed.git if changed else 0,
@@ -177,7 +179,8 @@ def _file_views(
     concealment: Concealment,
     progress: Progress,
 ) -> Iterator[dict[str, object]]:
-    entries = {entry.id: entry for entry in choice.entries}
+    makers = {name for change in files for name in change.entries[-_STEPS_NAMED_FOR_A_FILE:]}
+    steps = {entry.id: entry_view(entry) for entry in choice.entries if entry.id in makers}
     room_bytes = _COMPARED_AT_ONCE_BYTES
     for done, change in enumerate(files):
         progress(done, len(files))
@@ -187,7 +190,7 @@ def _file_views(
             patch, room_bytes = patch_of(change, store, concealment), room_bytes - size
         named = change.entries[-_STEPS_NAMED_FOR_A_FILE:]
         yield file_view(concealment.redact(change.path), change.kind, patch) | {
-            "steps": [entry_view(entries[name]) for name in named],
+            "steps": [steps[name] for name in named],
             "earlier_steps": len(change.entries) - len(named),
         }
 

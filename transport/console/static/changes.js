@@ -22,7 +22,12 @@ function totals({ files, file_count: fileCount }) {
 }
 
 function periodHeader(changes, { scope, onUndone }) {
-  const undo = undoButton("Undo all", "all that is shown", scope, onUndone);
+  const undo = undoButton(
+    "Undo all",
+    `this ${scope.session ? "session" : "period"}`,
+    scope,
+    onUndone,
+  );
   return h(
     "header.row",
     h("h2", "Net change"),
@@ -74,9 +79,11 @@ function madeBy({ steps, earlier_steps: earlier }, params) {
 
 function fileCard(file, open, { scope, params, onUndone }) {
   const alone = { ...scope, file: file.id };
+  // A range leaves outside changes alone, so such a file is undone from its step.
+  const canUndo = scope.step || file.earlier_steps || file.steps.some((s) => s.kind !== "outside");
   return fileDiff(file, {
     open,
-    controls: undoButton("Undo", `the change to ${file.path}`, alone, onUndone, "quiet"),
+    controls: canUndo && undoButton("Undo", `the change to ${file.path}`, alone, onUndone, "quiet"),
     lead: !scope.step && madeBy(file, params),
     load: async () => (await get(`changes?${query(alone)}`)).files[0] ?? { note: "It is gone." },
   });

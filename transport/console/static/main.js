@@ -121,7 +121,7 @@ async function start(server) {
     run: runView(server, advisor),
     approvals: approvalsView(server),
     ledger: ledgerView(server, advisor),
-    review: reviewView(),
+    review: reviewView(server),
   };
   const top = topBar(server, advisor);
   const main = h(

@@ -10,6 +10,7 @@ import * as ui from "./widgets.js";
 
 const FIRST_STEPS = 100;
 const MOST_STEPS = 5000;
+const UNRECORDED = "This server gives commands the whole network, so it records no hosts.";
 // Name -> since and until. The address may hold any other pair.
 const PERIODS = {
   Today: ["today", ""],
@@ -22,6 +23,16 @@ const PERIODS = {
 /** A session is shown whole, unless the address also names a period. */
 const periodOf = ({ since, until, session }) =>
   since || until || session ? [since ?? "", until ?? ""] : PERIODS.Today;
+
+/** As a date field takes it, where the period is one day. */
+function dayOf(since, until) {
+  const daysBack = { "today|": 0, "yesterday|yesterday": 1 }[`${since}|${until}`];
+  if (daysBack === undefined) return since === until ? since : "";
+  const date = new Date();
+  date.setDate(date.getDate() - daysBack);
+  // Sweden writes its dates as ISO 8601 does.
+  return date.toLocaleDateString("sv");
+}
 
 function chooser(label, options, value, onChoose) {
   const node = ui.select(label, options, () => onChoose(node.value));
@@ -36,11 +47,7 @@ function scopeBar(params, { workspace, workspaces = [], sessions = [] }, choose)
   const span = since === until ? since : `${since || "The start"} to ${until || "now"}`;
   if (!periods.has(period)) periods.set(period, span || "Any time");
   const toPeriod = (from, to) => choose({ since: from, until: to, session: "" });
-  const day = h("input", {
-    type: "date",
-    "aria-label": "Day",
-    value: since === until ? since : "",
-  });
+  const day = h("input", { type: "date", "aria-label": "Day", value: dayOf(since, until) });
   // While a year is being typed, the field holds the years 2, 20 and 202.
   day.onchange = () => day.value >= "2000" && toPeriod(day.value, day.value);
 
@@ -123,7 +130,7 @@ function timelinePane(choose) {
   return { node, rows, render, mark, clear };
 }
 
-export function reviewView() {
+export function reviewView(server) {
   let [chosenId, params] = [undefined, {}];
   const choose = (changed) => go(href("review", "", { ...params, shown: "", ...changed }));
   const [bar, state] = [h("div.row.scope"), h("div")];
@@ -135,7 +142,8 @@ export function reviewView() {
     feed.load();
     changes.refresh();
   });
-  const side = h("div.stack.happened", jobs, hosts, timeline.node);
+  const unrecorded = server.network === "on" && h("p.notice.wait", UNRECORDED);
+  const side = h("div.stack.happened", jobs, unrecorded, hosts, timeline.node);
   const node = h("div.view.review-view.stack", bar, state, h("div.sides", side, changes.node));
   const feed = new Feed(node, render, onError, 1000);
 

@@ -14,9 +14,11 @@ export function stepLabel({ kind, what }) {
   return h("span.what", lead && h(`span.lead.${kind}`, lead), h("code", { title: what }, what));
 }
 
-export function stepFacts({ who, kind, status, exit_code: exitCode, files, git, rebuilt }) {
+export function stepFacts({ who, kind, during, status, exit_code: exitCode, files, git, rebuilt }) {
+  const runs = during.map((id) => id.slice(0, 8)).join(", ");
+  const unknown = runs ? `a person, or ${runs} in the background` : "attributed to nobody";
   const facts = [
-    kind === "outside" ? "attributed to nobody" : who,
+    kind === "outside" ? unknown : who,
     exitCode && `exit ${exitCode}`,
     files && count(files, "file"),
     git && "git",
