@@ -24,6 +24,7 @@ COMMANDS = {
     "policy check": "policy:check",
     "policy show": "policy:show",
     "approvals": "approvals:approvals",
+    "preview": "preview:preview",
     "approve": "approvals:approve",
     "deny": "approvals:deny",
     "grants": "approvals:grants",

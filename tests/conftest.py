@@ -22,6 +22,8 @@ def home(tmp_path, monkeypatch):
     """Every test has its own TERM_MCP_HOME and none of the user's settings."""
     for name in PARSERS:
         monkeypatch.delenv(name, raising=False)
+    # A test must not reach the desktop of whoever runs it.
+    monkeypatch.setenv("DESKTOP_NOTIFICATIONS", "false")
     path = tmp_path.resolve() / "home"
     monkeypatch.setenv("TERM_MCP_HOME", str(path))
     return path

@@ -13,7 +13,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
-from ledger.format.bodies import Act, Endpoint, Origin, Private, SettingsInForce, UndoTerms
+from ledger.format.bodies import (
+    Act,
+    Endpoint,
+    Forecast,
+    Origin,
+    Private,
+    SettingsInForce,
+    Stage,
+    UndoTerms,
+)
 from ledger.format.events import (
     FEATURES,
     LEDGER_STREAM,
@@ -35,6 +44,7 @@ from ledger.version import VERSION
 from tests.ledger.samples import (
     AGENT,
     APPROVAL_TIMEOUT_MS,
+    NO_RULES,
     PERSON,
     WORKSPACE,
     add_plan,
@@ -124,9 +134,9 @@ def approvals(t, engine, session):
     story = grants.approve(t, story.plan.id, c.Approve(PERSON, approval_id(story)), 3_600_000)
     steps(t, story, start(engine), finish(engine))
     again = proposal("npm test")
-    grant = grants.find(t, again.terms, again.draft, again.ruling)
+    grant = grants.find(t, again, NO_RULES)
     steps(t, Story(Plan(new_id())), replace(again, remembered=grant), start(engine), finish(engine))
-    grants.revoke(t, grant[0].stream, PERSON)
+    grants.revoke(t, grant[0][0].stream, PERSON)
     return asking("touch late")
 
 
@@ -138,7 +148,22 @@ def later_additions(t, engine, session):
     t.append(plan.id, plan.length, required)
     steps(t, t.story(plan.id), start(engine), finish(engine))
     run_with_questions(t, engine, session)
+    run_by_prefixes(t, engine, session)
     run_with_input(t, engine, session)
+
+
+def run_by_prefixes(t, engine, session):
+    def proposal():
+        asked = propose("make && ninja", "ask", session_id=session.id, engine=engine)
+        stages = tuple(Stage(argv=(p,), kind="project", rule="project") for p in ("make", "ninja"))
+        ruling = replace(asked.ruling, stages=stages)
+        return replace(asked, ruling=ruling, forecast=Forecast(asking=(0, 1), saves_files=True))
+
+    first, again = proposal(), proposal()
+    story = steps(t, Story(Plan(new_id())), first, c.Preview(PERSON, first.approval_id))
+    grants.approve(t, story.plan.id, c.Approve(PERSON, first.approval_id, ("make", "ninja")), 1000)
+    again = replace(again, remembered=grants.find(t, again, NO_RULES))
+    steps(t, Story(Plan(new_id())), again, start(engine), finish(engine))
 
 
 def run_with_questions(t, engine, session):

@@ -53,7 +53,7 @@ def test_the_documented_commands_and_options_are_the_real_ones():
 def test_the_documented_settings_and_defaults_are_the_real_ones():
     documented = {row[0].strip("`"): row[1] for row in rows("settings.md", "`[A-Z_]+`")}
     assert documented.keys() == PARSERS.keys()
-    for name, value in load_settings().described().items():
+    for name, value in load_settings(environ={}).described().items():
         if value and not value.startswith("/"):
             assert documented[name] == f"`{value}`"
         else:

@@ -9,10 +9,11 @@ from cli import context
 from cli.terminal.output import JsonFlag, print_json, say
 from cli.terminal.review import named, one_line, review_text, time_left
 from ledger.clock import wall_clock_ms
+from ledger.consent import prefixes
 from ledger.engine import answers
 from ledger.errors import BadInput
 from ledger.plan.actions import Approve, Deny
-from ledger.text import visible
+from ledger.text import storable, visible
 from projections.display.approval_view import review
 from projections.display.times import duration_ms
 
@@ -47,7 +48,10 @@ def approvals(
     for story in queue:
         print(review_text(review(story)))
         print(f"  Expires in {time_left(story.plan.deadline_ms or 0, now_ms)}\n")
-    how = "Answer with `term-mcp approve ID` or `term-mcp deny ID --reason TEXT`."
+    how = (
+        "Answer with `term-mcp approve ID [--remember 1h [--prefix WORDS]]` or "
+        "`term-mcp deny ID --reason TEXT`."
+    )
     return say(how if queue else "Nothing waits for approval.")
 
 
@@ -57,16 +61,24 @@ def approve(
         str | None,
         typer.Option(metavar="DURATION", help="Also approve the very same command for this long."),
     ] = None,
+    prefix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WORDS", help="Remember every command that begins with these words."),
+    ] = None,
 ) -> None:
     """Approve one version of a plan. It starts in the process that is asked to run it.
 
-    Example: term-mcp approve 9c1d07be --remember 1h
+    Example: term-mcp approve 9c1d07be --remember 1h --prefix "git commit"
     """
     remember_ms = None if remember is None else duration_ms(remember)
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
-    story = context.answer(plan_id, Approve(context.operator(), approval_id), remember_ms)
-    say(f"Approved {named(review(story, approval_id))}")
+    given = Approve(context.operator(), approval_id, tuple(prefix or ()))
+    shown = review(context.answer(plan_id, given, remember_ms), approval_id)
+    say(f"Approved {named(shown)}")
+    for text in given.prefixes:
+        chosen = prefixes.chosen(storable(text), shown.stages, shown.workspace)
+        say(visible(prefixes.reach(chosen, shown.workspace)))
     if remember_ms:
         say(f"Remembered for {time_left(remember_ms, 0)}. `term-mcp grants` lists it.")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import sys
+import os
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Annotated
 
 import anyio
 import typer
+from msgspec.structs import replace
 
 from cli import context
 from cli.terminal import event_loop
@@ -18,6 +19,7 @@ from cli.terminal.relay import Relay, relaying
 from cli.terminal.review import named
 from ledger.config.settings import Settings
 from ledger.engine.engine import Engine
+from ledger.engine.grants import ONE_KEY_MS
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
@@ -60,6 +62,9 @@ def run(
     Example: term-mcp run "git log --oneline -3"
     """
     settings = context.settings()
+    if _has_terminal() and "cli" in settings.approval_channels:
+        # The question comes on this terminal, where the person is.
+        settings = replace(settings, desktop_notifications=False)
     data = b""
     if stdin is not None:
         source = Path("/dev/stdin") if str(stdin) == "-" else stdin
@@ -93,6 +98,10 @@ async def _run(
             await opened.aclose()
         except Problem as problem:
             say(f"term-mcp: The newest events are not signed yet. {visible(str(problem))}")
+
+
+def _has_terminal() -> bool:
+    return os.isatty(0) and os.isatty(2)
 
 
 def exit_code_for(plan: Plan) -> int:
@@ -157,18 +166,20 @@ class _Terminal:
 
     async def _ask(self, story: Story) -> None:
         shown = review(story)
-        if not (sys.stdin.isatty() and sys.stderr.isatty() and "cli" in shown.channels):
+        if not (_has_terminal() and "cli" in shown.channels):
             how = f"Run `term-mcp approve {shown.approval_id[:8]}` in another terminal"
             if "cli" not in shown.channels:
                 how = f"Answer through {' or '.join(shown.channels)}"
             what = f" to connect to {visible(shown.connection)}" if shown.connection else ""
             say(f"term-mcp: waiting for approval {shown.approval_id}{what}. {how}.")
             return
-        from cli.terminal.question import is_approved
+        from cli.terminal.question import answer_to
 
-        is_yes = await is_approved(shown)
-        answer = (Approve if is_yes else Deny)(self._by, shown.approval_id)
+        letter = await answer_to(shown)
+        is_yes, prefixes = letter != "n", shown.prefixes * (letter == "p")
+        approval = Approve(self._by, shown.approval_id, prefixes)
+        answer = approval if is_yes else Deny(self._by, shown.approval_id)
         # Someone else may have answered first, and `follow` reports how that went.
         with anyio.CancelScope(shield=True), suppress(Refusal):
-            await self._engine.act(shown.plan_id, answer)
+            await self._engine.act(shown.plan_id, answer, ONE_KEY_MS if prefixes else None)
             say(f"{'Approved' if is_yes else 'Denied'} {named(shown)}")

@@ -15,6 +15,7 @@ from cli import context
 from cli.terminal.keyboard import ENTER, ESCAPE, AnswerLine, Key, Keyboard, edited, single_keys
 from cli.terminal.review import LABEL_WIDTH, heading, named, time_left, wrapped_lines
 from ledger.clock import wall_clock_ms
+from ledger.engine.grants import ONE_KEY_MS
 from ledger.errors import Problem
 from ledger.plan.actions import Approve, Deny
 from ledger.plan.plan_events import Story
@@ -25,7 +26,6 @@ from ledger.text import visible
 from projections.display.approval_view import review
 from projections.query.history import History
 
-REMEMBER_MS = 3_600_000
 _POLL_S = 0.1
 # How long a request that ended by itself stays on a screen that has no other to show.
 _LINGER_S = 5
@@ -33,12 +33,14 @@ _FRAME_ROWS = 5
 _ANSWERS = {
     "y": "approves",
     "r": "approves, and remembers for an hour,",
+    "p": "approves, and remembers the prefix for an hour,",
     "n": "denies",
     "m": "asks for a reason to deny",
 }
-_KEYS = "y approve, r remember 1h, n deny, m deny with reason; then Enter. tab next, q quit"
+_KEYS = "y approve, r remember 1h, {}n deny, m with reason; then Enter. tab next, q quit"
 _TURNS = {"\t": 1, "\x1b[C": 1, "\x1b[D": -1}
 _STYLES = {"Command": "bold", "Stdin": "bold", "Risk": "yellow"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "F": "bold"}
 
 
 class _ShownRequest:
@@ -67,9 +69,10 @@ class _ShownRequest:
         return rows + [Text()] * (page - len(rows)), len(self._rows) - self._top - len(rows)
 
     def _wrap(self, columns: int) -> None:
-        self._columns, self._rows, self._top, self._seen_rows, style = columns, [], 0, 0, ""
+        self._columns, self._rows, self._top, self._seen_rows, field = columns, [], 0, 0, ""
         for label, text in wrapped_lines(self.review, columns):
-            style = _STYLES.get(label, "") if label else style
+            field = label or field
+            style = _DIFF_STYLES.get(text[:1], "") if field == "Diff" else _STYLES.get(field, "")
             self._rows.append(Text.assemble((label.ljust(LABEL_WIDTH), "dim"), (text, style)))
 
 
@@ -136,7 +139,9 @@ class QueueView:
             return _row(f"Enter {does} {named(self._shown.review)}", "bold")
         if line.text:
             return _row(f"Not an answer (Esc clears it): {line.text[-room:]}")
-        return _row(_KEYS if self._shown else "q quit", "dim")
+        if self._shown is None:
+            return _row("q quit", "dim")
+        return _row(_KEYS.format("p prefix 1h, " * bool(self._shown.review.prefixes)), "dim")
 
     def _navigate(self, key: str) -> bool:
         """Whether the key is one that moves about."""
@@ -177,6 +182,8 @@ class QueueView:
             self._message = "Nothing was done, since no request on the screen is waiting."
         elif letter == "m":
             self._reason = ""
+        elif letter == "p" and not shown.review.prefixes:
+            self._message = "No prefix is offered for this request, so nothing was done."
         elif letter != "n" and not shown.is_seen:
             self._message = "You have not seen all of it, so nothing was done. Space scrolls."
         else:
@@ -185,8 +192,8 @@ class QueueView:
                 if letter == "n":
                     context.answer(request.plan_id, Deny(by, request.approval_id, reason))
                 else:
-                    remember_ms = REMEMBER_MS if letter == "r" else None
-                    context.answer(request.plan_id, Approve(by, request.approval_id), remember_ms)
+                    approval = Approve(by, request.approval_id, request.prefixes * (letter == "p"))
+                    context.answer(request.plan_id, approval, None if letter == "y" else ONE_KEY_MS)
             except Problem as problem:
                 self._message = str(problem)
                 return

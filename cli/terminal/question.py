@@ -11,14 +11,15 @@ from cli.terminal.output import say
 from cli.terminal.review import LABEL_WIDTH, heading, wrapped_lines
 from projections.display.approval_view import Review
 
-_ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": False}
+_NO = {"n": "n", "no": "n"}
+_ANSWERS = {"y": "y", "yes": "y", "": "n", **_NO}
 _END_OF_INPUT = "\x04"
 _CLEAR_ROW = "\r\x1b[K"
 _ECHOED_CHARACTERS = 12
 
 
-async def is_approved(shown: Review) -> bool:
-    """Shows the request a screenful at a time, and takes a yes only after the last."""
+async def answer_to(shown: Review) -> str:
+    """y, n, or p to remember its prefixes too. It asks only after the request's last screenful."""
     size = os.get_terminal_size(sys.stderr.fileno())
     # A terminal that was never given a size reports zero.
     columns, page = size.columns or 80, max(1, (size.lines or 24) - 2)
@@ -31,10 +32,13 @@ async def is_approved(shown: Review) -> bool:
                 say(_CLEAR_ROW + "\n".join(rows[:page]))
                 if not (rows := rows[page:]):
                     verb = "Allow" if shown.is_question else "Run"
-                    return await prompt.ask(f"{verb} it? [y/N] ", _ANSWERS)
+                    if not shown.prefixes:
+                        return await prompt.ask(f"{verb} it? [y/N] ", _ANSWERS)
+                    question = f"{verb} it? [y/N] (p also remembers the prefix for an hour) "
+                    return await prompt.ask(question, {**_ANSWERS, "p": "p"})
                 more = f"{len(rows)} more lines. Enter shows them, n denies: "
-                if not await prompt.ask(more, {"": True, "n": False, "no": False}):
-                    return False
+                if await prompt.ask(more, {"": "more", **_NO}) == "n":
+                    return "n"
         finally:
             print(_CLEAR_ROW, end="", file=sys.stderr, flush=True)
 
@@ -44,7 +48,7 @@ class _Prompt:
         self._keyboard = keyboard
         self._line = AnswerLine(time.monotonic())
 
-    async def ask(self, question: str, answers: dict[str, bool]) -> bool:
+    async def ask(self, question: str, answers: dict[str, str]) -> str:
         """Other text is dropped, and the question asked again. The end of input is a no."""
         line = self._line
         line.interrupt(time.monotonic())
@@ -55,7 +59,7 @@ class _Prompt:
             print(_CLEAR_ROW + shown, end="", file=sys.stderr, flush=True)
             for key in await self._keys(None if is_open else PAUSE_S / 5):
                 if key.text == _END_OF_INPUT and not key.is_pasted:
-                    return False
+                    return "n"
                 was_typed = key.text == ENTER and line.text
                 answer = line.press(key, time.monotonic())
                 if answer is not None and answer in answers:

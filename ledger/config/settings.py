@@ -40,6 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     sandbox: SandboxChoice = "auto"
     approval_channels: tuple[ApprovalChannel, ...] = ("cli", "console", "elicitation")
     approval_timeout: float = 900
+    desktop_notifications: bool = True
     command_timeout: float = 20
     max_command_timeout: float = 1800
     max_output_bytes: int = 1 << 20
@@ -228,6 +229,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "SANDBOX": _one_of(*get_args(SandboxChoice)),
     "APPROVAL_CHANNELS": _list_of(_one_of(*get_args(ApprovalChannel))),
     "APPROVAL_TIMEOUT": _seconds,
+    "DESKTOP_NOTIFICATIONS": _flag,
     "COMMAND_TIMEOUT": _seconds,
     "MAX_COMMAND_TIMEOUT": _seconds,
     "MAX_OUTPUT_BYTES": _whole(64, 1 << 28),

@@ -108,7 +108,8 @@ class RunConnections:
         watch, store = self._watch, self._services.store
         # A client may give up meanwhile, but those who wait must still learn of the commit.
         with anyio.CancelScope(shield=True):
-            watch.update(await store.transact(Transaction.act, self._plan_id, action))
+            watch.update(story := await store.transact(Transaction.act, self._plan_id, action))
+        self._services.notifier.tell(story)
 
     def _warn(self, code: str, text: str) -> None:
         """A server runs for hours, so its caller hears of this at once, and not only at the end."""

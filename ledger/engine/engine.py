@@ -99,6 +99,7 @@ class Engine:
                 self._tidy(partial(self._withdraw, plan_id, by))
             raise
         self._recorder.note_committed(submission)
+        self._services.notifier.tell(story)
         return self._watcher.publish(story)
 
     async def follow(
@@ -184,6 +185,7 @@ class Engine:
         printed, typist = await self.output(story) or Output(), self._supervisor.typist(plan_id)
         offer = inputs.offer(keys, self._redacted(by), printed, redactor, typist)
         story = await self._store.transact(inputs.record, plan_id, offer, self.settings)
+        self._services.notifier.tell(story)
         return self._watcher.publish(story)
 
     def is_asked_for_secret(self, plan_id: str) -> bool:

@@ -3,13 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ledger.consent.forecast import forecast, why_untrue
 from ledger.engine.agent_undo import judge_undo
 from ledger.engine.mark_guard import guarded
 from ledger.engine.proposal import proposal, redacted_folder, ruling_for
 from ledger.engine.request import Request
 from ledger.engine.services import Services
 from ledger.errors import Refusal
-from ledger.format.bodies import UndoTerms
+from ledger.format.bodies import Forecast, UndoTerms
 from ledger.format.codec import map_text
 from ledger.plan.actions import Caller, Propose
 from ledger.plan.lifecycle import Plan
@@ -60,6 +61,8 @@ class Planning:
             sandbox=services.sandbox.level,
             redactor=services.redactor,
         )
+        if script.decision.verdict == "ask":
+            propose = replace(propose, forecast=self._forecast(request, script))
         return propose, Runnable(
             script, request.stdin, propose.draft.max_output_bytes, request.undo
         )
@@ -112,7 +115,14 @@ class Planning:
         for name, (planned, current) in comparisons.items():
             if planned != current:
                 raise StalePlan(plan, f"its {name} has changed since it was planned")
+        shown = story.private(plan.request)
+        if shown and now.writes and (cause := why_untrue(shown, self._forecast(request, script))):
+            raise StalePlan(plan, cause)
         return Runnable(script, request.stdin, draft.max_output_bytes, request.undo)
+
+    def _forecast(self, request: Request, script: CheckedScript) -> Forecast:
+        services = self._services
+        return forecast(request.command, script, services.settings, services.redactor)
 
     def _check(self, request: Request) -> CheckedScript:
         self._services.redactor.refresh()

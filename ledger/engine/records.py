@@ -39,8 +39,8 @@ class Recorder:
         if submission.session.id not in self._opened:
             sessions.enter(transaction, submission.session, propose.by, self._workspace)
         if propose.decision.verdict == "ask":
-            grant = grants.find(transaction, propose.terms, propose.draft, propose.ruling)
-            propose = replace(propose, remembered=grant)
+            remembered = grants.find(transaction, propose, self._services.policy.rules)
+            propose = replace(propose, remembered=remembered)
         story = transaction.story(plan_id) if submission.is_revision else Story(Plan(plan_id))
         return transaction.apply(story, propose)
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from ledger.config.boundary import Boundary
 from ledger.config.policy_file import OperatorPolicy, load_operator_policy
 from ledger.config.settings import Settings, check_workspace
+from ledger.consent.notifier import Notifier, open_notifier
 from ledger.engine.network import SharedNetwork, open_network
 from ledger.policy.policy import Policy
 from ledger.redaction.redactor import Redactor
@@ -33,6 +34,7 @@ class Services(Struct, frozen=True, kw_only=True):
     policy: Policy
     redactor: Redactor
     tracker: Tracker
+    notifier: Notifier
     network: SharedNetwork
 
     @property
@@ -52,6 +54,9 @@ async def open_services(
         open_writer(settings.term_mcp_home, clock) as store,
         _open_watcher(settings) as (reader, watcher),
         _open_sandbox(settings, boundary) as sandbox,
+        open_notifier(
+            sandbox.environment.read["PATH"], is_on=settings.desktop_notifications
+        ) as notifier,
     ):
         redactor = Redactor.for_workspace(settings, reader.home.key_texts())
         tracker = Tracker(settings, boundary.is_secret, redactor.text, watch=True)
@@ -74,6 +79,7 @@ async def open_services(
                     redactor=redactor,
                     tracker=tracker,
                     network=network,
+                    notifier=notifier,
                 )
         finally:
             if tracker.is_open:

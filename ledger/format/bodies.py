@@ -93,6 +93,12 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     computed: tuple[int, ...] = ()
 
 
+def written_paths(stages: tuple[Stage, ...]) -> list[str]:
+    """The files and folders that its programs are known to change. git's only point at work."""
+    writers = (stage for stage in stages if stage.kind == "write" and stage.rule != "git.write")
+    return list(dict.fromkeys(stage.paths[at] for stage in writers for at in stage.unread))
+
+
 class StageEnd(Struct, frozen=True):
     """A program that ran, with its arguments after expansion. -N is death by signal N."""
 
@@ -119,6 +125,29 @@ class Input(Private, frozen=True, kw_only=True):
     redacted: bool = False
     # The last line that the run had printed, without which a `y` would mean nothing.
     prompt: str = ""
+
+
+class HeredocWrite(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # The position of the heredoc among the Ruling's stages.
+    stage: int
+    # Relative to the workspace.
+    path: str
+    is_new: bool = False
+    # The hunks of a unified diff against the file as it was at planning.
+    diff: str = ""
+
+
+class Forecast(Private, frozen=True, kw_only=True):
+    """What planning found out for the approver. Release 0.1.0 left it empty."""
+
+    # The positions of the stages that need the approval.
+    asking: tuple[int, ...] = ()
+    saves_files: bool = False
+    # Paths that it names and would write, and that no undo could restore.
+    not_saved: tuple[str, ...] = ()
+    heredocs: tuple[HeredocWrite, ...] = ()
+    # The command without the texts of those heredocs.
+    short_command: str = ""
 
 
 class Question(Private, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ from ledger.format.bodies import (
     Act,
     Draft,
     Endpoint,
+    Forecast,
     Input,
     Intent,
     Outcome,
@@ -40,7 +41,7 @@ from ledger.format.vocabulary import (
 FORMAT = 1
 # The features that this release knows. An event names one in `requires` when a reader that ignored
 # some field of it would go wrong, as with a field that restricts a plan.
-FEATURES: frozenset[str] = frozenset({"background", "hosts", "interactive", "undo"})
+FEATURES: frozenset[str] = frozenset({"background", "grants", "hosts", "interactive", "undo"})
 # The stream of events about the ledger itself. Every other stream is named by a UUID.
 LEDGER_STREAM = "ledger"
 
@@ -120,6 +121,19 @@ class GrantCreated(Public[Act], frozen=True, kw_only=True, tag="grant.created.v1
     approval_id: str = ""
 
 
+class PrefixGranted(Public[Act], frozen=True, kw_only=True, tag="grant.prefix_granted.v1"):
+    """Remembers the first `words` words of a stage of the version that was just approved.
+
+    It has a tag of its own, since release 0.1.0 would list it as a grant for that one command.
+    """
+
+    plan_id: str
+    channel: Channel
+    expires_at_ms: int
+    stage: int
+    words: int
+
+
 class GrantRevoked(Public[Act], frozen=True, kw_only=True, tag="grant.revoked.v1"):
     channel: Channel
 
@@ -148,7 +162,7 @@ class PolicyDecided(Public[Ruling], frozen=True, kw_only=True, tag="policy.decid
     network: bool = False
 
 
-class ApprovalRequested(Public[Private], frozen=True, kw_only=True, tag="approval.requested.v1"):
+class ApprovalRequested(Public[Forecast], frozen=True, kw_only=True, tag="approval.requested.v1"):
     approval_id: str
     expires_at_ms: int
     channels: tuple[ApprovalChannel, ...]
@@ -159,6 +173,21 @@ class ApprovalGranted(Public[Act], frozen=True, kw_only=True, tag="approval.gran
     channel: Channel
     expires_at_ms: int
     grant_id: str | None = None
+    # The grants for its other stages. With any, it requires the feature `grants`.
+    other_grant_ids: tuple[str, ...] = ()
+
+    @property
+    def grant_ids(self) -> tuple[str, ...]:
+        return (self.grant_id, *self.other_grant_ids) if self.grant_id is not None else ()
+
+
+class PlanPreviewed(Public[Act], frozen=True, kw_only=True, tag="plan.previewed.v1"):
+    """On disk before a person runs a pending version over a throwaway copy."""
+
+    is_annotation = True
+
+    approval_id: str
+    channel: Channel
 
 
 class ApprovalDenied(Public[Act], frozen=True, kw_only=True, tag="approval.denied.v1"):
@@ -309,6 +338,8 @@ class Unknown(Public[Private], frozen=True, kw_only=True, tag="unknown"):
     indexes: tuple[int, ...] = ()
 
 
+# An event that puts a grant in force.
+GrantEvent = GrantCreated | PrefixGranted
 # An event whose private body is a manifest.
 ChangeEvent = FilesChanged | ChangeObserved
 # An event before it is appended.

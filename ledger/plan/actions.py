@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ledger.format.bodies import Draft, Endpoint, Input, Intent, Outcome, Question, Ruling
-from ledger.format.events import FilesChanged, GrantCreated, PlanDrafted, PolicyDecided, RunFinished
+from ledger.format.bodies import Draft, Endpoint, Forecast, Input, Intent, Outcome, Question, Ruling
+from ledger.format.events import FilesChanged, GrantEvent, PlanDrafted, PolicyDecided, RunFinished
 from ledger.format.manifest import Manifest
 from ledger.format.output import Output
 from ledger.format.vocabulary import (
@@ -15,6 +15,9 @@ from ledger.format.vocabulary import (
     SandboxBackend,
     SandboxLevel,
 )
+
+# A grant, and who gave it.
+Remembered = tuple[GrantEvent, str]
 
 
 class Caller(Struct, frozen=True):
@@ -38,11 +41,19 @@ class Propose(Struct, frozen=True, kw_only=True):
     approval_id: str
     approval_timeout_ms: int
     channels: tuple[ApprovalChannel, ...]
-    # A remembered approval of the same terms, and who gave it.
-    remembered: tuple[GrantCreated, str] | None = None
+    forecast: Forecast = Forecast()
+    # The grants in force that together cover it.
+    remembered: tuple[Remembered, ...] = ()
 
 
 class Approve(Struct, frozen=True):
+    by: Caller
+    approval_id: str
+    # Where the approval is remembered: the first words to remember in place of the whole command.
+    prefixes: tuple[str, ...] = ()
+
+
+class Preview(Struct, frozen=True):
     by: Caller
     approval_id: str
 
@@ -131,6 +142,7 @@ class Erase(Struct, frozen=True):
 Action = (
     Propose
     | Approve
+    | Preview
     | Deny
     | LeaveUnanswered
     | Expire

@@ -350,6 +350,8 @@ def _entries(plan: Plan, command: c.Action, now_ms: int) -> list[Entry]:
             return [(command.summary, command.outcome)]
         case c.Approve() | c.Deny() | c.LeaveUnanswered():
             return [_answer(plan, command, now_ms)]
+        case c.Preview():
+            return [_preview(plan, command)]
         case c.Expire():
             if (asked := plan.question or plan.request) and plan.is_overdue(now_ms):
                 expired = e.QuestionExpired if plan.question else e.ApprovalExpired
@@ -405,18 +407,32 @@ def _proposal(plan: Plan, command: c.Propose, now_ms: int) -> list[Entry]:
     request = e.ApprovalRequested(
         approval_id=approval_id, expires_at_ms=expires_at_ms, channels=command.channels
     )
-    entries.append((request, Private()))
+    entries.append((request, command.forecast))
     if command.remembered:
-        grant, grantor = command.remembered
-        if now_ms < grant.expires_at_ms and grant.channel in command.channels:
-            granted = e.ApprovalGranted(
-                approval_id=approval_id,
-                channel="grant",
-                expires_at_ms=min(expires_at_ms, grant.expires_at_ms),
-                grant_id=grant.stream,
-            )
-            entries.append((granted, Act(actor=grantor)))
+        (first, grantor), *others = command.remembered
+        granted = e.ApprovalGranted(
+            approval_id=approval_id,
+            channel="grant",
+            expires_at_ms=min(expires_at_ms, *(g.expires_at_ms for g, _ in command.remembered)),
+            grant_id=first.stream,
+            other_grant_ids=tuple(grant.stream for grant, _ in others),
+            requires=("grants",) if others else (),
+        )
+        entries.append((granted, Act(actor=grantor)))
     return entries
+
+
+def _preview(plan: Plan, command: c.Preview) -> Entry:
+    request, by = plan.request, command.by
+    if request is None or plan.status != "pending":
+        raise _refusal(plan, command, "", in_order=False)
+    if request.approval_id != command.approval_id:
+        raise _revised(plan)
+    # A preview runs code that nobody has approved, so it takes a channel that could approve it.
+    if by.channel not in request.channels:
+        fault = f"it can be answered only through {', '.join(request.channels)}"
+        raise _refusal(plan, command, fault, in_order=True)
+    return e.PlanPreviewed(approval_id=command.approval_id, channel=by.channel), Act(actor=by.actor)
 
 
 def _answer(plan: Plan, command: c.Approve | c.Deny | c.LeaveUnanswered, now_ms: int) -> Entry:
@@ -470,6 +486,7 @@ _STATE_WORDS = {
 _VERBS = {
     c.Propose: "revised",
     c.Approve: "approved",
+    c.Preview: "previewed",
     c.Deny: "denied",
     c.LeaveUnanswered: "answered",
     c.Start: "started",

@@ -22,6 +22,10 @@ class Story(Struct, frozen=True):
         added = tuple(events)
         return Story(fold(self.plan, added), self.events + added, self.output)
 
+    def before(self, index: int) -> "Story":
+        """As it stood before the ledger's event with that index."""
+        return Story(Plan(self.plan.id)).then(e for e in self.events if e.public.index < index)
+
     def private(self, public: Public[Body] | None) -> Body | None:
         """The private body of one of this plan's events, unless it is erased or withheld."""
         data = None if public is None else self.events[public.seq].private

@@ -63,6 +63,8 @@ class Redirection(Struct):
     fd: int
     action: Literal["read", "write", "append", "duplicate", "data"]
     target: Word
+    # Where a heredoc's lines begin and end in the text that was parsed.
+    span: tuple[int, int] = (0, 0)
 
 
 class Command(Struct):

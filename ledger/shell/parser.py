@@ -133,7 +133,7 @@ class _Parser(WordReader):
         self.seen.append(self.token if self.word.globs else self.word.shown)
 
     def read_heredoc(self, redirection: Redirection, strips_tabs: bool, is_literal: bool) -> None:
-        delimiter, lines = redirection.target.text, []
+        delimiter, lines, start = redirection.target.text, [], self.at
         while self.at < len(self.source):
             match = self.take(_HEREDOC_LINE if is_literal else _CONTINUED_HEREDOC_LINE)
             assert match
@@ -145,6 +145,7 @@ class _Parser(WordReader):
                 # Inside a substitution, bash lets `EOF)` end the heredoc.
                 raise Unreadable
             lines.append(line + "\n")
+            redirection.span = start, self.at
         else:
             # Bash takes the end of the text for the delimiter, and prints a warning.
             self.notes.is_plain = False

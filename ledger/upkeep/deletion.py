@@ -17,15 +17,11 @@ from ledger.errors import LedgerUnavailable, Problem
 from ledger.format.bodies import Act
 from ledger.format.codec import Event
 from ledger.format.events import (
-    ApprovalGranted,
-    PlanDrafted,
     PlanErased,
-    PolicyDecided,
 )
 from ledger.plan.actions import Caller, Erase, Expire
-from ledger.plan.plan_events import Story
 from ledger.plan.streams import begins_plan
-from ledger.store.home import LedgerBusy, read_key
+from ledger.store.home import LedgerBusy
 from ledger.store.pruning import prune
 from ledger.store.reader import BUSY_TIMEOUT_S
 from ledger.store.schema import unknown_tables
@@ -110,7 +106,7 @@ def erase(transaction: Transaction, name: str, by: Caller) -> Erasure:
     if story.plan.erasure and not story.plan.has_unknown:
         return Erasure(story.plan.erasure.index, was_erased_already=True)
     # A Problem does not undo a transaction, so whatever can raise one comes before the event.
-    remembered = _grants_from(transaction, story)
+    remembered = grants.made_from(transaction, story)
     indexes = tuple(event.public.index for event in story.events)
     index = transaction.apply(story, Erase(by, indexes)).events[-1].public.index
     transaction.delete_private(indexes)
@@ -182,24 +178,3 @@ def _empty_wal(writer: Writer | FileStore, patience_s: float) -> None:
             time.sleep(_RETRY_S)
     finally:
         db.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT_S * 1000}")
-
-
-def _grants_from(transaction: Transaction, story: Story) -> tuple[str, ...]:
-    """The grants in force that were made by approving any version of this plan."""
-    reader, names = transaction.read(), {}
-    terms = draft = ruling = None
-    for event in story.events:
-        public = event.public
-        if isinstance(public, PlanDrafted):
-            terms, draft = public, story.private(public)
-        elif isinstance(public, PolicyDecided):
-            ruling = story.private(public)
-        elif isinstance(public, ApprovalGranted) and terms and draft and ruling:
-            name = grants.grant_id(read_key(reader.home.receipt_key), terms, draft, ruling)
-            if standing := grants.standing(reader.stream(name)):
-                names[name] = standing[0]
-    return tuple(
-        name
-        for name, grant in names.items()
-        if grant.plan_id == story.plan.id and grant.expires_at_ms > transaction.now_ms
-    )

@@ -2,11 +2,13 @@
 
 import difflib
 import posixpath
+from collections.abc import Callable
 
 from msgspec import Struct
 
+from ledger.consent import prefixes
 from ledger.errors import LedgerDamaged
-from ledger.format.bodies import Draft, Input, Stage
+from ledger.format.bodies import Draft, Forecast, HeredocWrite, Input, Stage
 from ledger.format.events import PlanDrafted, QuestionAsked
 from ledger.format.vocabulary import (
     ApprovalChannel,
@@ -20,6 +22,7 @@ from ledger.format.vocabulary import (
 from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.amounts import time_limit
+from projections.display.effects import touched, undo_outlook
 from projections.display.inputs import key_lines
 from projections.display.stages import stage_text
 from projections.display.status import iso_time
@@ -65,6 +68,16 @@ class Review(Struct, frozen=True, kw_only=True):
     input: Input | None
     background: bool
     interactive: bool
+    # The files that it is known to change, and whether that can be taken back, in words.
+    touches: tuple[str, ...]
+    undo: str
+    can_undo: bool
+    # Heredocs that are shown as diffs, and the command without their texts.
+    heredocs: tuple[HeredocWrite, ...]
+    short_command: str
+    # The prefixes that are offered for remembering, and what they would allow.
+    prefixes: tuple[str, ...]
+    reach: str
 
     @property
     def is_question(self) -> bool:
@@ -99,6 +112,9 @@ def review(story: Story, approval_id: str = "") -> Review:
         raise LedgerDamaged(f"Plan {plan.id} has lost its text. Run `term-mcp ledger verify`.")
     drafts = [event.public for event in story.events if isinstance(event.public, PlanDrafted)]
     earlier = story.private(drafts[-2]) if len(drafts) > 1 and not question else None
+    forecast = story.private(plan.request) or Forecast()
+    offered = () if question or draft.redacted else forecast.asking
+    proposed = prefixes.proposed(ruling.stages, offered, draft.workspace)
     return Review(
         approval_id=request.approval_id,
         plan_id=plan.id,
@@ -132,10 +148,19 @@ def review(story: Story, approval_id: str = "") -> Review:
         input=question.input if question else None,
         background=draft.background,
         interactive=draft.interactive,
+        touches=() if question else touched(plan.decision, draft, ruling),
+        undo="" if question else undo_outlook(plan.terms, plan.decision, draft, forecast),
+        can_undo=not plan.decision.writes or (forecast.saves_files and not forecast.not_saved),
+        heredocs=forecast.heredocs,
+        short_command=forecast.short_command or draft.command,
+        prefixes=tuple(prefix.text for prefix in proposed),
+        reach=prefixes.reach(proposed, draft.workspace) if proposed else "",
     )
 
 
-def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]]:
+def review_lines(
+    shown: Review, first: str = "Asked by", spell: Callable[[str], str] = visible
+) -> list[tuple[str, str]]:
     """(label, one line of safe text). A field's further lines have an empty label."""
     limits = f"{time_limit(shown.timeout_ms)}, {shown.max_output_bytes:,} bytes a stream"
     held = f"{shown.connection}, for this running command, which may send it anything"
@@ -150,13 +175,16 @@ def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]
     }
     fields = {
         "Asked by": [given.actor if given else f"{shown.actor} through {shown.channel}"],
+        "Folder": [shown.cwd],
+        "Workspace": [shown.workspace] if shown.workspace != shown.cwd else [],
+        "Touches": shown.touches,
+        "Undo": _lines(shown.undo),
         "Intent": [shown.intent or "(none stated)"],
-        "Command": _lines(shown.command),
+        "Command": _lines(shown.short_command),
+        "Diff": [line for write in shown.heredocs for line in _diff_lines(write)],
         "Runs": manner(shown),
         "Stages": _stages(shown),
         "Stdin": _lines(shown.stdin),
-        "Folder": [shown.cwd],
-        "Workspace": [shown.workspace] if shown.workspace != shown.cwd else [],
         "Risk": [f"{shown.risk} ({shown.kind}), by rule {shown.rule} in {shown.mode} mode"],
         "Reasons": () if shown.is_question else shown.reasons,
         "Limits": [f"{limits}, network {shown.network_word}"],
@@ -164,9 +192,10 @@ def review_lines(shown: Review, first: str = "Asked by") -> list[tuple[str, str]
         "Sandbox": [shown.sandbox],
         "Secrets": ["shown as [REDACTED]; it runs with their values"] if is_redacted else [],
         f"Since v{shown.version - 1}": shown.changes,
+        "Prefix": [f"If remembered: {shown.reach}"] if shown.reach else [],
     }
     return [
-        ("" if number else label, visible(line))
+        ("" if number else label, spell(line))
         for label, lines in (lead | fields).items()
         for number, line in enumerate(lines)
     ]
@@ -177,6 +206,12 @@ def manner(shown: Review) -> list[str]:
     ways = ["in the background"] * shown.background + ["on a terminal"] * shown.interactive
     inputs = "; each input needs approval" * shown.interactive
     return [", ".join(ways) + inputs] if ways else []
+
+
+def _diff_lines(write: HeredocWrite) -> list[str]:
+    """Each line of a hunk begins with its sign, so none can pass for a file's heading."""
+    state = "new" if write.is_new else "changed" if write.diff else "unchanged"
+    return [f"File {write.path} ({state})", *_lines(write.diff)]
 
 
 def _lines(text: str) -> list[str]:
@@ -193,7 +228,13 @@ def _stages(shown: Review) -> list[str]:
     lines = []
     for number, stage in enumerate(shown.stages, 1):
         program = f", {stage.program}" if stage.program else ""
-        lines.append(f"{number}. {stage_text(stage)}  [{stage.kind}{program}]")
+        # A heredoc stands in the command or its diff already, unless it was expanded.
+        is_shown = stage.argv[:1] == ("<<",) and (
+            any(write.stage == number - 1 for write in shown.heredocs)
+            or ("\n" in stage.argv[1][:-1] and stage.argv[1] in shown.short_command)
+        )
+        text = "<< (the text above)" if is_shown else stage_text(stage)
+        lines.append(f"{number}. {text}  [{stage.kind}{program}]")
         lines += (f"   reaches {path}" for path in unwritten_paths(stage, shown.cwd))
     return lines
 

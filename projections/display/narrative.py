@@ -125,7 +125,7 @@ def _approval(event: e.ApprovalGranted, act: Act | None) -> Telling:
     if event.grant_id is None:
         return f"Approved {_by(event, act)}", []
     giver = f" from {act.actor}" if act else ""
-    return f"Approved by a remembered approval{giver}", [("Grant", event.grant_id)]
+    return f"Approved by a remembered approval{giver}", [("Grant", _lines(event.grant_ids))]
 
 
 def _unanswered(event: e.ApprovalUnanswered, act: Act | None) -> Telling:
@@ -235,6 +235,7 @@ _TELLERS: dict[type, _Teller] = {
     e.PolicyDecided: ("policy", _decision),
     e.ApprovalRequested: ("approval", _request),
     e.ApprovalGranted: ("approval", _approval),
+    e.PlanPreviewed: ("approval", _act("Previewed on a throwaway copy")),
     e.ApprovalDenied: ("approval", _act("Denied")),
     e.ApprovalUnanswered: ("approval", _unanswered),
     e.ApprovalExpired: ("approval", _says("Expired: not given, or not used, in time")),

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
 from ledger.errors import BadInput, NotFound
-from ledger.format.events import ChangeObserved, GrantCreated, IntentStated
+from ledger.format.events import ChangeObserved, GrantEvent, IntentStated, PrefixGranted
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from ledger.text import storable
@@ -28,24 +28,27 @@ _AFTER_IDS = "g"
 
 
 class Grant(Struct, frozen=True):
-    created: GrantCreated
+    created: GrantEvent
     actor: str
     # The plan whose approval was remembered.
     story: Story
 
-    def connection(self) -> str | None:
-        """The host and port, where it covers those and not a command."""
-        question = self.story.private(self.story.question(self.created.approval_id))
-        return question.subject if question else None
-
     def summary(self) -> dict[str, str]:
-        draft = self.story.private(self.story.plan.terms)
-        if draft and (connection := self.connection()):
-            draft = replace(draft, command=f"(any connection to {connection})", cwd=draft.workspace)
+        # The plan may have been revised since.
+        story, prefix, wider = self.story.before(self.created.index), None, ""
+        if isinstance(self.created, PrefixGranted):
+            prefix = grants.prefix_of(self.created, story)
+            wider = f"{prefix.text} …" if prefix else ""
+        elif question := story.private(story.question(self.created.approval_id)):
+            wider = f"(any connection to {question.subject})"
+        draft = story.private(story.plan.terms)
+        if draft and wider:
+            draft = replace(draft, command=wider, cwd=draft.workspace)
         return {
             "grant_id": self.created.stream,
             "plan_id": self.created.plan_id,
             "command": draft.command if draft else "(erased)",
+            "prefix": prefix.text if prefix else "",
             "cwd": draft.cwd if draft else "(erased)",
             "actor": self.actor,
             "channel": self.created.channel,

@@ -139,8 +139,8 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
     for event in reader.events(start, end):
         public = event.public
         name = public.stream
-        if isinstance(public, e.GrantCreated | e.GrantRevoked):
-            expires_at_ms = public.expires_at_ms if isinstance(public, e.GrantCreated) else 0
+        if isinstance(public, e.GrantEvent | e.GrantRevoked):
+            expires_at_ms = public.expires_at_ms if isinstance(public, e.GrantEvent) else 0
             db.execute("REPLACE INTO grants VALUES (?, ?)", (name, expires_at_ms))
             continue
         if isinstance(public, e.ChangeObserved) and event.private is not None:

@@ -175,12 +175,13 @@ class _Range:
 
     def _check_citation(self, before: State, public: Public[Any]) -> None:
         """What the fold cannot see, because it lies outside the event's stream."""
-        if isinstance(public, e.ApprovalGranted) and public.grant_id is not None:
-            in_grant = stream_publics(self._source, public.grant_id, public.index)
-            grant = next((p for p in in_grant if not only_annotates(p)), None)
-            is_beyond_us = before.has_unknown or isinstance(grant, e.Unknown)
-            if not is_beyond_us and not _covers(grant, before, public):
-                raise LedgerDamaged(f"it cites grant {public.grant_id}, which was not in force")
+        if isinstance(public, e.ApprovalGranted):
+            for name in public.grant_ids:
+                in_grant = stream_publics(self._source, name, public.index)
+                grant = next((p for p in in_grant if not only_annotates(p)), None)
+                is_beyond_us = before.has_unknown or isinstance(grant, e.Unknown)
+                if not is_beyond_us and not _covers(grant, before, public):
+                    raise LedgerDamaged(f"it cites grant {name}, which was not in force")
         elif isinstance(public, e.PlanErased):
             rows: list[Row] = list(self._source.stream_rows(before.id, public.index))
             if set(public.indexes) != {row[0] for row in rows}:
@@ -263,7 +264,7 @@ def _hash_rows(rows: list[Row], first: int, head: bytes) -> tuple[list[str | Non
 def _covers(grant: Public[Any] | None, plan: State, approval: e.ApprovalGranted) -> bool:
     request = None if isinstance(plan, Stream) else plan.request
     return (
-        isinstance(grant, e.GrantCreated)
+        isinstance(grant, e.GrantEvent)
         and approval.at_ms < approval.expires_at_ms <= grant.expires_at_ms
         and (request is None or grant.channel in request.channels)
     )

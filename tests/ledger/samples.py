@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ledger.config.policy_file import OperatorPolicy
 from ledger.engine import sessions
 from ledger.format.bodies import (
     Destination,
@@ -21,7 +22,16 @@ from ledger.ids import new_id
 from ledger.plan import actions as c
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
+from ledger.policy.verdict import VerdictRules
 
+NO_RULES = VerdictRules(
+    mode="confirm",
+    allow_network=False,
+    network_limit=None,
+    sandbox_level="full",
+    sandbox_choice="auto",
+    operator_policy=OperatorPolicy(),
+)
 AGENT = c.Caller("stdio", "test-agent 1.0")
 PERSON = c.Caller("cli", "operator@example.invalid")
 WORKSPACE = "/srv/project"

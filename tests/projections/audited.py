@@ -37,7 +37,7 @@ def run_to_end(transaction, engine, story, **outcome):
 def add_remembered(transaction, engine, command, session):
     """A plan that the grant for `command` approves."""
     proposal = samples.propose(command, "ask", session_id=session.id, engine=engine)
-    grant = grants.find(transaction, proposal.terms, proposal.draft, proposal.ruling)
+    grant = grants.find(transaction, proposal, samples.NO_RULES)
     return transaction.apply(Story(Plan(new_id())), replace(proposal, remembered=grant))
 
 

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ledger.engine.engine import Engine
+from ledger.engine.grants import ONE_KEY_MS
 from ledger.errors import Problem, Refusal
 from ledger.format.events import ApprovalUnanswered
 from ledger.format.vocabulary import ApprovalChannel
@@ -135,7 +136,11 @@ async def _record(engine: Engine, plan_id: str, by: Caller, approval_id: str, ra
     verdict, reason = content.get("approve"), content.get("reason")
     try:
         if verdict is True:
-            return await engine.act(plan_id, Approve(by, approval_id))
+            offered: tuple[str, ...] = ()
+            if content.get("remember") is True:
+                offered = review(await engine.story(plan_id), approval_id).prefixes
+            approval = Approve(by, approval_id, offered)
+            return await engine.act(plan_id, approval, ONE_KEY_MS if offered else None)
         if verdict is False:
             reason = reason if isinstance(reason, str) else ""
             return await engine.act(plan_id, Deny(by, approval_id, reason))

@@ -13,6 +13,7 @@ MAX_FORM_CHARACTERS = 100_000
 # not tell that width, so this is what it has room for in 80 columns.
 _SMALL_FORM_HOST = "claude-code"
 _SMALL_FORM_LINES, _SMALL_FORM_COLUMNS = 4, 72
+_SHORT_REACH = "With any further arguments, anywhere in this workspace"
 
 
 def form_for(shown: Review, client: str) -> Json | None:
@@ -20,7 +21,7 @@ def form_for(shown: Review, client: str) -> Json | None:
     title = "Allow this connection" if shown.connection else "Run this command"
     title = "Type this" if shown.input else title
     approve = {"type": "boolean", "title": title}
-    if client.partition(" ")[0] == _SMALL_FORM_HOST:
+    if is_small := client.partition(" ")[0] == _SMALL_FORM_HOST:
         lines = _essentials(shown)
         if len(lines) > _SMALL_FORM_LINES:
             return None
@@ -33,6 +34,10 @@ def form_for(shown: Review, client: str) -> Json | None:
         return None
     reason = {"type": "string", "title": "If not, tell the agent why"}
     properties = {"approve": approve, "reason": reason}
+    offer = visible(f"If so, also allow {' and '.join(shown.prefixes)} for an hour")
+    if shown.prefixes and not (is_small and cell_len(offer) > _SMALL_FORM_COLUMNS):
+        reach = _SHORT_REACH if is_small else visible(shown.reach)
+        properties["remember"] = {"type": "boolean", "title": offer, "description": reach}
     schema = {"type": "object", "properties": properties, "required": ["approve"]}
     return {"message": message, "requestedSchema": schema}
 
@@ -57,7 +62,7 @@ def _essentials(shown: Review) -> list[str]:
         *([f"Stdin: {shown.stdin}"] if shown.stdin else []),
         *(f"Reaches {path}" for path in paths),
         *(f"Runs {way}" for way in manner(shown)),
-        f"In {shown.cwd}",
+        f"In {shown.cwd}" + ("" if shown.can_undo else ". It cannot be undone"),
         f"{shown.risk.capitalize()} risk ({shown.kind}), network {shown.network_word}, "
         f"sandbox {shown.sandbox}, {limit}",
     ]

@@ -55,6 +55,7 @@ COMMANDS = {
     "succeed": lambda plan: finish(ENGINE),
     "fail": lambda plan: finish(ENGINE, status="failed", exit_code=1),
     "time_out": lambda plan: finish(ENGINE, status="timed_out", exit_code=-15),
+    "preview": lambda plan: c.Preview(PERSON, approval_id(plan)),
     "lose": lambda plan: c.Lose(),
     "erase": lambda plan: c.Erase(PERSON, tuple(range(plan.length))),
 }
@@ -86,6 +87,7 @@ ALLOWED = {
         "approve": "approved",
         "deny": "denied",
         "decline": "pending",
+        "preview": "pending",
         "expire": "expired",
         "cancel": "cancelled",
     },

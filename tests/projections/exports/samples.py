@@ -124,10 +124,10 @@ def _never_run(t, engine):
     proposal = samples.propose("rm b", "ask", session_id=session_id, engine=engine)
     revised = t.apply(revised, proposal)
     grants.approve(t, revised.plan.id, c.Approve(PERSON, proposal.approval_id), 60_000)
-    standing = grants.find(t, proposal.terms, proposal.draft, proposal.ruling)
+    standing = grants.find(t, proposal, samples.NO_RULES)
     again = replace(proposal, approval_id=new_id(), remembered=standing)
     expired = t.apply(Story(Plan(new_id())), again)
-    grants.revoke(t, standing[0].stream, PERSON)
+    grants.revoke(t, standing[0][0].stream, PERSON)
     cancelled = t.act(revised.plan.id, c.Cancel(AGENT))
     t.now_ms += 3_600_000
     return {

@@ -40,8 +40,8 @@ STEPS = {
     "plan.erased.v1": (CLOSED, None),
 }
 # The types that are annotations, and the features, that the page lists.
-ANNOTATIONS = {"files.changed.v1", "connection.allowed.v1"}
-FEATURES = {"background", "hosts", "interactive", "undo"}
+ANNOTATIONS = {"files.changed.v1", "connection.allowed.v1", "plan.previewed.v1"}
+FEATURES = {"background", "grants", "hosts", "interactive", "undo"}
 WORDS = {
     "mode": "inspect confirm trusted",
     "verdict": "run ask block",

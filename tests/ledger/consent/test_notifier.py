@@ -1,0 +1,70 @@
+"""With the real notify-send, on a session bus of the test's own."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+
+import anyio
+import pytest
+
+from ledger.engine.request import Request
+from ledger.engine.sessions import Session
+from ledger.plan.actions import Caller
+
+pytestmark = pytest.mark.anyio
+SECRET = "hunter2-" + "9f8e7d6c5b4a"
+NAME = "org.freedesktop.Notifications"
+SERVICE = ["/usr/bin/python3", "-u", "-m", "dbusmock", "--session", "-t", "notification_daemon"]
+BUS = """<busconfig><type>session</type><listen>unix:path={folder}/bus</listen>
+<policy context="default"><allow own="*"/><allow send_destination="*" eavesdrop="true"/>
+<allow eavesdrop="true"/></policy></busconfig>"""
+
+
+@pytest.fixture
+def desktop(monkeypatch, tmp_path):
+    """The file in which a notification service notes each call that it gets."""
+    if not shutil.which("notify-send") and not os.environ.get("CI"):
+        pytest.skip("notify-send is not installed")
+    log, started = tmp_path / "bus.log", []
+    with tempfile.TemporaryDirectory() as folder, open(log, "w") as file:
+        (tmp_path / "bus.conf").write_text(BUS.format(folder=folder))
+        daemon = ["dbus-daemon", f"--config-file={tmp_path}/bus.conf", "--print-address"]
+        try:
+            started.append(subprocess.Popen(daemon, stdout=subprocess.PIPE, text=True))
+            address = started[0].stdout.readline().strip()
+            monkeypatch.setenv("DBUS_SESSION_BUS_ADDRESS", address)
+            monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
+            started.append(subprocess.Popen(SERVICE, stdout=file))
+            subprocess.run(["gdbus", "wait", "--session", "--timeout=60", NAME], check=True)
+            yield log
+        finally:
+            for process in started:
+                process.terminate()
+                process.communicate()
+
+
+async def shown(log, text):
+    with anyio.fail_after(20):
+        while text not in log.read_text():
+            await anyio.sleep(0.02)
+    return log.read_text()
+
+
+async def test_a_request_is_told_as_text_and_without_its_secret(desktop, desks):
+    silent, desk = await desks(), await desks(DESKTOP_NOTIFICATIONS="true")
+    await silent.submit("touch unannounced")
+    await desk.submit("cat README.md")
+    request = Request(command=f"'./<b>&\\033\x1b' -p{SECRET} | make")
+    story = await desk.engine.submit(request, Caller("stdio", "--icon=<i>"), Session.mint())
+    sent = await shown(desktop, story.plan.request.approval_id[:8])
+    assert "--icon=&lt;i&gt;, in workspace," in sent and sent.count(" Notify ") == 1
+    assert "asks to run &lt;b&gt;&amp;\\033\\e, make." in sent
+    assert not any(text in sent for text in (SECRET, "touch", "run cat"))
+
+
+async def test_a_flood_of_requests_shares_few_notifications(desktop, desks):
+    desk = await desks(DESKTOP_NOTIFICATIONS="true")
+    stories = [await desk.submit(f"touch {number}") for number in range(20)]
+    sent = await shown(desktop, stories[-1].plan.request.approval_id[:8])
+    assert "more came before it" in sent and sent.count(" Notify ") < 10
