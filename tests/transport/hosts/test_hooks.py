@@ -243,6 +243,14 @@ def test_what_changes_after_a_refused_edit_is_not_the_hosts(start, workspace, ho
     assert (workspace / "README.md").read_text() == "by a person\n"
 
 
+def test_an_edit_that_a_users_and_a_managed_hook_both_report_is_recorded_once(workspace, home):
+    for event in ("PreToolUse", "PreToolUse", "PostToolUse", "PostToolUse"):
+        if event == "PostToolUse":
+            (workspace / "a").write_text("a")
+        assert not denial(payload("Write", {"file_path": "a"}, event))
+    assert changes(home) == [("edit", ["a"])]
+
+
 def test_with_a_server_the_hook_imports_nothing_heavy(start, tmp_path, monkeypatch):
     # No socket's address could hold this path.
     monkeypatch.setenv("TERM_MCP_HOME", str(tmp_path / ("long" * 40)))

@@ -46,16 +46,14 @@ class ToolGuard:
                     "--mode confirm.",
                 )
             check_project(self._settings)
-        for text in use.paths or ("." if use.kind == "search" else ()):
+        # Only a search can name no path.
+        for text in use.paths or (".",):
             # A host may follow links before `..` or after, and read a path as a URL or a mention.
             for named in self._readings(use, text):
                 for path in {os.path.normpath(named), resolve("/", named)}:
                     self._check_path(use, text, path)
-            if (
-                use.needs_file
-                and not os.path.isabs(text)
-                and not os.path.exists(self._at(use, text))
-            ):
+            is_found = os.path.isabs(text) or os.path.exists(self._at(use, text))
+            if use.needs_file and not is_found:
                 # Gemini CLI would search the project for a file of that name.
                 raise _refused(text, "is not there. Give the file's absolute path.")
 
@@ -106,9 +104,8 @@ class ToolGuard:
         from ledger.engine.mark_guard import lines_lost_by_replacing
         from ledger.redaction.redactor import Redactor
 
-        if lines := lines_lost_by_replacing(
-            path, whole_text, Redactor.for_workspace(self._settings, ())
-        ):
+        redactor = Redactor.for_workspace(self._settings, ())
+        if lines := lines_lost_by_replacing(path, whole_text, redactor):
             raise _refused(
                 text,
                 f"has a real value in line {lines[0]}, where this would write {MARKER.decode()}. "

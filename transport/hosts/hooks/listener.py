@@ -5,10 +5,11 @@ import json
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio import to_thread
@@ -27,6 +28,8 @@ from transport.hosts.hooks.answer import HookCall, HookReply, HookRequest
 
 _MAX_HEADER_BYTES = 4 << 20
 _HEADER_S = 5
+_UNREACHABLE = "Hooks cannot reach this server, so they will be slower: %s"
+_Serve = Callable[[SocketStream], Coroutine[Any, Any, None]]
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ async def serving_hooks(engine: Engine, connection: Session | None) -> AsyncIter
             try:
                 bound = _announce(engine, token, connection is not None, resources)
             except OSError as error:
-                log.warning("Hooks cannot reach this server, so they will be slower: %s", error)
+                log.warning(_UNREACHABLE, error)
             else:
                 listener = await SocketListener.from_socket(bound)
                 tasks.start_soon(_accept, listener, partial(_serve, engine, connection, token))
@@ -50,9 +53,14 @@ async def serving_hooks(engine: Engine, connection: Session | None) -> AsyncIter
                 tasks.cancel_scope.cancel()
 
 
-async def _accept(listener: SocketListener, serve: Callable[[SocketStream], object]) -> None:
-    async with listener:
-        await listener.serve(serve)
+async def _accept(listener: SocketListener, serve: _Serve) -> None:
+    """Commands go on without it, and hooks then answer alone."""
+    try:
+        async with listener, task_group() as tasks:
+            while True:
+                tasks.start_soon(serve, await listener.accept())
+    except OSError as error:
+        log.warning(_UNREACHABLE, error)
 
 
 def _announce(engine: Engine, token: str, has_host: bool, resources: ExitStack) -> socket.socket:
@@ -63,10 +71,8 @@ def _announce(engine: Engine, token: str, has_host: bool, resources: ExitStack) 
             Path(entry.path).unlink(missing_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     resources.callback(os.close, descriptor)
-    socket_name, notice = (
-        engine.id + client.SOCKET_ENDING,
-        folder / (engine.id + client.NOTICE_ENDING),
-    )
+    socket_name = engine.id + client.SOCKET_ENDING
+    notice = folder / (engine.id + client.NOTICE_ENDING)
     for path in (folder / socket_name, notice):
         resources.callback(path.unlink, missing_ok=True)
     bound = socket.create_server(
