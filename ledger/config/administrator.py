@@ -100,6 +100,9 @@ class AdministratorPolicy(Struct, frozen=True, kw_only=True):
 def read_administrator_policy(path: Path) -> AdministratorPolicy:
     keys, given, policy = read_policy(path, _AdministratorKeys, _with_true_home)
     lists = given.intersection(FileKeys.__struct_fields__) - {"rule", "secret_files"}
+    if "readable" in lists and "writable" not in lists:
+        # What a command may write, it may also read.
+        lists, policy = lists | {"writable"}, replace(policy, writable=policy.readable)
     # A wider network would reach past the list of hosts.
     network = "listed" if "allowed_hosts" in lists else "true"
     if keys.max_network is not None:

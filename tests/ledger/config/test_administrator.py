@@ -80,6 +80,7 @@ def test_a_setting_is_the_tighter_of_the_two(limited, text, name, asked, given):
         ("readable", ["/opt/a", "/srv"], ["/opt", "/srv/b", "/srvx"], ["/opt/a", "/srv/b"]),
         ("readable", [], ["/opt"], []),
         ("readable", ["/opt"], [], []),
+        ("writable", ["/opt/a"], ["/opt", "/srv"], ["/opt/a"]),
         ("pass_variables", ["CI"], ["CI", "GITHUB_TOKEN"], ["CI"]),
         ("forward_ports", [3000], [22, 3000], [3000]),
         (
@@ -93,6 +94,24 @@ def test_a_setting_is_the_tighter_of_the_two(limited, text, name, asked, given):
 def test_a_list_keeps_what_both_allow(limited, key, limit, asked, given):
     _, policy = limited(f"{key} = {limit}", f"{key} = {asked}")
     assert sorted(map(str, getattr(policy, key))) == list(map(str, given))
+
+
+def test_writable_does_not_get_round_a_limit_on_readable(limited):
+    assert limited('readable = ["/opt"]', 'writable = ["/srv"]')[1].writable == ()
+
+
+def test_commands_get_only_the_folders_and_hosts_that_both_allow(
+    managed, policy_file, workspace, home, tmp_path
+):
+    both, own = (tmp_path.resolve() / name for name in ("both", "own"))
+    for folder in (both, own, home):
+        folder.mkdir()
+    policy_file.write_text(f'writable = ["{both}"]\nallowed_hosts = ["a.test"]')
+    (home / "policy.toml").write_text(f'writable = ["{both}", "{own}"]\nallowed_hosts = ["b.test"]')
+    (workspace / "try.sh").write_text(f"touch {both}/x {own}/x; curl -sS https://b.test")
+    done = managed("run", "sh try.sh", APPROVAL_MODE="trusted", ALLOW_NETWORK="true")
+    assert (os.listdir(both), os.listdir(own)) == (["x"], [])
+    assert "403" in done.stderr and "b.test" in done.stderr
 
 
 def test_every_list_of_a_users_can_be_limited():
