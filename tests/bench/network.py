@@ -1,5 +1,6 @@
 """The proxy beside nono-py's, and what the shared loopback costs. All in a network of its own."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -83,10 +84,16 @@ def _proxy(bench, server, world, theirs):
     def read_ms():
         return statistics.median(timed(server.run, "pwd", "/") for _ in range(bench.count(500)))
 
-    quiet_ms = read_ms()
-    server.call(command=f"{INTERPRETER} {_CLIENT.name} download 1000000", wait_seconds=0.3)
+    # A download's two ends keep the processors busy by themselves, so one runs in both cases.
+    argv = [*world.enter, INTERPRETER, _CLIENT, "download", "1000000"]
+    with subprocess.Popen(argv, env={"PATH": os.defpath}) as unproxied:
+        try:
+            unproxied_ms = read_ms()
+        finally:
+            unproxied.kill()
+    server.call(command=f"{INTERPRETER} {_CLIENT.name} download 1000000", wait_seconds=1)
     assert server.receive()["structuredContent"]["status"] == "running"
-    medians = {"during it": read_ms(), "before it": quiet_ms}
+    medians = {"through the proxy": read_ms(), "direct": unproxied_ms}
     yield added("added to a read by a download at full speed", medians, "ms", at_most=2)
 
 
