@@ -15,11 +15,12 @@ from ledger.config.settings import Settings
 from ledger.engine import sessions
 from ledger.engine.engine import Engine
 from ledger.engine.personal_undo import recover
-from ledger.errors import BadInput, NotFound
+from ledger.errors import BadInput, LedgerDamaged, NotFound
 from ledger.format.events import RunFinished
 from ledger.network.hosts import HostPattern
 from ledger.redaction.redactor import Redactor
 from ledger.store.home import Home
+from ledger.store.reader import Reader
 from ledger.text import original, storable
 from ledger.workspace.lost import has_lost_changes
 from ledger.workspace.store import FileStore, saved_files
@@ -62,6 +63,8 @@ class Scope(Struct, frozen=True):
         if has_lost_changes(Home(settings.term_mcp_home), str(settings.workspace_root)):
             recover(settings)
         with open_timeline(settings.term_mcp_home, progress) as timeline:
+            if timeline.history:
+                _require_every_event(timeline.history.reader)
             yield timeline
 
     def choice(self, progress: Progress, *, to_undo: bool) -> Choice:
@@ -170,6 +173,15 @@ def entry_view(entry: HistoryEntry) -> dict[str, object]:
         "git": changed.git if changed else 0,
         "rebuilt": changed.rebuilt if changed else 0,
     }
+
+
+def _require_every_event(reader: Reader) -> None:
+    """Each step that is shown is proven, but the index passes over one that has lost its start."""
+    if reader.db.execute("SELECT count(*) FROM events").fetchone()[0] != reader.size():
+        raise LedgerDamaged(
+            "An event is missing from the ledger, so a step may be too. "
+            "Run `term-mcp ledger verify`."
+        )
 
 
 def _file_views(

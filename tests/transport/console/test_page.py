@@ -255,11 +255,19 @@ def test_every_view_fits_a_phone(page, workspace, role):
     with serving() as server:
         sign_in(page, server, server.operator_token if role == "operator" else server.auth_token)
         run(page, f"sleep 15; echo {'wide' * 60}")
-        for view, part in (("Run", ".answer, .notice"), ("Approvals", "dl"), ("Ledger", ".entry")):
+        parts = {
+            "Run": ".answer, .notice",
+            "Approvals": "dl",
+            "Ledger": ".entry",
+            "Review": ".moment",
+        }
+        for view, part in parts.items():
             go_to(page, view)
-            expect(page.locator(f".{view.lower()}").locator(part).first).to_be_visible()
+            expect(page.locator(".view:visible").locator(part).first).to_be_visible()
             assert page.locator("main").evaluate("node => node.scrollWidth") <= 360
-            assert button(page, "Approve").count() == (role == "operator" and view != "Ledger")
+            assert button(page, "Approve").count() == (
+                role == "operator" and view in ("Run", "Approvals")
+            )
 
 
 def test_typed_times_select_the_hours_that_the_rows_show(browser, workspace):

@@ -3,12 +3,15 @@
 import json
 import re
 from contextlib import closing
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.serving import serving
 from tests.support import eventually, term_mcp
+from tests.transport.console.test_damage import EDITS, edit
 from tests.transport.console.test_page import MARKUP, button, go_to, sign_in
 from tests.transport.hosts.test_hooks import TOKEN, payload
 from tests.transport.mcp.harness import Stdio
@@ -169,3 +172,26 @@ def test_a_session_alone_its_running_job_and_a_long_diff(page, server, workspace
         expect(card(page, "huge")).to_contain_text(re.compile(r"\+900,000.*term-mcp diff"))
         expect(card(page, "long").locator(".added")).to_have_count(5000)
     expect(page.get_by_label("Running now")).to_be_hidden()
+
+
+def test_a_day_is_the_browser_s_day(browser, workspace):
+    # These two are 26 hours apart, so they never share a date.
+    here, there = "Pacific/Kiritimati", "Etc/GMT+12"
+    with serving(TZ=there) as server, browser.new_context(timezone_id=here) as context:
+        ran(server, "pwd")
+        asked_s = server.agent.get("/api/review").json()["entries"][0]["at_ms"] / 1000
+        open_review(page := context.new_page(), server)
+        for zone, steps in ((there, "0 steps"), (here, "1 step")):
+            day = datetime.fromtimestamp(asked_s, ZoneInfo(zone)).date()
+            page.get_by_label("Day", exact=True).fill(str(day))
+            expect(page.get_by_label("Steps").locator("header")).to_contain_text(steps)
+
+
+@pytest.mark.parametrize("damage", ["a private body", "a removed first event"])
+def test_a_damaged_step_takes_the_review_off_the_screen(page, server, home, damage):
+    plan_id = ran(server, "touch absent")
+    open_review(page, server)
+    expect(card(page, "absent")).to_be_visible()
+    edit(home, plan_id, EDITS[damage])
+    expect(page.get_by_role("alert")).to_contain_text(["ledger verify"] * 2)
+    expect(page.locator(".moment, .file-diff")).to_have_count(0)

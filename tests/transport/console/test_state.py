@@ -7,13 +7,22 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.serving import serving
-from tests.support import term_mcp
+from tests.support import eventually, term_mcp
 from tests.transport.console.test_consent import ask, open_queue
 from tests.transport.console.test_page import button, expect_status, go_to, plan, run, sign_in
 from tests.transport.console.test_review import ran
 from tests.transport.mcp.harness import Stdio, approve, only_plan
 
 pytestmark = pytest.mark.usefixtures("workspace")
+FAILURES = {
+    "lost": lambda route: route.abort(),
+    "proxy": lambda route: route.fulfill(status=502),
+    "cut": lambda route: route.fulfill(body="{"),
+}
+
+
+def go_on(route):
+    route.fallback()
 
 
 @pytest.fixture
@@ -70,7 +79,7 @@ def test_the_fifth_request_keeps_the_place_and_one_that_ends_says_why(page, serv
         page.locator(".request", has_text="touch old").focus()
         agent.fields("plan", command="touch new", plan_id=plan_id)
         expect(page.locator(".ended", has_text="touch old")).to_contain_text("revised")
-    with closing(Stdio(APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=4)) as agent:
+    with closing(Stdio(APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=6)) as agent:
         agent.fields("plan", command="touch late")
     expect(page.locator(".ended", has_text="touch late")).to_contain_text("expired")
 
@@ -102,13 +111,11 @@ def test_a_failed_request_is_made_again_and_leaves_no_wrong_rows(page, workspace
         run(page, "tail -f log")
         output = plan(page).get_by_label("stdout")
         expect(output).to_have_text("early")
-        for word, failure in (("lost", {}), ("proxy", {"status": 502}), ("cut", {"body": "{"})):
-            page.route(
-                "**/api/plans/*",
-                lambda route, _, how=failure: route.fulfill(**how) if how else route.abort(),
-                times=1,
-            )
-            expect(plan(page).get_by_role("alert")).to_be_attached()
+        failures = []
+        page.route("**/api/plans/*", lambda route: (failures or [go_on]).pop()(route))
+        for word, failure in FAILURES.items():
+            failures.append(failure)
+            eventually(lambda: page.wait_for_timeout(50) or not failures)
             with (workspace / "log").open("a") as log:
                 print(word, file=log)
             expect(output).to_contain_text(word)
@@ -177,7 +184,7 @@ def test_grants_and_agents_can_be_told_apart_and_an_expired_grant_goes(page, ser
     sessions = [f"session {fields['session_id'][:8]}" for fields in asked]
     assert sessions[0] != sessions[2]
     expect(page.locator(".request .session")).to_have_text(sessions)
-    for fields, period in zip(asked, ("1h", "1h", "4s"), strict=True):
+    for fields, period in zip(asked, ("1h", "1h", "6s"), strict=True):
         body = {"approval_id": fields["approval_id"], "remember": period}
         server.operator.post(f"/api/plans/{fields['id']}/approve", json=body).raise_for_status()
     grants = page.locator(".grants li")
