@@ -98,3 +98,16 @@ def test_it_does_not_act_on_a_plan_that_requires_a_feature(old, home, monkeypatc
     refused = old("ledger", "erase", plan_id, "--yes")
     assert refused.returncode == 1 and "newer term-mcp" in refused.stderr
     assert out(old("export")) == ""
+
+
+def test_it_neither_uses_nor_misreads_a_grant_by_prefix(old, workspace):
+    with closing(Stdio(APPROVAL_MODE="confirm")) as client:
+        asked = client.fields("run", command="mkdir a && touch b", wait_seconds=0)
+        prefixes = ("--prefix", "mkdir", "--prefix", "touch")
+        out(term_mcp("approve", asked["approval_id"], "--remember", "1h", *prefixes))
+        for command in ("touch c", "mkdir d && touch e"):
+            assert client.fields("run", command=command)["status"] == "succeeded"
+    assert out(old("grants", "--json")) == "[]\n"
+    out(old("ledger", "verify"))
+    expired = old("run", "mkdir a && touch b", APPROVAL_MODE="confirm", APPROVAL_TIMEOUT="0.01")
+    assert expired.returncode == 126 and not (workspace / "a").exists()

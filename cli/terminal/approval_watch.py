@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import partial
+from itertools import islice
 
 import anyio
 from anyio import to_thread
@@ -23,36 +24,44 @@ from ledger.store.polling import ChangePoller
 from ledger.store.reader import reading
 from ledger.tasks import first_of
 from ledger.text import visible
-from projections.display.approval_view import review
+from projections.display.approval_view import review, review_lines
 from projections.query.history import History
 
 _POLL_S = 0.1
 # How long a request that ended by itself stays on a screen that has no other to show.
 _LINGER_S = 5
 _FRAME_ROWS = 5
+_PREVIEW_LINES = 5000
 _ANSWERS = {
     "y": "approves",
     "r": "approves, and remembers for an hour,",
     "p": "approves, and remembers the prefix for an hour,",
+    "v": "previews, on a throwaway copy,",
     "n": "denies",
     "m": "asks for a reason to deny",
 }
-_KEYS = "y approve, r remember 1h, {}n deny, m with reason; then Enter. tab next, q quit"
+_KEYS = "y approve, r remember, {}v preview, n deny, m reason; Enter. tab, q quit"
 _TURNS = {"\t": 1, "\x1b[C": 1, "\x1b[D": -1}
 _STYLES = {"Command": "bold", "Stdin": "bold", "Risk": "yellow"}
-_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "F": "bold"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "F": "bold", "#": "yellow"}
 
 
 class _ShownRequest:
     """One request, and how much of it has been on the screen."""
 
     def __init__(self, story: Story) -> None:
+        self.story = story
         self.review = review(story)
         self.deadline_ms = story.plan.deadline_ms or 0
         self.is_seen = False
         self.ended_at_s: float | None = None
+        self._preview: list[str] = []
         self._rows: list[Text] = []
         self._columns = self._top = self._seen_rows = 0
+
+    def show_preview(self, lines: list[str]) -> None:
+        """Above the request, which is wrapped anew at the next frame."""
+        self._preview, self._columns = lines, 0
 
     def scroll(self, rows: int, page: int) -> None:
         # Keys can come faster than frames, and must not skip what was never drawn.
@@ -70,9 +79,11 @@ class _ShownRequest:
 
     def _wrap(self, columns: int) -> None:
         self._columns, self._rows, self._top, self._seen_rows, field = columns, [], 0, 0, ""
-        for label, text in wrapped_lines(self.review, columns):
+        preview = (("" if number else "Preview", line) for number, line in enumerate(self._preview))
+        for label, text in wrapped_lines([*preview, *review_lines(self.review)], columns):
             field = label or field
-            style = _DIFF_STYLES.get(text[:1], "") if field == "Diff" else _STYLES.get(field, "")
+            is_diff = field in ("Diff", "Preview")
+            style = _DIFF_STYLES.get(text[:1], "") if is_diff else _STYLES.get(field, "")
             self._rows.append(Text.assemble((label.ljust(LABEL_WIDTH), "dim"), (text, style)))
 
 
@@ -86,6 +97,8 @@ class QueueView:
         self._line = AnswerLine(time.monotonic())
         self._reason: str | None = None
         self._message = self._answered_id = ""
+        self._previewed: _ShownRequest | None = None
+        self._wants_preview = anyio.Event()
 
     def set_queue(self, queue: list[Story]) -> None:
         """A request that ends by itself stays, so that no other takes its place unasked."""
@@ -114,6 +127,28 @@ class QueueView:
             self._message = "That was not an answer, so nothing was done."
         return None
 
+    async def make_previews(self, redraw: Callable[[], None]) -> None:
+        """One at a time, while keys and the queue go on."""
+        while True:
+            await self._wants_preview.wait()
+            from cli.terminal.preview_lines import preview_lines
+            from ledger.consent.preview import run_preview
+
+            shown = self._previewed
+            assert shown
+            try:
+                approval_id = shown.review.approval_id
+                result = await run_preview(context.settings(), shown.story, approval_id, self._by)
+                lines = islice(preview_lines(result, colour=False), _PREVIEW_LINES + 1)
+                kept = [line.expandtabs() for line in lines]
+                cut = ["# `term-mcp preview` shows the rest."] * (len(kept) > _PREVIEW_LINES)
+                shown.show_preview(kept + cut)
+                self._message = f"Previewed {named(shown.review)}"
+            except Problem as problem:
+                self._message = str(problem)
+            self._wants_preview = anyio.Event()
+            redraw()
+
     def frame(self) -> Group:
         title = _row(f" term-mcp approvals: {len(self._queue)} waiting ", "reverse")
         shown, position = self._shown, self._position()
@@ -141,7 +176,7 @@ class QueueView:
             return _row(f"Not an answer (Esc clears it): {line.text[-room:]}")
         if self._shown is None:
             return _row("q quit", "dim")
-        return _row(_KEYS.format("p prefix 1h, " * bool(self._shown.review.prefixes)), "dim")
+        return _row(_KEYS.format("p prefix, " * bool(self._shown.review.prefixes)), "dim")
 
     def _navigate(self, key: str) -> bool:
         """Whether the key is one that moves about."""
@@ -182,6 +217,11 @@ class QueueView:
             self._message = "Nothing was done, since no request on the screen is waiting."
         elif letter == "m":
             self._reason = ""
+        elif letter == "v":
+            if not self._wants_preview.is_set():
+                self._previewed = shown
+                self._wants_preview.set()
+            self._message = "A preview is running."
         elif letter == "p" and not shown.review.prefixes:
             self._message = "No prefix is offered for this request, so nothing was done."
         elif letter != "n" and not shown.is_seen:
@@ -229,7 +269,8 @@ def watch_queue() -> None:
                 drawn = picture
 
         follow = partial(_follow_queue, view, redraw)
-        anyio.run(first_of, follow, partial(_take_keys, view, redraw, keyboard))
+        keys = partial(_take_keys, view, redraw, keyboard)
+        anyio.run(first_of, follow, keys, partial(view.make_previews, redraw))
 
 
 async def _follow_queue(view: QueueView, redraw: Callable[[], None]) -> None:

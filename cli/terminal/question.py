@@ -9,7 +9,7 @@ import anyio
 from cli.terminal.keyboard import ENTER, PAUSE_S, AnswerLine, Key, Keyboard, single_keys
 from cli.terminal.output import say
 from cli.terminal.review import LABEL_WIDTH, heading, wrapped_lines
-from projections.display.approval_view import Review
+from projections.display.approval_view import Review, review_lines
 
 _NO = {"n": "n", "no": "n"}
 _ANSWERS = {"y": "y", "yes": "y", "": "n", **_NO}
@@ -23,7 +23,7 @@ async def answer_to(shown: Review) -> str:
     size = os.get_terminal_size(sys.stderr.fileno())
     # A terminal that was never given a size reports zero.
     columns, page = size.columns or 80, max(1, (size.lines or 24) - 2)
-    lines = wrapped_lines(shown, columns - 2)
+    lines = wrapped_lines(review_lines(shown), columns - 2)
     rows = [heading(shown), *(f"  {label:<{LABEL_WIDTH}}{text}" for label, text in lines)]
     with single_keys(sys.stderr) as keyboard:
         prompt = _Prompt(keyboard)
@@ -34,7 +34,7 @@ async def answer_to(shown: Review) -> str:
                     verb = "Allow" if shown.is_question else "Run"
                     if not shown.prefixes:
                         return await prompt.ask(f"{verb} it? [y/N] ", _ANSWERS)
-                    question = f"{verb} it? [y/N] (p also remembers the prefix for an hour) "
+                    question = f"(p: yes, and remember the prefix for 1h) {verb} it? [y/N] "
                     return await prompt.ask(question, {**_ANSWERS, "p": "p"})
                 more = f"{len(rows)} more lines. Enter shows them, n denies: "
                 if await prompt.ask(more, {"": "more", **_NO}) == "n":

@@ -16,13 +16,13 @@ def review_text(shown: Review) -> str:
     return "\n".join((heading(shown), *lines))
 
 
-def wrapped_lines(shown: Review, columns: int) -> list[tuple[str, str]]:
-    """(label, text) for each row that the request takes on a screen this wide."""
+def wrapped_lines(lines: list[tuple[str, str]], columns: int) -> list[tuple[str, str]]:
+    """(label, text) for each row that these lines take on a screen this wide."""
     from rich.cells import chop_cells
 
     return [
         ("" if number else label, part)
-        for label, text in review_lines(shown)
+        for label, text in lines
         for number, part in enumerate(chop_cells(text, max(2, columns - LABEL_WIDTH)) or [""])
     ]
 

@@ -17,10 +17,10 @@ def ask(make_settings):
     """Leave a request in the queue, as an agent's server would. Returns its plan."""
     session = Session.mint()
 
-    def submit(command, revise=None, timeout=900, **details):
+    def submit(command, revise=None, timeout=900, sandbox="off", **details):
         async def main():
             settings = make_settings(
-                APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=timeout, SANDBOX="off"
+                APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=timeout, SANDBOX=sandbox
             )
             async with open_engine(settings) as engine:
                 request = Request(command=command, **details)
@@ -163,3 +163,28 @@ def test_watch_approves_nothing_that_was_not_on_the_screen(ask, story):
         eventually(lambda: screen.press("Space") or "more lines" not in screen.shows("waiting"))
         screen.answer("y")
         screen.shows("Approved")
+
+
+def test_a_prefix_is_spelled_out_listed_and_revoked(ask):
+    approval_id = ask("python -m pytest -q").request.approval_id
+    assert "needs a time" in term_mcp("approve", approval_id, "--prefix", "pytest").stderr
+    approved = term_mcp("approve", approval_id, "--remember", "1h", "--prefix", "python")
+    assert "begins `python`" in approved.stderr and "any code at all" in approved.stderr
+    assert ask("python -c 1").status == "approved"
+    grant_id, listed = term_mcp("grants").stdout.split("\n")[0].split("  ")
+    assert listed == "python …" and term_mcp("revoke", grant_id).returncode == 0
+    assert ask("python -c 1").status == "pending"
+
+
+def test_watch_previews_and_remembers_a_prefix(ask, workspace):
+    plan = ask("sed -i s/hello/goodbye/ README.md", sandbox="auto")
+    with terminal("approvals", "--watch") as screen:
+        screen.shows("p prefix")
+        screen.answer("v")
+        assert "-hello" in screen.shows("+goodbye")
+        screen.press("Space")
+        screen.shows("If remembered")
+        screen.answer("p")
+        screen.shows(f"Approved {plan.request.approval_id[:8]}")
+    assert "hello" in (workspace / "README.md").read_text()
+    assert ask("sed -i s/a/b/ README.md", sandbox="auto").status == "approved"

@@ -189,3 +189,12 @@ def test_a_suspended_owners_command_still_ends_at_its_limit(workspace, monkeypat
         finally:
             process.send_signal(signal.SIGCONT)
         assert json.loads(process.stdout.read())["status"] == "timed_out"
+
+
+def test_one_key_remembers_the_prefix_that_its_question_names(workspace, monkeypatch):
+    monkeypatch.setenv("APPROVAL_MODE", "confirm")
+    with terminal("run", "touch made") as screen:
+        assert "Every command that begins `touch`" in screen.shows("Run it? [y/N]")
+        screen.press("p", "Enter")
+        screen.shows("exit=0")
+    assert term_mcp("run", "touch other", APPROVAL_TIMEOUT=5).returncode == 0

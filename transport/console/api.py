@@ -75,6 +75,7 @@ FOR_ANY_TOKEN: dict[str, Handler] = {
 }
 FOR_THE_OPERATOR: dict[str, Handler] = {
     "POST /plans/{id}/approve": plans.approve,
+    "POST /plans/{id}/preview": plans.preview,
     "POST /plans/{id}/deny": plans.deny,
     "POST /grants/{id}/revoke": plans.revoke,
     "POST /undo/preview": undoing.preview,

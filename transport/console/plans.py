@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.clock import wall_clock_ms
+from ledger.consent.preview import run_preview
 from ledger.engine.answers import paused_by_another
 from ledger.engine.engine import Engine
 from ledger.engine.request import Request
@@ -39,6 +40,7 @@ class _Answer(Struct, frozen=True, forbid_unknown_fields=True):
     # Names the version that the page showed.
     approval_id: str
     remember: str | None = None
+    prefixes: tuple[str, ...] = ()
     reason: str = ""
 
 
@@ -101,8 +103,14 @@ async def cancel(context: RequestContext) -> None:
 async def approve(context: RequestContext) -> None:
     answer = context.body(_Answer)
     remember_ms = None if answer.remember is None else duration_ms(answer.remember)
-    command = Approve(context.caller, answer.approval_id)
+    command = Approve(context.caller, answer.approval_id, answer.prefixes)
     await context.engine.act(await context.plan_id(), command, remember_ms)
+
+
+async def preview(context: RequestContext) -> object:
+    approval_id, story = context.body(_Answer).approval_id, (await _proven(context)).story
+    result = await run_preview(context.engine.settings, story, approval_id, context.caller)
+    return await in_thread(lambda _: views.previewed(result))
 
 
 async def deny(context: RequestContext) -> None:

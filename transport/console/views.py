@@ -4,18 +4,20 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ledger.consent.preview import Previewed, why_not
 from ledger.format import events as e
 from ledger.format.output import Captured, Output
 from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.plan.plan_events import Story
 from ledger.text import without_terminal_escapes
-from projections.display import narrative
+from projections.display import narrative, preview_text
 from projections.display.amounts import duration
 from projections.display.approval_view import review, review_lines
 from projections.display.status import answer_to, ending_reasons, reasons, shown_status
 from projections.query.history import Grant
 from projections.receipts.proven import ProvenPlan
 from projections.receipts.receipt import Receipt, has_receipt
+from transport.console.diff_view import file_view
 from transport.console.listing import Listed
 from transport.console.text import plain, readable
 
@@ -111,9 +113,21 @@ def approval_request(story: Story) -> dict[str, object]:
         "channels": shown.channels,
         "is_from_run": story.plan.start is not None,
         "can_remember": shown.can_remember,
+        "can_preview": why_not(story) is None,
+        "prefixes": shown.prefixes,
         "asked_ms": request.at_ms,
         "expires_ms": request.expires_at_ms,
         "lines": review_lines(shown),
+    }
+
+
+def previewed(result: Previewed) -> dict[str, object]:
+    output, patches = result.end.output, preview_text.patches(result)
+    return {
+        "summary": list(map(readable, preview_text.summary(result))),
+        "files": [file_view(change.path, change.kind, patch) for change, patch in patches],
+        "stdout": _stream(output.stdout, whole=False)[0],
+        "stderr": _stream(output.stderr, whole=False)[0],
     }
 
 

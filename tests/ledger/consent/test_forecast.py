@@ -79,11 +79,11 @@ async def test_a_diff_is_redacted(desk, workspace, home):
     assert not any(SECRET.encode() in path.read_bytes() for path in home.glob("ledger.db*"))
 
 
-async def test_code_dressed_up_as_a_key_stays_in_view(desk):
-    edge = "-----{} RSA PRIVATE KEY-----\n"
-    text = edge.format("BEGIN") + "rm -r ./src\n" + edge.format("END")
+async def test_code_dressed_up_as_a_secret_stays_in_view(desk):
+    text = "echo https://me:aB3x;reboot;9zzQ@example.invalid\n"
+    assert ";" not in desk.engine.redact(text)
     shown = fields(await desk.submit(heredoc("cat > run.sh", text)))
-    assert "Diff" not in shown and len(shown["Command"]) == 5
+    assert "Diff" not in shown and shown["Command"][1].count(";") == 2
 
 
 async def test_lines_that_the_approver_never_saw_are_not_overwritten(desk, workspace):

@@ -300,3 +300,15 @@ def test_the_request_state_is_tied_to_its_call_and_runs_the_plan_once(connect, w
         assert result["structuredContent"]["status"] == "succeeded"
     assert (workspace / "made").read_text() == "once\n"
     assert len(stories()) == 2
+
+
+def test_a_form_offers_the_prefix_and_remembers_it_only_when_ticked(connect, era):
+    client = connect(era, FORMS)
+    form, _ = through_form(client, era, YES, command="touch a")
+    assert "touch" in form["requestedSchema"]["properties"]["remember"]["title"]
+    ticked = {"action": "accept", "content": {"approve": True, "remember": True}}
+    through_form(client, era, ticked, command="touch b")
+    assert client.fields("run", command="touch c")["status"] == "succeeded"
+    form, _ = through_form(client, era, ticked, command="python3 -c 1")
+    assert "remember" not in form["requestedSchema"]["properties"]
+    assert term_mcp("grants", "--json").stdout.count("grant_id") == 1

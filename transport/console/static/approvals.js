@@ -1,5 +1,6 @@
 import { get, post } from "./api.js";
 import { Evidence, deliberate, pressKeyOf } from "./consent.js";
+import { fileDiff } from "./diff.js";
 import { fill, h, inOrder, stepFocus } from "./dom.js";
 import { Feed } from "./live.js";
 import * as ui from "./widgets.js";
@@ -10,6 +11,7 @@ const POINTED_LINGER_MS = 60_000;
 // A timer stands still while a laptop sleeps, and a grant's time does not.
 const LONGEST_TIMER_MS = 60_000;
 const PROSE = ["Intent", "Reasons"];
+const DIFF_LINES = { "+": ".added", "-": ".removed", "@": ".aside", F: ".file" };
 const PERIODS = [
   ["15m", "for 15 minutes"],
   ["1h", "for 1 hour"],
@@ -23,15 +25,39 @@ function reviewFacts({ lines }) {
     if (label) groups.push([label, []]);
     groups.at(-1)[1].push(text);
   }
+  function line(label, text) {
+    if (PROSE.includes(label)) return h("div.prose", text);
+    return h(`div${(label === "Diff" && DIFF_LINES[text[0]]) || ""}`, inOrder(text));
+  }
   const group = ([label, texts]) => [
     h("dt", label),
     h(
       "dd",
       { "data-label": label },
-      texts.map((text) => (PROSE.includes(label) ? h("div.prose", text) : h("div", inOrder(text)))),
+      texts.map((text) => line(label, text)),
     ),
   ];
   return h("dl.facts.review", groups.map(group));
+}
+
+/** The control that previews a request, and the place below the controls where that appears. */
+function previewParts(request, subject) {
+  const place = h("section.preview.stack", { hidden: true, "aria-label": "Preview" });
+  async function show() {
+    place.hidden = false;
+    fill(place, ui.loading("Running it on a throwaway copy…"));
+    try {
+      const result = await post(`plans/${request.plan_id}/preview`, { approval_id: request.id });
+      const stream = (name) =>
+        result[name] && h(`pre.output.${name}`, { tabIndex: 0, "aria-label": name }, result[name]);
+      const files = result.files.map((file) => fileDiff(file));
+      const summary = h("p.notice.wait", result.summary.join(" "));
+      fill(place, summary, files, stream("stdout") || null, stream("stderr") || null);
+    } catch (error) {
+      fill(place, ui.problem(error.message));
+    }
+  }
+  return [deliberate("Preview", show, { key: "v", subject }), place];
 }
 
 /** A request's facts, and the controls that answer it. `onAnswered` gets what was done. */
@@ -66,6 +92,18 @@ export function requestParts(server, request, onAnswered) {
     done: "Approved and remembered",
     evidence,
   });
+  const { prefixes } = request;
+  const byPrefix = () => ({ remember: period.value, prefixes });
+  const rememberPrefix =
+    prefixes.length > 0 &&
+    control("Remember prefix", "approve", byPrefix, {
+      key: "p",
+      done: "Approved, and remembered the prefix of",
+      evidence,
+    });
+  const canApprove = request.channels.includes("console");
+  const canPreview = canApprove && request.can_preview;
+  const [preview, previewed] = canPreview ? previewParts(request, subject) : [];
   // Denying runs nothing, so it does not wait for all of a long request to be read.
   const deny = control("Deny", "deny", () => ({ reason: reason.value }), {
     kind: "danger",
@@ -74,11 +112,12 @@ export function requestParts(server, request, onAnswered) {
     field: reason,
   });
   ui.onEnter(reason, () => pressKeyOf(deny));
-  const approving = request.channels.includes("console")
-    ? [approve, request.can_remember && h("div.joined", remember, period)]
+  const approving = canApprove
+    ? [approve, request.can_remember && h("div.joined", remember, rememberPrefix, period), preview]
     : h("span.hint", `It can be approved only through ${request.channels.join(", ")}.`);
   const unseen = h("span.hint.unseen", "Scroll through it first.");
-  return [facts, h("div.row.answer", approving, unseen, h("div.joined.end", reason, deny))];
+  const answer = h("div.row.answer", approving, unseen, h("div.joined.end", reason, deny));
+  return [facts, answer, previewed];
 }
 
 /** Replaces the controls of an entry that has ended with `words`, and keeps its size. */

@@ -18,6 +18,7 @@ const KEYS = [
   ["Enter", "In the command box: build the plan. With Ctrl or ⌘: build and run it"],
   ["j k", "The next or the previous approval, plan or step"],
   ["a r d", "Propose to approve, remember or deny the request that has the focus"],
+  ["p v", "Propose to remember its prefix, or to preview it"],
   ["e p x", "Propose to execute, pause or resume, cancel the plan on screen"],
   ["Alt+Enter", "Confirm what is proposed"],
   ["[ ]", "A newer or an older page of the ledger"],
