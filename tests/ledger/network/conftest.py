@@ -29,7 +29,7 @@ def world(shared_world, workspace, tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.lower().endswith("_proxy") or name.lower().startswith(("pip_", "npm_", "xdg_")):
             monkeypatch.delenv(name)
-    for name in CERTIFICATES:
+    for name in (*CERTIFICATES, "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"):
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "user").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "user"))

@@ -136,7 +136,7 @@ def test_vite_serves_a_command_and_a_browser_and_an_edit_reloads_it(start, world
     (workspace / "index.html").write_text('<h1></h1><script type="module" src="/a.js"></script>')
     (workspace / "a.js").write_text("document.querySelector('h1').textContent = 'before'\n")
     client = start("false", forward_ports=[5173])
-    until_printed(client, client.fields("run", command="npx vite", wait_seconds=0), "5173")
+    until_printed(client, client.fields("run", command="npx vite", background=True), "5173")
     assert "/@vite/client" in run(client, f"{GET} localhost:5173")["stdout"]
     eventually(lambda: on_host(world, 5173))
     with sync_playwright() as playwright:

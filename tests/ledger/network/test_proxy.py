@@ -232,7 +232,7 @@ def test_each_connection_goes_to_the_run_that_made_it(start):
 
 def test_it_goes_through_the_users_proxy_and_keeps_the_credentials_to_itself(start, world):
     theirs = "http://ann:pass%40word@127.0.0.1:3128"
-    proxies = {"HTTPS_PROXY": theirs, "HTTP_PROXY": theirs, "NO_PROXY": ".listed.test"}
+    proxies = {"HTTPS_PROXY": theirs, "ALL_PROXY": theirs, "NO_PROXY": ".listed.test"}
     client = start("listed", allowed_hosts=["far.test", "listed.test"], **proxies)
     fields = run(client, f"{CURL} https://far.test/hello https://listed.test/hello && env")
     assert fields["stdout"].startswith("hello from the world\n" * 2)
