@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from cli.checks.hosts import describe_host
+from cli.checks.workspace_tools import layout_faults, tool_faults, tools_in
 from ledger.config.boundary import Boundary
 from ledger.config.env_hint import env_file_hint
 from ledger.config.environment import Environment
@@ -64,8 +65,11 @@ async def examine(
     checks.append(await _attempt("keys", in_thread(_keys)))
     checks.append(await _attempt("ledger", in_thread(_ledger, progress)))
     if all(check.status != "failed" for check in needed):
-        checks.append(await _attempt("sandbox", _sandbox(settings)))
-        if checks[-1].status != "failed":
+        opened: list[Environment] = []
+        checks.append(await _attempt("sandbox", _sandbox(settings, opened)))
+        for environment in opened:
+            checks.append(await _attempt("layout", in_thread(_layout, environment)))
+            checks.append(await _attempt("tools", in_thread(_tools, environment)))
             checks.append(await _attempt("stdio", _round_trip(settings, command)))
     for name in installed_hosts():
         checks.append(await _attempt(name, in_thread(_host, name)))
@@ -185,14 +189,33 @@ def _ledger(settings: Settings, progress: Progress) -> Check:
     return Check("ledger", "ok", f"{state}, in {home}{taken if report.events else ''}")
 
 
-async def _sandbox(settings: Settings) -> Check:
+async def _sandbox(settings: Settings, opened: list[Environment]) -> Check:
+    """Adds the sandbox's environment to `opened`, for the checks that follow."""
     sandbox = await Sandbox.open(settings, Boundary(settings, load_operator_policy(settings)))
     await sandbox.close()
+    opened.append(sandbox.environment)
     if settings.administrator:
         settings.administrator.check_sandbox(sandbox.level, sandbox.advice)
     if sandbox.level == "full":
         return Check("sandbox", "ok", f"full, by {sandbox.backend}")
     return Check("sandbox", "warning", f"The level is {sandbox.level}. {sandbox.advice}")
+
+
+def _layout(settings: Settings, environment: Environment) -> Check:
+    if faults := layout_faults(Boundary(settings, load_operator_policy(settings)), environment):
+        return Check("layout", "warning", " ".join(faults))
+    return Check("layout", "ok", "commands can change the whole project")
+
+
+def _tools(settings: Settings, environment: Environment) -> Check:
+    tools = tools_in(environment)
+    if faults := tool_faults(settings, environment, tools):
+        return Check("tools", "warning", " ".join(faults))
+    names = ", ".join(tool.name for tool in tools)
+    offline = "; without the network, only with what you have cached" * (not settings.allow_network)
+    return Check(
+        "tools", "ok", names + offline if tools else "no known package manager is used here"
+    )
 
 
 async def _round_trip(settings: Settings, command: Sequence[str]) -> Check:

@@ -75,6 +75,7 @@ _PIP_KEYS = (
 )
 _NPM_KEYS = (
     r"(@[^:]+:)?registry|(https?[-_])?proxy|no[-_]?proxy|ca(file|\[\])?|strict[-_]ssl|fund|audit"
+    r"|prefix"
     r"|(prefer[-_])?offline|ignore[-_]scripts|save[-_](exact|prefix)|legacy[-_]peer[-_]deps|before"
     r"|min(imum)?[-_]?release[-_]?age|update[-_]notifier|fetch[-_][-_a-z]+|node[-_]linker"
     r"|(omit[-_]lockfile[-_]registry[-_]resolved|replace[-_]registry[-_]host)"
@@ -184,7 +185,7 @@ KNOWN_TOOLS = (
     KnownTool(
         name="npm",
         marks="package.json",
-        programs="npm",
+        programs="npm npx pnpm yarn",
         caches=(
             Cache(
                 ".npm/_cacache",

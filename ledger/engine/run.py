@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from anyio import to_thread
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
 from ledger.engine.undo import Ending
+from ledger.engine.unsaved import may_reach, unsaved_note
 from ledger.errors import Problem
 from ledger.execution.execute import Execution, execute
 from ledger.format.bodies import Outcome
@@ -33,7 +35,7 @@ from ledger.sandbox.launcher.wire import GRACE_SECONDS
 # A listener that returns True only samples the output, and may miss the middle of a flood.
 Listener = Callable[[OutputStream, bytes], bool | None]
 StopCause = Literal["timeout", "cancelled", "server_stopped"]
-_STDERR_BYTES_TO_EXPLAIN = 8192
+_BYTES_TO_EXPLAIN = 8192
 
 
 class Run:
@@ -103,7 +105,7 @@ class Run:
         writes = self._decision.writes
         if writes and not await self._save_files():
             return Ending(self._finish(None, 0, None, None))
-        began = time.monotonic()
+        began, began_ns = time.monotonic(), time.time_ns()
         execution = await self._run_line()
         duration_ms = round((time.monotonic() - began) * 1000)
         if not self._decision.writes:
@@ -114,6 +116,8 @@ class Run:
         if record:
             await self._job.vet_changes(self._services.tracker, record.manifest)
             self._notes |= self._job.notes
+        if await self._note_changes_elsewhere(began_ns):
+            changed = replace(changed, complete=False)
         finish = self._finish(execution, duration_ms, changed, record.event.source if record else 0)
         return Ending(finish, [record] if record else [])
 
@@ -163,6 +167,17 @@ class Run:
                 await checkpoint()
             self._pass_on("stdout", self._captures["stdout"].finish())
             self._pass_on("stderr", self._captures["stderr"].finish())
+
+    async def _note_changes_elsewhere(self, began_ns: int) -> bool:
+        """Whether the run may have changed files of the user's that were not saved."""
+        sandbox = self._services.sandbox
+        self._notes |= sandbox.home.take_notes()
+        folders, workspace = sandbox.writable, str(sandbox.environment.workspace)
+        if not (folders and may_reach(self._decision, folders, workspace)):
+            return False
+        if note := await to_thread.run_sync(unsaved_note, folders, workspace, began_ns):
+            self._notes["writable_not_saved"] = note
+        return bool(note)
 
     def _note_hidden_files(self, began: float, execution: Execution | None) -> None:
         if not (paths := self._services.sandbox.stand_ins.read_since(began)):
@@ -235,6 +250,8 @@ class Run:
                 f"Stopped at its limit of {decision.timeout_ms / 1000:g} s. "
                 "Ask for a longer timeout if it needs one."
             )
+            # A tool that retries a download says why long before it gives up.
+            self._note_denial(output, has_succeeded=False)
             return "timed_out"
         if self._cause == "server_stopped":
             self._notes["server_stopped"] = "Stopped because term-mcp shut down."
@@ -245,16 +262,26 @@ class Run:
         if execution.refusal:
             self._notes["stage_refused"] = " ".join(execution.refusal.reasons)
             return "failed"
-        if execution.exit_code == 0:
-            return "succeeded"
-        if any(code.startswith("connection_") for code in self._notes):
-            # The proxy has said what happened, which beats a guess from the output.
-            return "failed"
-        stderr = output.stderr.stored() or output.stdout.stored()
+        self._note_denial(output, has_succeeded=execution.exit_code == 0)
+        return "failed" if execution.exit_code else "succeeded"
+
+    def _note_denial(self, output: Output, *, has_succeeded: bool) -> None:
+        decision = self._decision
+        # What a read prints is the files' text. Project code is often run with `2>&1 | tail`.
+        runs_project_code = decision.kind in ("project", "network")
+        streams = [output.stderr]
+        if runs_project_code or not (has_succeeded or output.stderr.stored()):
+            streams.insert(0, output.stdout)
+        printed = b"\n".join(each.stored()[-_BYTES_TO_EXPLAIN:] for each in streams).strip()
+        # The proxy's own word on what happened beats a guess from the output.
+        if not printed or any(code.startswith("connection_") for code in self._notes):
+            return
+        names = [word for stage in decision.stages for word in stage.argv[:3]]
         if hint := self._services.sandbox.explain(
-            stderr[-_STDERR_BYTES_TO_EXPLAIN:].decode(errors="replace"),
+            printed.decode(errors="replace"),
             writes=decision.writes,
             network=self._has_whole_network,
+            programs={*names, *map(os.path.basename, names)},
+            has_succeeded=has_succeeded,
         ):
             self._notes["sandbox_denied"] = hint
-        return "failed"

@@ -83,6 +83,8 @@ class PlainRun:
                 await to_thread.run_sync(check, real, lambda: self._runner.stopped)
         stage = found.stage
         argv, variables = stage.argv, self._search_path(stage)
+        if found.effects.replacement:
+            argv = (*found.effects.replacement, *argv[1:])
         if (git := found.effects.git) and stage.kind == "read" and stage.program:
             folder = self._paths.resolve(self._cwd, git.folder)
             probed, start = b"", argv[: git.subcommand_index]

@@ -16,6 +16,7 @@ from ledger.config.environment import Environment
 from ledger.files import within
 from ledger.format.bodies import Stage
 from ledger.policy.paths import OUTPUT_STREAMS, Paths, resolve
+from ledger.policy.programs import virtualenv
 from ledger.policy.programs.archives import ARCHIVES
 from ledger.policy.programs.find import read_find
 from ledger.policy.programs.git import read_git
@@ -69,7 +70,9 @@ class Classifier:
                 return refused(argv, refusal)
             effects = project_code(argv, "what it does is computed")
         is_known = name in ("git", "find") or effects.rule == "read.version"
-        if is_known or (name in RULES and effects.kind != "network"):
+        if effects.replacement:
+            program = effects.replacement[0]
+        elif is_known or (name in RULES and effects.kind != "network"):
             program = self.system_program(name)
         else:
             program = self.project_program(argv[0], folder, budget)
@@ -188,6 +191,13 @@ class Classifier:
             return read_git(argv, cwd)
         if name == "find":
             return read_find(argv)
+        if virtualenv.PROGRAMS.fullmatch(os.path.basename(argv[0])) and UNKNOWN not in "".join(
+            argv
+        ):
+            program = self.project_program(argv[0], cwd, budget)
+            effects = virtualenv.read_virtualenv(program, argv, self.paths.is_installed)
+            if effects and self.paths.may_read(os.path.realpath(os.path.dirname(program))):
+                return effects
         if name in SELF_DESCRIBING and argv[1:] in ABOUT_ITSELF:
             # The project's own files steer its virtualenv, and a version manager's shim too.
             program = self.system_program(name)

@@ -69,6 +69,7 @@ class BashLine(Struct, frozen=True):
     guarded: dict[str, str] = {}
     disabled_builtins: set[str] = set()
     # `which`, `type` and `command`, which should look where project code does, and what runs each.
+    # Also a virtualenv's programs, and what runs in their place.
     lookups: dict[str, str] = {}
 
 
@@ -267,6 +268,8 @@ class LineWalk:
         self._notes.is_plain &= builtins.is_like_its_program(argv) and not effects.needs_bash
         if name == "which" and found.stage.program:
             self._bash.lookups[name] = shlex.quote(found.stage.program)
+        if effects.replacement:
+            self._replace(argv[0], shlex.join(effects.replacement), cwd)
         if name in ("test", "[", "printf") and builtins.may_name_variable(words):
             self._bash.disabled_builtins.add(name)
             # The program can take the builtin's place only in the outermost shell, and without -v.
@@ -284,6 +287,12 @@ class LineWalk:
             inner = with_names(words[start:end], "{}", several=argv[end : end + 1] == ("+",))
             self._started_by_find.update(argv[start : start + 1])
             self._start(inner, None if argv[start - 1].endswith("dir") else cwd)
+
+    def _replace(self, name: str, replacement: str, cwd: str | None) -> None:
+        """In bash a function does that, which only the outermost shell knows."""
+        is_clear = not self._depth and cwd and re.fullmatch(r"[\w./-]+", name)
+        if not is_clear or self._bash.lookups.setdefault(name, replacement) != replacement:
+            self._notes.doubts.append(f"bash will find the project's own {quoted(name)}")
 
     def _guard(self, name: Word) -> None:
         if "/" in name.text:

@@ -114,6 +114,10 @@ class Paths:
         """Whether the settings or the operator's policy open it, and not the sandbox by itself."""
         return within(real, self.workspace) or any(within(real, f) for f in self._readable)
 
+    def is_installed(self, real: str) -> bool:
+        """Whether it belongs to the system or a toolchain, where no command can change it."""
+        return self._is_shown(real) and not self.is_granted(real)
+
     def _is_shown(self, real: str) -> bool:
         """An `etc` folder holds a machine's own settings, and at times its passwords."""
         folder = f"{real}/"

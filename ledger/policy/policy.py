@@ -160,7 +160,8 @@ class Policy:
         """
         own, *others = planned.stages
         varies = others or own.stage.patterns or own.effects.paths or own.effects.git
-        if own.stage.kind == "read" and not varies and cwd == planned.cwd:
+        is_fixed = not (varies or own.effects.replacement)
+        if own.stage.kind == "read" and is_fixed and cwd == planned.cwd:
             return own
         self.paths.look_again()
         classifier, budget, words = self._classifier, Budget(START_STEPS), planned.command.words

@@ -35,7 +35,7 @@ _SPARE_DELAY_S = 0.015
 
 
 class LauncherSpec(Struct, frozen=True):
-    """Equal blueprints give equal launchers."""
+    """Launchers that are started from equal specs are alike."""
 
     wrapper: list[str]
     setup: dict[str, Any]
@@ -165,17 +165,17 @@ class LauncherPool:
         if network or terminal:
             return await self._start(True, network, {"terminal": terminal})
         # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
-        blueprint = self._blueprint(True, False)
+        launcher = self._launcher_spec(True, False)
         spare, self._spare = self._spare, None
         if self._has_written:
             # Where writes come one at a time, starting the next would only slow this one down.
             delay_s = _SPARE_DELAY_S if spare and spare[1].done() else 0
-            self._spare = blueprint, asyncio.create_task(self._start_spare(blueprint, delay_s))
+            self._spare = launcher, asyncio.create_task(self._start_spare(launcher, delay_s))
             self._starting.add(self._spare[1])
             self._spare[1].add_done_callback(self._starting.discard)
         self._has_written = True
         if spare and (connection := await spare[1]):
-            if spare[0] == blueprint and not connection.problem:
+            if spare[0] == launcher and not connection.problem:
                 return connection
             connection.hang_up()
         return await self._start(True, False, {})
@@ -262,37 +262,37 @@ class LauncherPool:
         self._reader = await self._start(False, False, extra)
         return self._reader
 
-    async def _start_spare(self, blueprint: LauncherSpec, delay_s: float) -> Connection | None:
+    async def _start_spare(self, launcher: LauncherSpec, delay_s: float) -> Connection | None:
         if delay_s:
             await asyncio.sleep(delay_s)
         with suppress(LauncherFailed):
-            return await self._connect(blueprint, {})
+            return await self._connect(launcher, {})
         return None
 
     async def _start(self, writes: bool, network: bool, extra: dict[str, Any]) -> Connection:
-        blueprint = self._blueprint(writes, network)
+        launcher = self._launcher_spec(writes, network)
         for _ in range(START_ATTEMPTS - 1):
             try:
-                return await self._connect(blueprint, extra)
+                return await self._connect(launcher, extra)
             except LauncherFailed:
                 if not writes:
                     self._catch_up()
-                failed, blueprint = blueprint, self._blueprint(writes, network)
-                if blueprint == failed:
+                failed, launcher = launcher, self._launcher_spec(writes, network)
+                if launcher == failed:
                     raise
-        return await self._connect(blueprint, extra)
+        return await self._connect(launcher, extra)
 
-    async def _connect(self, blueprint: LauncherSpec, extra: dict[str, Any]) -> Connection:
-        if blueprint.caches:
-            with self.home.overlays.request(blueprint.caches) as keeper:
-                connection = Connection(blueprint.wrapper, [keeper.fileno()])
-                paths = [cache.path for cache in blueprint.caches]
+    async def _connect(self, launcher: LauncherSpec, extra: dict[str, Any]) -> Connection:
+        if launcher.caches:
+            with self.home.overlays.request(launcher.caches) as keeper:
+                connection = Connection(launcher.wrapper, [keeper.fileno()])
+                paths = [cache.path for cache in launcher.caches]
                 extra = {**extra, "keeper": keeper.fileno(), "caches": paths}
         else:
-            connection = Connection(blueprint.wrapper)
+            connection = Connection(launcher.wrapper)
         self._connections.add(connection)
         connection.gone.add_done_callback(lambda _: self._connections.discard(connection))
-        await connection.start(blueprint.setup | extra)
+        await connection.start(launcher.setup | extra)
         return connection
 
     def _check_open(self) -> None:
@@ -304,7 +304,7 @@ class LauncherPool:
                 "set WORKSPACE_ROOT to another folder."
             )
 
-    def _blueprint(self, writes: bool, network: bool) -> LauncherSpec:
+    def _launcher_spec(self, writes: bool, network: bool) -> LauncherSpec:
         self._check_open()
         self._scratch.prepare(writes=writes)
         if writes:
@@ -320,25 +320,26 @@ class LauncherPool:
         }
         if self._backend == "none":
             return LauncherSpec([], setup, {})
-        description = self.describe(writes, network)
-        versions = _versions((*description.readable, *description.writable, *description.hidden))
-        versions |= _versions(description.protected, folders_too=True)
+        spec = self.describe(writes, network)
+        versions = _versions((*spec.readable, *spec.writable, *spec.hidden))
+        versions |= _versions(spec.protected, folders_too=True)
         if self._backend != "bubblewrap":
             translate = nono.landlock if self._backend == "landlock" else nono.seatbelt
-            return LauncherSpec([], setup | translate(description), versions)
+            return LauncherSpec([], setup | translate(spec), versions)
         programs = (f"{folder}/bwrap" for folder in self._search_path.split(":"))
         program = next((path for path in programs if os.access(path, os.X_OK)), None)
         if program is None:
             raise LauncherFailed("`bwrap` is not on PATH")
         # A stand-in keeps `grep -r` quiet. Where one could be committed, an error is safer.
-        in_project = [path for path in description.hidden if not path.startswith("/etc/")]
+        in_project = [path for path in spec.hidden if not path.startswith("/etc/")]
         stand_ins = {} if writes else self.stand_ins.for_files(in_project)
         if enter := self.enter_loopback if writes and not network else []:
             # The network that bubblewrap starts on, and now keeps, is that loopback.
-            description = replace(description, network=True)
-        covers = covers_of(description, self._environment)
+            spec = replace(spec, network=True)
+        covers = covers_of(spec, self._environment)
+        self.home.mount_points.update(path for _, _, kept in covers for path in kept)
         words, pinned = bubblewrap.arguments(
-            description,
+            spec,
             stand_ins=stand_ins,
             locked_file=self._scratch.locked_file,
             covered=[place for place, _, _ in covers],
@@ -346,10 +347,10 @@ class LauncherPool:
         checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
         if self._can_mount:
             words = [*words[:-1], *bubblewrap.MAY_MOUNT, "--"]
-            checks |= {"links_over": description.links_over, "covers": covers}
+            checks |= {"links_over": spec.links_over, "covers": covers}
         wrapper = [program, *self._trap, *words]
         if self._is_enclosed:
-            outer = bubblewrap.enclosure(description, str(self._environment.temp))
+            outer = bubblewrap.enclosure(spec, str(self._environment.temp))
             wrapper = [program, *outer, os.path.realpath(program), *words]
         return LauncherSpec(
             [*enter, *wrapper], setup | checks, versions, self.home.caches if writes else ()

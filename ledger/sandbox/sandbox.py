@@ -1,7 +1,7 @@
 """Picks a back end, proves its level, and gives each job a launcher inside it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from ledger.config.boundary import Boundary
@@ -52,6 +52,8 @@ class Sandbox:
         self._boundary = boundary
         self._launchers = LauncherPool(settings, boundary, self.environment)
         self.stand_ins = self._launchers.stand_ins
+        self.home = self._launchers.home
+        self.writable = tuple(map(str, boundary.writable))
         self._last_job_id = 0
         self._protections: list[Protection] = []
 
@@ -96,18 +98,30 @@ class Sandbox:
         """From now on, writes without the whole network start behind these words."""
         self._launchers.enter_loopback = enter
 
-    def explain(self, stderr: str, *, writes: bool, network: bool) -> str | None:
-        """If the sandbox is the likely cause of a failure: what it denied, and what opens it."""
-        from ledger.sandbox.explain import Explainer
+    def explain(
+        self,
+        printed: str,
+        *,
+        writes: bool,
+        network: bool,
+        programs: Collection[str] = (),
+        has_succeeded: bool = False,
+    ) -> str | None:
+        """If the output shows the sandbox's hand: what it denied, and what opens that."""
+        from ledger.sandbox.explain import Explainer, may_concern_sandbox
 
-        if self.backend == "none":
+        if self.backend == "none" or not may_concern_sandbox(printed):
             return None
         explainer = Explainer(
             settings=self._settings,
+            environment=self.environment,
+            home=self.home,
             protected=self._boundary.protected_now(self.environment.read["PATH"]),
             own_loopback=self.backend == "bubblewrap",
+            programs=programs,
+            has_succeeded=has_succeeded,
         )
-        return explainer.explain(stderr, partial(self._launchers.describe, writes, network))
+        return explainer.explain(printed, self._launchers.describe(writes, network))
 
     async def close(self) -> None:
         await self._launchers.close()

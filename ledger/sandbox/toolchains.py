@@ -18,7 +18,7 @@ from ledger.sandbox.connection import INTERPRETER, INTERPRETER_LIBRARY
 from ledger.sandbox.spec import SYSTEM
 
 _DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
-_INSTALLATION_MARKS = ("lib", "libexec", "pyvenv.cfg")
+_INSTALLATION_MARKS = ("lib", "libexec", "pyvenv.cfg", "package.json")
 
 
 class Toolchains(Struct, frozen=True):

@@ -30,7 +30,7 @@ def events_in(home):
 def test_doctor_on_a_new_machine_checks_everything_and_makes_no_ledger(workspace, home):
     checks = doctor(HOME=home.with_name("user"))
     assert " ".join(checks) == (
-        "python shell programs settings workspace policy keys ledger sandbox stdio"
+        "python shell programs settings workspace policy keys ledger sandbox layout tools stdio"
     )
     assert [name for name in checks if not checks[name].startswith("ok")] in ([], ["sandbox"])
     assert not home.exists()

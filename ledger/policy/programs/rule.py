@@ -36,6 +36,8 @@ class Effects(Struct):
     needs_bash: bool = False
     # Where in the argv its script ends, if no guard can check a script that is computed.
     script_end: int = 0
+    # What starts in place of the program that was named, with the same arguments.
+    replacement: Argv = ()
 
 
 class Rule(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """Keeps a workspace's private HOME in step with the user's tools, and notices what stays in it."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from glob import escape, glob
 
@@ -19,7 +20,10 @@ from ledger.text import visible
 _CACHES = [(tool.name, index, c) for tool in KNOWN_TOOLS for index, c in enumerate(tool.caches)]
 # Whoever changes one of these means it to last beyond the project.
 _SHELL_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc", ".zprofile")
-_INSTALLED = (".local/bin/*", ".local/lib/*/site-packages/*.dist-info", ".cargo/bin/*", "go/bin/*")
+_INSTALLED = (
+    *(".local/bin/*", ".local/lib/*/site-packages/*.dist-info"),
+    *(".cargo/bin/*", "go/bin/*", ".npm-global/bin/*"),
+)
 _NAMED_PATHS = 3
 
 
@@ -40,6 +44,8 @@ class PrivateHome:
         self._settings, self._environment = settings, environment
         self._own = tuple(map(str, (boundary.workspace, *boundary.writable)))
         self._folder = environment.private_home
+        # What the launchers mount here, which is no command's doing.
+        self.mount_points: set[str] = set()
         self._seen: object = None
         self._lasting: dict[str, Stamp] = {}
 
@@ -62,12 +68,12 @@ class PrivateHome:
         environment.carry(variables)
         self._lasting = self._meant_to_last()
 
-    def take_notes(self, shown_through: list[str]) -> dict[str, str]:
+    def take_notes(self) -> dict[str, str]:
         """What has changed here since the last call that the user's own shell will not see."""
         before, self._lasting = self._lasting, self._meant_to_last()
         changed = [path for path, stamp in self._lasting.items() if stamp != before.get(path)]
         home = self._environment.real_home
-        changed = [path for path in changed if f"{home}/{path}" not in shown_through]
+        changed = [path for path in changed if f"{home}/{path}" not in self.mount_points]
         if not changed:
             return {}
         named = ", ".join(f"~/{visible(path)}" for path in sorted(changed)[:_NAMED_PATHS])
@@ -77,6 +83,21 @@ class PrivateHome:
             "the user's own shell does not see it. Ask them to repeat the command, or the "
             "operator can list the folder in `writable`."
         }
+
+    def holds(self, path: str) -> bool:
+        """Whether writes find something of their own, or of a cache, under this name."""
+        home = self._environment.real_home
+        places = [(home, self._folder)] if self._environment.covers_home else []
+        for cache in self.caches:
+            places += [(cache.path, cache.folder), (cache.path, self.overlays.changes_to(cache))]
+        stored = (folder + path[len(top) :] for top, folder in places if within(path, top))
+        return any(map(os.path.lexists, stored))
+
+    def withheld_from(self, programs: Collection[str]) -> list[str]:
+        """The files and variables whose logins these programs would have had."""
+        used = (t.name for t in KNOWN_TOOLS if any(p in programs for p in t.programs.split()))
+        withheld = self.tools.withheld if self.tools else {}
+        return list(dict.fromkeys(s for name in (*used, "proxy") for s in withheld.get(name, ())))
 
     def _look(self, tools: ToolSettings) -> object:
         folders = (folder for each in tools.caches.values() for folder in each)
