@@ -68,8 +68,13 @@ def row(entry: Listed, *, is_ours: bool) -> dict[str, object]:
         "session": plan.intent and plan.intent.session_id,
         "exit_code": ran and ran.exit_code,
         "duration_ms": ran and ran.duration_ms,
-        "files_changed": ran and ran.files_changed,
+        "files_changed": ran and _source_files(ran),
     }
+
+
+def _source_files(end: e.RunFinished) -> int | None:
+    """0.1.0 did not count them apart from git's own and rebuilt ones."""
+    return end.files_changed if end.source_changed is None else end.source_changed
 
 
 def grant_row(grant: Grant) -> dict[str, object]:
@@ -117,7 +122,7 @@ def approval_request(story: Story) -> dict[str, object]:
         "prefixes": shown.prefixes,
         "asked_ms": request.at_ms,
         "expires_ms": request.expires_at_ms,
-        "lines": review_lines(shown),
+        "lines": review_lines(shown, spell=readable),
     }
 
 

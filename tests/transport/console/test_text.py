@@ -84,3 +84,8 @@ def test_a_script_s_own_spaces_and_joiners_show_and_what_hides_is_spelled_out(pa
         printed = plan(page).get_by_label("stdout")
         expect(printed).to_be_visible()
         assert printed.text_content() == f"{writing} a\\u200db\\u202e\n"
+        box.fill("rm a\u3000b")
+        page.keyboard.press("Control+Enter")
+        asked = plan(page).locator('[data-label="Command"]')
+        expect(asked.locator(".odd-space")).to_have_attribute("title", "U+3000")
+        assert asked.text_content() == "rm a\u3000b"
