@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from cli import context
 from cli.terminal import event_loop
+from cli.terminal.conversation import Conversation
 from cli.terminal.output import print_json, say
 from cli.terminal.relay import Relay, relaying
 from cli.terminal.review import named
@@ -22,7 +23,7 @@ from ledger.engine.engine import Engine
 from ledger.engine.grants import ONE_KEY_MS
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
-from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem, Refusal
+from ledger.errors import BadInput, LedgerDamaged, LedgerUnavailable, Problem, Refusal
 from ledger.files import read_user_bytes
 from ledger.format.events import RunFinished
 from ledger.plan.actions import Approve, Cancel, Deny
@@ -50,6 +51,13 @@ def run(
     stdin: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The command's input; - passes on ours.")
     ] = None,
+    background: Annotated[
+        bool,
+        typer.Option("--background", help="For a server: run until its last process ends."),
+    ] = False,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", "-i", help="Give it a terminal, and type into it.")
+    ] = False,
     json: Annotated[
         bool, typer.Option("--json", help="Print the receipt, not the output.")
     ] = False,
@@ -65,6 +73,8 @@ def run(
     if _has_terminal() and "cli" in settings.approval_channels:
         # The question comes on this terminal, where the person is.
         settings = replace(settings, desktop_notifications=False)
+    if interactive and (json or str(stdin) == "-"):
+        raise BadInput("--interactive uses our input and output. Leave out --json and --stdin -.")
     data = b""
     if stdin is not None:
         source = Path("/dev/stdin") if str(stdin) == "-" else stdin
@@ -75,6 +85,8 @@ def run(
         stdin=data.decode(errors="surrogateescape"),
         intent=intent,
         timeout_seconds=timeout,
+        background=background,
+        interactive=interactive,
     )
 
     raise typer.Exit(event_loop.run(partial(_run, settings, request, json), settings))
@@ -138,7 +150,8 @@ class _Terminal:
 
     async def _follow(self, request: Request, stop: asyncio.Event, relay: Relay) -> Story:
         engine, by = self._engine, self._by
-        listener = None if self._wants_receipt else relay.write
+        listener = None if self._wants_receipt or request.interactive else relay.write
+        conversation = Conversation(engine, by, relay) if request.interactive else None
         story = await engine.submit(request, by, Session.mint(), listener=listener)
 
         async def cancel_when_stopped() -> None:
@@ -149,6 +162,10 @@ class _Terminal:
 
         async with task_group() as helpers:
             helpers.start_soon(cancel_when_stopped)
+            if conversation:
+                helpers.start_soon(conversation.carry_on, story)
+            elif story.plan.is_background and not story.plan.end:
+                say(f"term-mcp: Plan {story.plan.id[:8]} lasts as long as this command does.")
             while True:
                 if story.plan.awaited:
                     async with task_group() as asking:
@@ -162,6 +179,8 @@ class _Terminal:
                 if not story.plan.awaited:
                     break
             helpers.cancel_scope.cancel()
+        if conversation:
+            await conversation.show_new_output(story)
         return story
 
     async def _ask(self, story: Story) -> None:
@@ -171,6 +190,7 @@ class _Terminal:
             if "cli" not in shown.channels:
                 how = f"Answer through {' or '.join(shown.channels)}"
             what = f" to connect to {visible(shown.connection)}" if shown.connection else ""
+            what = " of an input" if shown.input else what
             say(f"term-mcp: waiting for approval {shown.approval_id}{what}. {how}.")
             return
         from cli.terminal.question import answer_to

@@ -7,6 +7,7 @@ from tests.bench.calls import call_medians
 from tests.bench.report import added, alone, interleaved, timed
 
 _IDLE_S = 3
+_CALCULATOR = "while read -rp '>>> ' line; do echo $((line)); done"
 
 
 def jobs(bench):
@@ -15,7 +16,7 @@ def jobs(bench):
 
     with start() as busy, start() as idle:
         servers = {"beside a server": busy.handshake(), "alone": idle.handshake()}
-        _tool(busy, "run", command="python3 -m http.server &")
+        server = _tool(busy, "run", command="sleep 999 > log &")
         for command, output, rounds in (("pwd", "project", 50), ("touch a", "succeeded", 10)):
             medians = call_medians(servers, command, output, bench.count(rounds), block=5)
             yield added(f"a background run adds to `{command}`", medians, "ms", at_most=1)
@@ -23,8 +24,9 @@ def jobs(bench):
         before_ms = usage.processor_ms(busy.process.pid)
         time.sleep(_IDLE_S)
         share = (usage.processor_ms(busy.process.pid) - before_ms) / _IDLE_S / 10
+        assert _tool(busy, "output", plan_id=server["plan_id"])["status"] == "running"
         yield alone("processor, with an idle background run", share, "%")
-        repl = _tool(idle, "run", command="python3 -q", interactive=True, wait_seconds=30)
+        repl = _tool(idle, "run", command=_CALCULATOR, interactive=True, wait_seconds=30)
 
         def ask():
             answer = _tool(idle, "input", plan_id=repl["plan_id"], text="6 * 7\n")
