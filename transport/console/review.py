@@ -15,7 +15,7 @@ from ledger.config.settings import Settings
 from ledger.engine import sessions
 from ledger.engine.engine import Engine
 from ledger.engine.personal_undo import recover
-from ledger.errors import BadInput, LedgerDamaged, NotFound
+from ledger.errors import BadInput, LedgerDamaged, NotFound, Refusal
 from ledger.format.events import RunFinished
 from ledger.network.hosts import HostPattern
 from ledger.redaction.redactor import Redactor
@@ -67,14 +67,18 @@ class Scope(Struct, frozen=True):
                 _require_every_event(timeline.history.reader)
             yield timeline
 
-    def choice(self, progress: Progress, *, to_undo: bool) -> Choice:
-        filters = Filters(workspace=self.filters.workspace) if self.step else self.filters
-        with self.timeline(progress) as timeline:
-            # An id may name an entry of any workspace, whose secrets are not this one's.
-            place = self.step and original(timeline.find(self.step).workspace)
-            if place and place != filters.workspace:
-                raise NotFound("That step is in another workspace.")
-            return choose(timeline, self.step, filters, to_undo=to_undo)
+    def entry(self, timeline: WorkspaceTimeline) -> HistoryEntry | None:
+        """The single step. An id could name one of a workspace whose secrets are not known here."""
+        entry = timeline.find(self.step) if self.step else None
+        if entry and original(entry.workspace) != self.filters.workspace:
+            raise NotFound("That step is erased, or in another workspace.")
+        return entry
+
+    def choice(self, timeline: WorkspaceTimeline, *, to_undo: bool) -> Choice:
+        if entry := self.entry(timeline):
+            filters = Filters(workspace=self.filters.workspace)
+            return choose(timeline, entry.id, filters, to_undo=to_undo)
+        return choose(timeline, None, self.filters, to_undo=to_undo)
 
     def concealment(self) -> Concealment:
         settings = self.settings
@@ -134,13 +138,21 @@ async def changes(context: RequestContext) -> object:
     wanted = context.query("file")
 
     def gather(scope: Scope, progress: Progress) -> object:
-        choice, concealment = scope.choice(progress, to_undo=False), scope.concealment()
+        with scope.timeline(progress) as timeline:
+            entry = scope.entry(timeline)
+            step = entry and entry_view(entry)
+            try:
+                choice = scope.choice(timeline, to_undo=False)
+            except Refusal as why:
+                # The step is still running, or its release saved no contents.
+                return {"step": step, "files": [], "file_count": 0, "notes": [str(why)]}
+        concealment = scope.concealment()
         with saved_files(Home(scope.settings.term_mcp_home)) as store:
             net = net_changes(choice.entries, store)
             files = [f for f in net.files if not wanted or is_file(wanted, f.path, concealment)]
             shown = list(_file_views(files[:MAX_SHOWN_FILES], choice, store, concealment, progress))
         return {
-            "step": entry_view(choice.entries[0]) if scope.step else None,
+            "step": step,
             "files": shown,
             "file_count": len(files),
             "notes": [readable(concealment.redact(note)) for note in notes(net)],

@@ -79,7 +79,8 @@ async def undo(context: RequestContext) -> object:
 def _chosen(
     context: RequestContext, scope: Scope, concealment: Concealment, progress: Progress
 ) -> tuple[Choice, UndoTerms]:
-    choice = scope.choice(progress, to_undo=True)
+    with scope.timeline(progress) as timeline:
+        choice = scope.choice(timeline, to_undo=True)
     if wanted := context.query("file"):
         everything = (*choice.entries, *choice.passed_over)
         with saved_files(Home(scope.settings.term_mcp_home)) as store:

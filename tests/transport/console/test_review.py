@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import closing
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -105,6 +106,28 @@ def test_undo_a_file_a_step_and_everything_since(page, server, workspace):
     assert {path.name for path in workspace.iterdir()} == {".git", "README.md", "first", "src"}
     newest = json.loads(term_mcp("log", "--json", "-n", "1").stdout)
     assert (newest["kind"], newest["who"]) == ("undo", "operator token at 127.0.0.1")
+    ran(server, "touch next")
+    assert "outside" not in term_mcp("log").stdout
+
+
+def test_changes_of_kind_mode_and_line_ending_show_in_a_workspace_that_is_gone(server, tmp_path):
+    (folder := tmp_path / "gone").mkdir()
+    for name in ("link", "mode", "ending"):
+        (folder / name).write_text("@@ a\n")
+    command = "ln -sf mode link; chmod +x mode; sed -i 's/$/\\r/' ending; touch empty"
+    term_mcp("run", command, WORKSPACE_ROOT=folder)
+    shutil.rmtree(folder)
+    files = server.operator.get("/api/changes?workspace=gone").json()["files"]
+    assert {file["path"]: (file["note"], file["hunks"]) for file in files} == {
+        "empty": ("It is empty.", ""),
+        "ending": ("", "@@ -1 +1 @@\n-@@ a\n+@@ a\\r\n"),
+        "link": (
+            "New file mode 120000.",
+            "@@ -1 +0,0 @@\n-@@ a\n@@ -0,0 +1 @@\n+mode\n\\ No newline at end of file\n",
+        ),
+        "mode": ("Old mode 100644, new mode 100755.", ""),
+    }
+    assert str(folder) in server.operator.post("/api/undo/preview?workspace=gone").text
 
 
 def test_an_undo_does_only_what_it_showed_and_typing_does_not_start_it(page, server, workspace):
@@ -171,6 +194,8 @@ def test_a_session_alone_its_running_job_and_a_long_diff(page, server, workspace
             card(page, name).locator(".path").click()
         expect(card(page, "huge")).to_contain_text(re.compile(r"\+900,000.*term-mcp diff"))
         expect(card(page, "long").locator(".added")).to_have_count(5000)
+        page.locator(".moment", has_text="tail").click()
+        expect(page.locator(".changes")).to_contain_text(re.compile("tail -f.*still running"))
     expect(page.get_by_label("Running now")).to_be_hidden()
 
 

@@ -6,7 +6,7 @@ import { loading, problem } from "./widgets.js";
 // The browser lays out a block of lines only when it comes near the screen.
 const LINES_IN_A_BLOCK = 100;
 // A longer file starts folded, so that it does not bury the others.
-const OPEN_LINES = 400;
+const OPEN_CHARACTERS = 30_000;
 const TONES = { created: "good", modified: "wait", deleted: "bad" };
 const HUNK = /^@@ -(\d+)(?:,\d+)? \+(\d+)/;
 
@@ -81,7 +81,7 @@ export function fileDiff(file, { controls, lead, load, open } = {}) {
     }
   }
 
-  node.open = open ?? (isHere && !(file.added + file.removed > OPEN_LINES));
+  node.open = open ?? (isHere && !(file.hunks?.length > OPEN_CHARACTERS));
   draw();
   return node;
 }
