@@ -16,6 +16,7 @@ from ledger.policy.policy import Policy
 from ledger.redaction.redactor import Redactor
 from ledger.sandbox.sandbox import Sandbox
 from ledger.store.async_writer import AsyncWriter, open_writer
+from ledger.store.proof import ProvingReader
 from ledger.store.reader import Reader
 from ledger.store.watch import Watcher
 from ledger.tasks import task_group
@@ -89,7 +90,7 @@ async def open_services(
 
 @asynccontextmanager
 async def _open_watcher(settings: Settings) -> AsyncIterator[tuple[Reader, Watcher]]:
-    with closing(Reader.open(settings.term_mcp_home)) as reader:
+    with closing(ProvingReader.open(settings.term_mcp_home)) as reader:
         watcher = Watcher(reader)
         async with task_group() as tasks:
             tasks.start_soon(watcher.poll)

@@ -97,23 +97,23 @@ class Reader:
         self.db = db
         self._machine = machine
 
-    @staticmethod
-    def open(path: Path) -> "Reader":
+    @classmethod
+    def open(cls, path: Path) -> "Reader":
         """A read-only view. Where nothing was ever recorded, it is empty and creates no file."""
         home = Home(path)
         try:
             if not home.checkpoint.exists() and not home.database.exists():
-                return Reader(home, _empty())
+                return cls(home, _empty())
             if not home.database.exists():
                 raise LedgerDamaged(f"{home.database} is missing. {ARCHIVE_ADVICE}")
             if not os.access(path, os.W_OK):
                 # SQLite cannot make its side files here; without a WAL it does not need them.
                 has_wal = os.path.exists(f"{home.database}-wal")
-                return Reader(home, _read_only(home, "mode=ro" if has_wal else "immutable=1"))
+                return cls(home, _read_only(home, "mode=ro" if has_wal else "immutable=1"))
             # The first connection recovers the WAL, which is a write.
             with closing(FileLock(home.lock)) as lock, lock, ExitStack() as undo:
                 machine = undo.enter_context(hold_for_this_machine(home))
-                reader = Reader(home, _read_only(home, "mode=ro"), machine)
+                reader = cls(home, _read_only(home, "mode=ro"), machine)
                 undo.pop_all()
                 return reader
         except (sqlite3.Error, OSError) as error:
@@ -197,7 +197,7 @@ class Reader:
         return events
 
     def story(self, plan_id: str, events: list[Event] | None = None) -> Story:
-        """Unproven: see `projections.receipts.proven`. `events` spares reading the stream."""
+        """Unproven, unless this is a `ProvingReader`. `events` spares reading the stream."""
         events = events or self.stream(plan_id)
         # A stream that begins with an unknown event may be a later release's plan.
         if not events or not isinstance(events[0].public, IntentStated | Unknown):

@@ -1,10 +1,11 @@
-"""Extending the tree and signing it. Everything here runs under the write lock.
+"""Extending the tree and signing it. Whatever writes here runs under the write lock.
 
 The database commits a checkpoint before the file gets it, so after a crash the file may be older.
 It is never newer, and never missing once the ledger has grown past its first event.
 """
 
 import sqlite3
+from collections.abc import Iterator
 
 from ledger.errors import LedgerDamaged
 from ledger.files import atomic_file
@@ -12,7 +13,7 @@ from ledger.format import merkle
 from ledger.format.checkpoint import BadCheckpoint, Checkpoint, Signer, VerifierKey
 from ledger.format.codec import ZERO_HASH, event_hash
 from ledger.store.home import Home, read_key
-from ledger.store.reader import ARCHIVE_ADVICE, Reader
+from ledger.store.reader import ARCHIVE_ADVICE, Reader, Row
 
 
 def signer_for(home: Home, origin: str) -> Signer:
@@ -53,9 +54,9 @@ def last_signed(reader: Reader, key: VerifierKey) -> Checkpoint:
     return signed
 
 
-def check_heads(reader: Reader) -> None:
+def check_heads(reader: Reader, heads: dict[str, tuple[int, bytes]]) -> None:
     """Hold the database against the head that each writer recorded after its last commit."""
-    for owner, (size, head) in reader.home.recorded_heads().items():
+    for owner, (size, head) in heads.items():
         stored = reader.hash_at(size - 1)
         # In a copy of a folder that was in use, a head may lie beyond the copied database.
         if stored != head and (stored is not None or reader.home.is_alive(owner)):
@@ -66,20 +67,25 @@ def rewritten(size: int) -> LedgerDamaged:
     return LedgerDamaged(f"Events up to {size - 1} were removed or rewritten. {ARCHIVE_ADVICE}")
 
 
+def chained_rows(reader: Reader, start: int, previous: bytes) -> Iterator[Row]:
+    """The rows from `start` on, each shown to follow from the one before."""
+    for index, row in enumerate(reader.rows(start, reader.size()), start):
+        previous = event_hash(previous, row[3])
+        if row[0] != index or row[2] != previous:
+            raise LedgerDamaged(f"The chain is broken at event {index}. {ARCHIVE_ADVICE}")
+        yield row
+
+
 def sign_extension(db: sqlite3.Connection, reader: Reader, signer: Signer, signed_size: int) -> str:
     """Store the nodes of the events after `signed_size` and a checkpoint over all of them."""
     start = signed_size - signed_size % merkle.TILE_SIZE
     edge = [reader.subtree(*place) for place in merkle.complete_subtrees(0, start)]
     frontier = merkle.Frontier(start // merkle.TILE_SIZE, edge)
     leaves = reader.leaves(start, signed_size)
-    previous = reader.hash_at(signed_size - 1) or ZERO_HASH
     size = signed_size
-    for index, _, stored_hash, public, _ in reader.rows(signed_size, reader.size()):
-        previous = event_hash(previous, public)
-        if index != size or stored_hash != previous:
-            raise LedgerDamaged(f"The chain is broken at event {size}. {ARCHIVE_ADVICE}")
+    for row in chained_rows(reader, signed_size, reader.hash_at(signed_size - 1) or ZERO_HASH):
         size += 1
-        leaves.append(previous)
+        leaves.append(row[2])
         if len(leaves) == merkle.TILE_SIZE:
             nodes = frontier.add_tile(merkle.root_of(leaves))
             db.executemany("INSERT INTO nodes VALUES (?, ?, ?)", nodes)

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from ledger.errors import LedgerDamaged, Refusal
 from ledger.format.codec import Event, event_hash, seal
 from ledger.format.events import Entry
-from ledger.plan.actions import Action, Expire, Finish
+from ledger.plan.actions import Action, Approve, Expire, Finish, Start
 from ledger.plan.lifecycle import ACTIVE, Plan, decide, is_always_allowed
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import Stream, advance, fold
+from ledger.store.proof import ProvingReader
 from ledger.store.reader import Reader
 from ledger.store.written import HashOrBody
 
@@ -38,7 +39,7 @@ class Transaction:
     def __init__(
         self,
         db: sqlite3.Connection,
-        reader: Reader,
+        reader: ProvingReader,
         head: tuple[int, bytes],
         now_ms: int,
         memory: WriterMemory,
@@ -136,6 +137,11 @@ class Transaction:
 
     def apply(self, story: Story, command: Action) -> Story:
         """Decide on a story folded in this transaction. An expiry stands even if that refuses."""
+        if isinstance(command, Approve | Start):
+            last = story.events[-1].public.index
+            if last < self.size - 1:
+                self.flush()
+                self._reader.require_no_later_event(story.plan.id, last)
         if story.plan.request and not isinstance(command, Expire):
             story = self.apply(story, Expire())
         before, engine = story.plan, self._memory.engine

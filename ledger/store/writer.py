@@ -23,6 +23,7 @@ from ledger.plan.plan_events import Story
 from ledger.store import signing, space, written
 from ledger.store.home import FileLock, Home, LedgerBusy, OwnerFile, make_key
 from ledger.store.machine import hold_for_this_machine
+from ledger.store.proof import ProvingReader
 from ledger.store.reader import ARCHIVE_ADVICE, Reader, connect, no_ledger, storage_problem
 from ledger.store.schema import create_tables
 from ledger.store.transaction import Transaction, WriterMemory
@@ -141,7 +142,7 @@ class Writer:
                     size = self._begin().size
                     signed = signing.last_signed(self.reader, self.signer.key)
                     if size > signed.size:
-                        signing.check_heads(self.reader)
+                        signing.check_heads(self.reader, self.home.recorded_heads())
                         signing.sign_extension(self.db, self.reader, self.signer, signed.size)
                 note = self.reader.note()
                 signing.write_note_file(self.home, note)
@@ -196,6 +197,7 @@ class Writer:
             self._resources.enter_context(hold_for_this_machine(home))
             self.db = connect(home.database, "mode=rw")
             self.reader = Reader(home, self.db)
+            self._proving_reader = ProvingReader(home, self.db)
             self._resources.callback(self._disconnect)
             self._file = home.database.stat()
             for pragma in _PRAGMAS:
@@ -205,7 +207,7 @@ class Writer:
             self.signer = signing.load_signer(self.reader)
             self._signed_size = signing.last_signed(self.reader, self.signer.key).size
             signing.write_note_file(home, self.reader.note())
-            signing.check_heads(self.reader)
+            signing.check_heads(self.reader, self.home.recorded_heads())
             self._memory.missing_features = self.reader.features_missing_to_write()
             self._owner = OwnerFile(home.owners / self.id)
             self._resources.callback(self._leave)
@@ -227,7 +229,9 @@ class Writer:
         with self.db as db:
             db.execute("BEGIN IMMEDIATE")
             create_tables(db)
-            transaction = Transaction(db, self.reader, (0, ZERO_HASH), self._clock(), self._memory)
+            transaction = Transaction(
+                db, self._proving_reader, (0, ZERO_HASH), self._clock(), self._memory
+            )
             created = LedgerCreated(format=FORMAT, key=str(signer.key), previous=previous)
             transaction.append(LEDGER_STREAM, 0, [(created, Private())])
             signing.sign_extension(db, transaction.read(), signer, 0)
@@ -247,7 +251,7 @@ class Writer:
                 raise signing.rewritten(self._size)
             self._memory.missing_features += self.reader.features_missing_to_write(self._size - 1)
             self._size, self._head = last
-        return Transaction(db, self.reader, last, self._clock(), self._memory)
+        return Transaction(db, self._proving_reader, last, self._clock(), self._memory)
 
     def _empty_wal(self) -> None:
         with suppress(sqlite3.Error):

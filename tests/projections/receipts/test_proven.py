@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 import pytest
 from blake3 import blake3
+from msgspec.structs import replace
 
 from ledger.errors import LedgerDamaged, LedgerUnavailable, Problem
 from ledger.format.checkpoint import parse_note
@@ -155,15 +156,14 @@ def test_a_process_needs_no_checkpoint_for_its_own_plan(home, monkeypatch):
 
 
 @pytest.mark.anyio
-async def test_finishing_a_run_does_not_vouch_for_its_edited_beginning(home):
+async def test_an_unproven_story_gets_no_receipt(home):
     with suppress(LedgerDamaged), Writer(home) as writer, reading(home) as reader:
-        plan_id = writer.transact(lambda t: samples.add_plan(t, writer.id)).plan.id
+        story = writer.transact(lambda t: samples.add_run(t, writer.id))
         replace_in(home, indexes(home, "plan.drafted")[0], "public", "confirm", "inspect")
-        writer.transact(lambda t: t.act(plan_id, samples.start(writer.id)))
-        story = writer.transact(lambda t: t.act(plan_id, samples.finish(writer.id, b"out")))
+        edited = replace(reader.story(story.plan.id), output=story.output)
         with pytest.raises(LedgerDamaged, match="event 3"):
-            await receipt_of(reader, plan_id, story)
-    assert story.plan.terms.mode == "inspect"
+            await receipt_of(reader, story.plan.id, edited)
+    assert edited.plan.terms.mode == "inspect"
 
 
 def test_a_server_refuses_its_own_plan_once_it_is_edited(home, workspace):
@@ -188,3 +188,15 @@ def test_a_server_refuses_its_own_plan_once_it_is_edited(home, workspace):
         client.process.terminate()
         # The server's own work between calls may meet an edit too, and logs that.
         assert b"Traceback" not in client.process.stderr.read()
+
+
+def test_no_tool_reports_an_edited_outcome(home, workspace):
+    with closing(Stdio()) as first, closing(Stdio()) as second:
+        plan_id = first.fields("run", command="cat README.md absent")["plan_id"]
+        assert second.fields("run", plan_id=plan_id)["status"] == "failed"
+        eventually(lambda: not verify_ledger(home).unsigned)
+        edit(home, "public body")
+        for client in (first, second):
+            for tool in ("run", "execute", "cancel"):
+                result = client.tool(tool, plan_id=plan_id)
+                assert "succeeded" not in json.dumps(result) and "ledger verify" in text_of(result)
