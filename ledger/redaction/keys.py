@@ -10,8 +10,14 @@ from ledger.redaction.rules import Span, compiled
 KEY_PREAMBLE_LINES = 5
 
 # PEM breaks lines at 64 characters and OpenSSH at 70. A diff, grep or nl may put more in front.
-_BODY_LINE = rb"(?m:(?:^ *(?:[+]|[<>] )?|[\t:-])([A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{6})?)\r?$)"
-KEY_SIGNS = rb"-----BEGIN |-----END|" + _BODY_LINE
+_BODY_LINE = rb"(?m:(?:^ *(?:[+]|[<>] )?|[\t:-])((?:%s)[A-Za-z0-9+/]{52}(?:[A-Za-z0-9+/]{6})?)\r?$)"
+# A SHA-256 in hex is as long, so one of the first twelve characters must be no hex digit.
+_BODY_LINE %= b"|".join(
+    rb"[a-f0-9]{%d}[A-Zg-z+/][A-Za-z0-9+/]{%d}" % (n, 11 - n) for n in range(12)
+)
+BLOCK_EDGE = rb"-----BEGIN |-----END"
+KEY_SIGNS = BLOCK_EDGE + b"|" + _BODY_LINE
+_BASE64_AS_ONES = bytes(bytes([byte]).isalnum() or byte in b"+/" for byte in range(256))
 
 _LONG_BASE64 = re.compile(rb"[A-Za-z0-9+/=]{48,}")
 _INLINE_KEY_BODY = rb"[A-Za-z0-9+/]{32}[A-Za-z0-9+/=\\ ]*"
@@ -36,7 +42,7 @@ class PrivateKeys:
         while done < len(text):
             start = done
             if not self.patience:
-                signs = rb"-----BEGIN |-----END" if self._in_public_block else KEY_SIGNS
+                signs = BLOCK_EDGE if self._in_public_block else KEY_SIGNS
                 if (sign := compiled(signs, groups=False).search(text, done)) is None:
                     return
                 start = text.rfind(b"\n", done, sign.start()) + 1 or done
@@ -94,6 +100,14 @@ class PrivateKeys:
         else:
             self.patience -= 1
         return [*inner, (start, start, end)] if is_full or is_last else inner
+
+
+def has_base64_run(text: bytes, length: int) -> bool:
+    return b"\1" * length in text.translate(_BASE64_AS_ONES)
+
+
+def has_body_line(text: bytes) -> bool:
+    return has_base64_run(text, 64) and bool(compiled(_BODY_LINE, groups=False).search(text))
 
 
 def _looks_like_body(line: bytes) -> bool:

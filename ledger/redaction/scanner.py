@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ledger.redaction.keys import KEY_SIGNS
+from ledger.redaction.keys import BLOCK_EDGE, KEY_SIGNS
 from ledger.redaction.rules import MARKER, SecretPattern, Span, compiled, compiled_set
 from ledger.redaction.views import HAS_VIEWS, Screen, View
 
@@ -16,8 +16,12 @@ class Scanner:
         self._rules = rules
         self._patterns = tuple(rule.pattern for rule in rules)
         self._known_values = compiled(known_values) if known_values else None
-        union = b"|".join(filter(None, (KEY_SIGNS, HAS_VIEWS, *self._patterns, known_values)))
-        self.suspect: Any = compiled(union, groups=False)
+        self._signs = b"|".join(filter(None, (BLOCK_EDGE, *self._patterns, known_values)))
+        self.suspect: Any = compiled(b"|".join((HAS_VIEWS, KEY_SIGNS, self._signs)), groups=False)
+
+    def has_sign(self, text: bytes) -> bool:
+        """Whether a rule could apply to this very text, or a key's block begins or ends in it."""
+        return bool(compiled(self._signs, groups=False).search(text))
 
     def spans(self, data: bytes, views: Iterable[View | Screen] = ()) -> list[Span]:
         """The secrets in `data` and in any of its `views`, as places in `data`."""

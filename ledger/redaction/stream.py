@@ -9,17 +9,19 @@ such start is settled: `unfinished` shows it, and `feed` passes on the redrawn f
 
 import re
 from copy import copy
+from itertools import chain
 
-from ledger.redaction.keys import PrivateKeys
-from ledger.redaction.rules import Span, compiled
+from ledger.redaction.keys import PrivateKeys, has_base64_run, has_body_line
+from ledger.redaction.rules import Span
 from ledger.redaction.scanner import Scanner, in_origin, masked
-from ledger.redaction.views import HAS_VIEWS, joined_views, other_views
+from ledger.redaction.views import views_of
 
 WINDOW_BYTES = 32 * 1024
 # A secret is found across windows if this much of it, with its name, suffices to recognise it.
 OVERLAP_BYTES = 4 * 1024
 # How far back in an unfinished line a secret of several words may start.
 _PHRASE_BYTES = 512
+_SAMPLE_BYTES = 512
 
 _REST_OF_SECRET = re.compile(rb"""[^ \t\n"']*""")
 _REST_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
@@ -84,7 +86,7 @@ class RedactingStream:
             return b""
         line = bytes(self._held)
         end = self._settled_bytes(line)
-        spans = self._scanner.spans(line, (*joined_views(line), *other_views(line)))
+        spans = self._scanner.spans(line, chain(*views_of(line)))
         return masked(line[:end], [s for s in spans if s[1] < end], self._passed_bytes)[0]
 
     def finish(self) -> bytes:
@@ -93,6 +95,8 @@ class RedactingStream:
         return self._lines(rest) if rest else b""
 
     def _lines(self, data: bytes) -> bytes:
+        if _defeats_one_pass(data):
+            return self._pass_on(data, self._spans(data))
         spans: list[Span] = []
         done = stride = 0
         while done < len(data):
@@ -126,10 +130,12 @@ class RedactingStream:
 
     def _spans(self, data: bytes) -> list[Span]:
         self.examined_bytes += len(data)
-        if compiled(HAS_VIEWS, groups=False).search(data) is None:
-            return [*self._keys.spans(data), *self._scanner.spans(data)]
-        joined = joined_views(data)
-        spans = self._scanner.spans(data, (*joined, *other_views(data)))
+        joined, shown = views_of(data)
+        texts = {data, *(view.text for view in (*joined, *shown))}
+        may_be_key = self._keys.patience or any(has_body_line(view.text) for view in joined)
+        if not (may_be_key or any(map(self._scanner.has_sign, texts))):
+            return []
+        spans = self._scanner.spans(data, (*joined, *shown))
         # Each view goes on from the same state, and one that ends inside a key is believed.
         readers = [copy(self._keys) for _ in joined]
         for view, keys in zip(joined, readers, strict=True):
@@ -149,7 +155,7 @@ class RedactingStream:
         """A progress bar is live up to the first secret in its line. The rest waits for the end."""
         start = max(0, self._passed_bytes - _PHRASE_BYTES)
         recent, passed = bytes(self._held[start:]), self._passed_bytes - start
-        spans = self._scanner.spans(recent, (*joined_views(recent), *other_views(recent)))
+        spans = self._scanner.spans(recent, chain(*views_of(recent)))
         settled = min([self._settled_bytes(recent), *(span[1] for span in spans)])
         frames = recent[passed : recent.rfind(b"\r", passed, settled) + 1]
         self._passed_bytes += len(frames)
@@ -164,7 +170,7 @@ class RedactingStream:
         if open_escape := re.search(_OPEN_ESCAPE, line):
             line = line[: open_escape.start()]
         settled = len(line)
-        for view in joined_views(line):
+        for view in views_of(line)[0]:
             text, recent = view.text, max(0, len(view.text) - _PHRASE_BYTES)
             if self._keys.patience or b"-----BEGIN " in text:
                 return 0
@@ -178,6 +184,16 @@ class RedactingStream:
                 if 0 <= start < len(text):
                     settled = min(settled, view.origin(start, start + 1)[0])
         return settled
+
+
+def _defeats_one_pass(lines: bytes) -> bool:
+    """Only speed hangs on this guess.
+
+    In coloured text every line is suspect. In base64, counting the length of a key's line beside
+    all the other patterns takes RE2 through so many states that it is ten times slower.
+    """
+    sample = lines[:_SAMPLE_BYTES]
+    return len(lines) > _SAMPLE_BYTES and (b"\x1b" in sample or has_base64_run(sample, 40))
 
 
 def _end_of_match(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:

@@ -45,8 +45,8 @@ def policy(bench):
 
 
 def redaction(bench):
-    rate = bench.worker("term-mcp", "redaction", bench.count(11))
-    yield alone("the standard library's source", rate, "MB/s", at_least=300)
+    for kind, rate in bench.worker("term-mcp", "redaction", bench.count(11)).items():
+        yield alone(kind, rate, "MB/s", at_least=300 if kind.endswith("source") else 15)
     workspace = bench.folder("flood")
     lines = (f'password = "{os.urandom(8).hex()}1a"\n' for _ in range(bench.count(1_000_000)))
     size = (workspace / "flood").write_text("".join(lines))

@@ -1,8 +1,11 @@
 """Measurements inside the installed wheel's environment: `NAME NUMBER...` prints JSON."""
 
 import asyncio
+import base64
 import io
 import json
+import random
+import shutil
 import statistics
 import sys
 import sysconfig
@@ -70,19 +73,34 @@ async def policy(repeats):
 
 
 async def redaction(repeats):
-    """Megabytes a second, fed as a pipe delivers them."""
+    """Megabytes a second for each kind of output, fed as a pipe delivers them."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    data = b"".join(path.read_bytes() for path in sources) + b"ghp_" + b"aB3" * 12 + b"\n"
+    noise = random.Random(0).randbytes(1 << 20)
+    result = b"tests/test_app.py::test_%d \x1b[32mPASSED\x1b[0m\x1b[32m [ 50%%]\x1b[0m\n"
+    frames = b"".join(b"\r%3d%% |%-25s|" % (n, b"#" * (n // 4)) for n in range(101))
+    kinds = {
+        "the standard library's source": b"".join(path.read_bytes() for path in sources),
+        "a coloured test log": b"".join(result % n for n in range(20_000)),
+        "progress bars": (frames + b"\n") * 300,
+        "a list of hashes": noise.hex("\n", 32).encode(),
+        "base64": base64.encodebytes(noise),
+        "a program": Path(shutil.which("git")).read_bytes(),
+    }
     redactor = Redactor.for_workspace(load_settings())
 
-    def redact():
-        stream = redactor.stream()
-        for start in range(0, len(data), _PIPE_BYTES):
-            last = stream.feed(data[start : start + _PIPE_BYTES])
-        assert b"aB3aB3" not in last + stream.finish()
+    def rate(output):
+        data = output + b"\nghp_" + b"aB3" * 12 + b"\n"
 
-    redact()
-    return len(data) / 1e6 / _median_s(redact, repeats)
+        def redact():
+            stream = redactor.stream()
+            for start in range(0, len(data), _PIPE_BYTES):
+                last = stream.feed(data[start : start + _PIPE_BYTES])
+            assert b"aB3aB3" not in last + stream.finish()
+
+        redact()
+        return len(data) / 1e6 / _median_s(redact, repeats)
+
+    return {kind: rate(output) for kind, output in kinds.items()}
 
 
 async def proof(repeats):

@@ -1,7 +1,9 @@
 """Secrets with escapes and control characters inside, and lines that have not ended yet."""
 
+import base64
 import random
 import re
+import subprocess
 
 import pytest
 
@@ -60,6 +62,42 @@ def test_no_escape_inside_a_secret_hides_it_from_redaction(redactor):
         whole = redactor.text(text)
         assert not shows_part_of(secret, whole), repr(text)
         assert streamed(redactor, text.encode(), generator.randint(1, 9)).decode() == whole
+
+
+@pytest.mark.parametrize("patterns", [["[0-9]"], ["m"], [r"\["], ["[a-f;]"], ["[135]", "[0K]"]])
+def test_nor_does_colour_inside_an_escape(redactor, patterns):
+    generator = random.Random(18)
+    secrets = [GITHUB, OWN] * 40
+    data = "".join(f"use {sprinkled(each, generator, ESCAPES)} now\n" for each in secrets).encode()
+    for pattern in patterns:
+        grep = ["grep", "--text", "--color=always", "-e", pattern, "-e", "$"]
+        data = subprocess.check_output(grep, input=data)
+    lines = redactor.text(data.decode()).split("\n")[:-1]
+    assert len(lines) == len(secrets)
+    for line in lines:
+        while line != (line := re.sub(r"\x1b\[[0-9;]*[mK]", "", line)):
+            pass
+        assert MARK in line and not shows_part_of(f"{GITHUB}\0{OWN}", line), repr(line)
+
+
+def test_a_secret_drawn_by_a_coloured_progress_bar_goes(redactor):
+    text = f"\x1b[32m{'?' * 4}{GITHUB[4:]}\x1b[m\r1%\r\x1b[1m{GITHUB[:4]}\r\n"
+    assert redactor.text(f"one\rtwo\n{text}") == f"one\rtwo\n\x1b[32m????{MARK}\r\n"
+
+
+def test_hashes_certificates_and_images_stay(redactor):
+    generator = random.Random(19)
+    lines = [base64.encodebytes(generator.randbytes(3000)).decode()]
+    for _ in range(200):
+        digest = generator.randbytes(64)
+        lines += (f"    --hash=sha256:{digest[:32].hex()}", digest[:32].hex().upper())
+        for kind, size in (("sha256-", 32), ("sha384-", 48), ("sha512-", 64), ("h1:", 32)):
+            encoded = base64.b64encode(digest[:size]).decode()
+            lines += (f"  integrity {kind}{encoded}", f'  "integrity": "{kind}{encoded}",')
+    body = "\n".join(BODY)
+    text = "\n".join([*lines, f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"])
+    for each in (text, text.replace("\n", "\x1b[m\n")):
+        assert redactor.text(each) == each
 
 
 def test_nor_inside_a_key(redactor):
