@@ -4,8 +4,9 @@ A stand-in has its file's size, number of lines, mode and times, so `stat`, `fin
 true answers. Its text says that it is hidden, with a number that only files of equal content share,
 so `diff` and `cmp` do too. Nothing in it is computed from the content, so it confirms no guess.
 
-That equality could still confirm one: write the guess to another `.env`, and compare. So a file
-that changed after we started, and has the size of another, gets a stand-in that cannot be opened.
+That equality could still confirm one: write the guess to another `.env`, and compare. So among the
+files of one size, only a few different contents that arrive after we started are compared. That is
+enough for copies and edits. Any further one gets a stand-in that cannot be opened.
 """
 
 import os
@@ -21,6 +22,7 @@ from ledger.files import Stamp, file_stamp
 from ledger.workspace.libc import Inotify
 
 MAX_READ_BYTES = 1 << 20
+MAX_GUESSES = 8
 # The number comes first, so that it survives in the smallest file.
 _NOTICE = b"%x:hidden by term-mcp"
 _CLOSED_UNWRITTEN = 0x10
@@ -31,6 +33,8 @@ class StandIns:
         self._folder = folder
         self._started_ns = time.time_ns()
         self._stamps: dict[str, Stamp] = {}
+        # By size: the digests of the new contents that have been compared with another file's.
+        self._guesses: dict[int, set[bytes]] = {}
         self._inotify: Inotify | None = None
         self._watched: dict[int, str] = {}
         # When each file's stand-in was last seen to have been read, by `time.monotonic`.
@@ -71,16 +75,24 @@ class StandIns:
         numbers: dict[int, dict[bytes, int]] = {}
         for path, status in statuses.items():
             content, size = _content(path), status.st_size
-            may_be_guess = status.st_ctime_ns > self._started_ns
-            if size and sizes[size] > 1 and (may_be_guess or size > MAX_READ_BYTES):
-                content = None
-            text = None
-            if content is not None:
+            digest, text = blake3(content or b"").digest(), None
+            is_alone = not size or sizes[size] == 1
+            if content is not None and (is_alone or self._may_compare(status, digest)):
                 known = numbers.setdefault(size, {})
-                text = _text(content, known.setdefault(blake3(content).digest(), len(known)))
+                text = _text(content, known.setdefault(digest, len(known)))
             _write(self._place_of(path), text, status)
             self._watch(path)
         self._stamps = {path: stamps[path] if path in statuses else None for path in paths}
+
+    def _may_compare(self, status: os.stat_result, digest: bytes) -> bool:
+        if status.st_size > MAX_READ_BYTES:
+            return False
+        if status.st_ctime_ns <= self._started_ns:
+            return True
+        guesses = self._guesses.setdefault(status.st_size, set())
+        if len(guesses) < MAX_GUESSES:
+            guesses.add(digest)
+        return digest in guesses
 
     def _watch(self, path: str) -> None:
         """The file is watched, not its folder, because a mount shows it under another parent."""

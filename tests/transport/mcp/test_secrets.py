@@ -4,6 +4,7 @@ import random
 import shlex
 import subprocess
 
+from ledger.sandbox.stand_ins import MAX_GUESSES
 from tests.ledger.redaction.test_redaction import BODY, GITHUB, KEY_LINES, MARK, OPAQUE, TOKENS
 from tests.ledger.redaction.test_views import ESCAPES, shows_part_of, sprinkled
 from tests.support import TERM_MCP, eventually, term_mcp
@@ -32,7 +33,7 @@ def test_no_secret_with_escapes_in_it_reaches_a_reply_the_ledger_or_an_export(
     client = connect(APPROVAL_MODE="confirm")
     results = [
         client.tool("run", command=command)
-        for command in ("cat log.txt", "grep -r --color=always -e p_ -e 7Z -e '[a-f]' src")
+        for command in ("cat log.txt", "grep -r --color=always -e p_ -e 7Z -e '[a-f]' .")
     ]
     assert results[0]["structuredContent"]["redacted"] == 50 * len(secrets)
     for _ in range(8):
@@ -83,10 +84,26 @@ def test_comparing_and_measuring_hidden_files_gives_no_false_answer(connect, wor
     check("diff -rq old same", *measures)
 
 
-def test_a_stand_in_confirms_no_guess(connect, workspace):
+def test_a_fresh_copy_of_a_hidden_file_compares_as_it_is(connect, workspace):
+    (workspace / ".env").write_text("A=canary1\n")
+    client = connect(APPROVAL_MODE="trusted")
+    client.fields("run", command="pwd")
+    for text, exit_code in (("A=canary1\n", 0), ("A=canary2\n", 1)):
+        (workspace / ".env.bak").write_text(text)
+        found = client.fields("run", command="grep -r greet .")
+        assert (found["exit_code"], found.get("stderr", "")) == (0, "")
+        compared = client.tool("run", command="diff $(ls -A | grep ^.en)")
+        assert compared["structuredContent"]["exit_code"] == exit_code
+        assert "canary" not in text_of(compared)
+
+
+def test_stand_ins_do_not_answer_guess_after_guess(connect, workspace):
     plant(workspace, real="PIN=1234\n")
     client = connect()
     client.fields("run", command="pwd")
+    for number in range(MAX_GUESSES):
+        plant(workspace, guess=f"PIN={number:04}\n")
+        assert client.fields("run", command="diff -r real guess")["exit_code"] == 1
     answers = []
     for guess in ("PIN=1234\n", "PIN=9999\n"):
         plant(workspace, guess=guess)
