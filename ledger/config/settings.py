@@ -41,7 +41,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     approval_channels: tuple[ApprovalChannel, ...] = ("cli", "console", "elicitation")
     approval_timeout: float = 900
     desktop_notifications: bool = True
-    command_timeout: float = 20
+    # None leaves it to the run's class.
+    command_timeout: float | None = None
     max_command_timeout: float = 1800
     max_output_bytes: int = 1 << 20
     max_command_length: int = 100_000
@@ -297,8 +298,6 @@ def load_settings(
     values.setdefault("policy_file", home / "policy.toml")
     if "command_timeout" in values:
         values.setdefault("max_command_timeout", values["command_timeout"])
-    elif "max_command_timeout" in values:
-        values["command_timeout"] = min(20, values["max_command_timeout"])
     settings = Settings(**values, env_files=env_files)
     _check_together(settings)
     return _within_administrators_policy(settings)

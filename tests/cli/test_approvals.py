@@ -47,7 +47,7 @@ def test_an_empty_queue_needs_no_ledger(home):
 def test_the_queue_spells_out_what_could_hide(ask):
     ask("echo 'safe\r\x1b[2K\u202e' > f", intent="tidy\nRisk low", stdin="a\x08b")
     listing = term_mcp("approvals").stdout
-    for text in ("safe\\r\\e[2K\\u202e", "tidy\\nRisk low", "a\\x08b", "high (write)", "20 s"):
+    for text in ("safe\\r\\e[2K\\u202e", "tidy\\nRisk low", "a\\x08b", "high (write)", "600 s"):
         assert text in listing
     assert listing.replace("\n", "").isprintable()
 

@@ -158,10 +158,10 @@ def test_a_deleted_current_folder_is_named(tmp_path, monkeypatch):
 def test_either_timeout_set_alone_bounds_the_other():
     assert load_settings({"COMMAND_TIMEOUT": 5}).max_command_timeout == 5
     for flags, defaults in (
-        ({}, [20, 20]),
+        ({}, [20, 600]),
         ({"COMMAND_TIMEOUT": 30}, [30, 30]),
         ({"MAX_COMMAND_TIMEOUT": 5}, [5, 5]),
-        ({"MAX_COMMAND_TIMEOUT": 50}, [20, 20]),
+        ({"MAX_COMMAND_TIMEOUT": 50}, [20, 50]),
     ):
         settings = load_settings(flags)
         assert [settings.default_timeout(is_read=each) for each in (True, False)] == defaults

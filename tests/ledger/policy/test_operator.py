@@ -4,7 +4,7 @@ import pytest
 
 from ledger.config.policy_file import OperatorPolicy, load_operator_policy, read_operator_policy
 from ledger.errors import BadInput
-from ledger.policy.verdict import VerdictRules, rejudge
+from ledger.policy.verdict import VerdictRules, only_reads, rejudge
 from tests.ledger.policy.test_cases import script
 from tests.support import ROOT
 
@@ -212,7 +212,7 @@ def test_rejudging_recorded_stages_equals_judging_afresh(write_policy, make_poli
                                 operator_policy=operator,
                             ),
                             str(files),
-                            is_long=recorded.timeout_ms > 20_000,
+                            is_long=recorded.timeout_ms > 20_000 and only_reads(recorded.stages),
                         )
                         for operator in operators
                     ]
