@@ -61,8 +61,8 @@ class KnownTool(Struct, frozen=True, kw_only=True):
     programs: str
     caches: tuple[Cache, ...] = ()
     files: tuple[SettingsFile, ...] = ()
-    # A pattern for the variables that carry over.
-    variables: str = ""
+    # By how their names begin, a pattern for the rest of the variables that carry over.
+    variables: dict[str, str] = {}
     fixed: dict[str, str] = {}
     # Where it keeps credentials, or settings that are code, apart from `files`.
     withheld: tuple[str, ...] = ()
@@ -95,7 +95,7 @@ _CARGO_KEYS = (
     r"|net\.(offline|retry|git-fetch-with-cli)|build\.(jobs|rustflags)"
     r"|target\..+\.(linker|rustflags)"
 )
-_GO_KEYS = r"GO(PROXY|PRIVATE|NOPROXY|NOSUMDB|SUMDB|INSECURE|TOOLCHAIN|FLAGS)|CGO_ENABLED"
+_GO_KEYS = r"PROXY|PRIVATE|NOPROXY|NOSUMDB|SUMDB|INSECURE|TOOLCHAIN|FLAGS"
 _MAVEN_KEYS = (
     r"offline|mirrors\.mirror\.(id|name|url|mirrorOf|blocked)|activeProfiles\.activeProfile"
     r"|proxies\.proxy\.(id|active|protocol|host|port|nonProxyHosts)|pluginGroups\.pluginGroup"
@@ -128,7 +128,7 @@ KNOWN_TOOLS = (
                 ".config/pip/pip.conf", "PIP_CONFIG_FILE", syntax="ini", keys=rf"\w+\.({_PIP_KEYS})"
             ),
         ),
-        variables=f"PIP_({_PIP_KEYS})",
+        variables={"PIP_": _PIP_KEYS},
         withheld=(".netrc",),
     ),
     KnownTool(
@@ -137,8 +137,10 @@ KNOWN_TOOLS = (
         programs="uv",
         caches=(Cache(".cache/uv", "UV_CACHE_DIR cache-dir", named_by="UV_CACHE_DIR"),),
         files=(SettingsFile(".config/uv/uv.toml", "UV_CONFIG_FILE", syntax="toml", keys=_UV_KEYS),),
-        variables=r"UV_((DEFAULT_|EXTRA_|NO_)?INDEX(_URL|_STRATEGY)?|FIND_LINKS|OFFLINE|NATIVE_TLS"
-        r"|SYSTEM_CERTS|INSECURE_HOST|EXCLUDE_NEWER|PYTHON_(PREFERENCE|DOWNLOADS))",
+        variables={
+            "UV_": r"(DEFAULT_|EXTRA_|NO_)?INDEX(_URL|_STRATEGY)?|FIND_LINKS|OFFLINE|NATIVE_TLS"
+            r"|SYSTEM_CERTS|INSECURE_HOST|EXCLUDE_NEWER|PYTHON_(PREFERENCE|DOWNLOADS)"
+        },
         # No hard link can join two mounts, and uv warns each time that it finds that out.
         fixed={"UV_LINK_MODE": "copy"},
     ),
@@ -173,8 +175,10 @@ KNOWN_TOOLS = (
                 keys=r"certificates\..+\.cert",
             ),
         ),
-        variables=r"POETRY_(VIRTUALENVS_(IN_PROJECT|CREATE)|REPOSITORIES_\w+_URL"
-        r"|CERTIFICATES_\w+(?<!CLIENT)_CERT)",
+        variables={
+            "POETRY_": r"VIRTUALENVS_(IN_PROJECT|CREATE)|REPOSITORIES_\w+_URL"
+            r"|CERTIFICATES_\w+(?<!CLIENT)_CERT"
+        },
     ),
     KnownTool(
         name="pre-commit",
@@ -202,7 +206,7 @@ KNOWN_TOOLS = (
                 keys=_NPM_KEYS,
             ),
         ),
-        variables=f"npm_config_({_NPM_KEYS})|COREPACK_NPM_REGISTRY",
+        variables={"NPM_CONFIG_": _NPM_KEYS, "COREPACK_": "NPM_REGISTRY"},
     ),
     KnownTool(
         name="pnpm",
@@ -234,7 +238,7 @@ KNOWN_TOOLS = (
             SettingsFile(".yarnrc", syntax="yarnrc", keys=_NPM_KEYS),
             SettingsFile(".yarnrc.yml", syntax="yaml", keys=_YARN_KEYS),
         ),
-        variables=r"YARN_(REGISTRY|NPM_REGISTRY_SERVER|HTTPS?_PROXY|(HTTPS_)?CA_FILE_PATH)",
+        variables={"YARN_": r"REGISTRY|NPM_REGISTRY_SERVER|HTTPS?_PROXY|(HTTPS_)?CA_FILE_PATH"},
     ),
     KnownTool(
         name="Cargo",
@@ -250,7 +254,7 @@ KNOWN_TOOLS = (
             ),
             SettingsFile(".cargo/config", "CARGO_HOME/config", syntax="toml", keys=_CARGO_KEYS),
         ),
-        variables=r"CARGO_(REGISTRIES_\w+_(INDEX|PROTOCOL)|HTTP_(PROXY|CAINFO)|NET_OFFLINE)",
+        variables={"CARGO_": r"REGISTRIES_\w+_(INDEX|PROTOCOL)|HTTP_(PROXY|CAINFO)|NET_OFFLINE"},
         withheld=(".cargo/credentials.toml", ".cargo/credentials"),
     ),
     KnownTool(
@@ -266,8 +270,12 @@ KNOWN_TOOLS = (
                 has_sources=True,
             ),
         ),
-        files=(SettingsFile(".config/go/env", "GOENV", syntax="env", keys=_GO_KEYS),),
-        variables=_GO_KEYS,
+        files=(
+            SettingsFile(
+                ".config/go/env", "GOENV", syntax="env", keys=f"GO({_GO_KEYS})|CGO_ENABLED"
+            ),
+        ),
+        variables={"GO": _GO_KEYS, "CGO_": "ENABLED"},
         withheld=(".netrc",),
     ),
     KnownTool(
@@ -310,4 +318,4 @@ KNOWN_TOOLS = (
     ),
 )
 # These carry over for every tool.
-COMMON_VARIABLES = r"(https?|all|no)_proxy|CURL_CA_BUNDLE|GIT_SSL_CAINFO"
+COMMON_VARIABLES = {"": r"(HTTPS?|ALL|NO)_PROXY|CURL_CA_BUNDLE|GIT_SSL_CAINFO"}

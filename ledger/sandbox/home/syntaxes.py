@@ -17,7 +17,7 @@ def _read_ini(text: str) -> Table:
 
     parser = configparser.RawConfigParser()
     try:
-        parser.read_string(text)
+        parser.read_file(text.splitlines())
     except configparser.Error as error:
         raise ValueError from error
     sections = {name: parser.items(name) for name in parser.sections()}

@@ -40,7 +40,7 @@ class ToolSettings:
         self.withheld: dict[str, list[str]] = {}
         self.faulty: list[str] = []
         self.sources: list[str] = []
-        self._home, self._environ = home, environ
+        self._home, self._environ = home, dict(environ)
         self._has_own_proxy = bool(settings.network_limit)
         self._has_users_proxy = settings.allow_network is True
         # pnpm and Yarn read npm's file too, so its keys that move their caches count for them.
@@ -63,9 +63,14 @@ class ToolSettings:
         for path in filter(os.path.exists, (f"{self._home}/{name}" for name in tool.withheld)):
             self.withheld.setdefault(tool.name, []).append(path)
 
-    def _carry_variables(self, tool: str, pattern: str) -> None:
-        is_listed = re.compile(pattern or "(?!)", re.IGNORECASE).fullmatch
-        for name in filter(is_listed, self._environ):
+    def _carry_variables(self, tool: str, patterns: Mapping[str, str]) -> None:
+        listed = (
+            name
+            for start, rest in patterns.items()
+            for name in self._environ
+            if name.upper().startswith(start) and re.fullmatch(rest, name[len(start) :], re.I)
+        )
+        for name in listed:
             if self._has_users_proxy or not _is_proxy(name):
                 self.variables[name] = self._cleaned(name, self._environ[name])
                 if self.variables[name] != self._environ[name]:
