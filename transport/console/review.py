@@ -124,7 +124,7 @@ async def overview(context: RequestContext) -> object:
             "workspace": _named_workspace(str(scope.settings.workspace_root)),
             "entries": list(map(entry_view, found[: int(most)])),
             "more": len(found) > int(most),
-            "jobs": list(map(entry_view, jobs)),
+            "jobs": [entry_view(job) | {"asks": bool(job.story().plan.awaited)} for job in jobs],
             "hosts": [replace(h, name=readable(h.name)) for h in reached[:MAX_SHOWN_HOSTS]],
             "host_count": len(reached),
             **choices,

@@ -33,10 +33,10 @@ class PublicFiles:
     def __init__(self, folder: Path) -> None:
         health = msgspec.json.encode({"status": "ok", "version": VERSION})
         self._files: dict[str, tuple[Headers, bytes]] = {"/health": (JSON_HEADERS, health)}
-        for path in folder.glob("*"):
+        for path in folder.rglob("*"):
             if path.suffix in _TYPES:
                 headers = ((b"content-type", _TYPES[path.suffix]), *_PAGE_HEADERS)
-                url = "/" if path.name == "index.html" else f"/static/{path.name}"
+                url = "/" if path.name == "index.html" else f"/static/{path.relative_to(folder)}"
                 self._files[url] = (headers, path.read_bytes())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,7 +6,7 @@ import { pressKeyOf } from "./consent.js";
 import { fill, h, show } from "./dom.js";
 import { ledgerView } from "./ledger.js";
 import { follow, wakeFeeds } from "./live.js";
-import { reviewView } from "./review.js";
+import { reviewView } from "./review/view.js";
 import { runView } from "./run.js";
 import { signIn } from "./signin.js";
 import { button, dialog, facts, problem } from "./widgets.js";

@@ -1,10 +1,10 @@
 // Every undo goes through this dialog, which first shows what it will do.
 
-import { post, query } from "./api.js";
-import { Evidence, deliberate } from "./consent.js";
-import { fill, h } from "./dom.js";
+import { post, query } from "../api.js";
+import { Evidence, deliberate } from "../consent.js";
+import { fill, h } from "../dom.js";
 import { stepLabel } from "./steps.js";
-import { button, count, dialog, loading, problem, time } from "./widgets.js";
+import { button, count, dialog, loading, problem, time } from "../widgets.js";
 
 const FORCED = "What is there now is saved first, so this undo can be undone too.";
 

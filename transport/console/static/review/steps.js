@@ -1,7 +1,7 @@
 // A step of the review: a command, a host's edit, an undo or an outside change.
 
-import { h } from "./dom.js";
-import { badge, count, time, toneOf } from "./widgets.js";
+import { h } from "../dom.js";
+import { badge, count, time, toneOf } from "../widgets.js";
 
 const KINDS = { edit: "live", undo: "stop", outside: "wait" };
 

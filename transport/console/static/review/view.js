@@ -1,12 +1,12 @@
 // A session or a day on one page: its steps, the hosts that they reached, and what they changed.
 
-import { go, href } from "./address.js";
-import { ZONE, query } from "./api.js";
+import { go, href } from "../address.js";
+import { ZONE, query } from "../api.js";
 import { changesPane } from "./changes.js";
-import { fill, h, show, showList, stepFocus } from "./dom.js";
-import { Feed } from "./live.js";
+import { fill, h, show, showList, stepFocus } from "../dom.js";
+import { Feed } from "../live.js";
 import { stepLabel, stepRow } from "./steps.js";
-import * as ui from "./widgets.js";
+import * as ui from "../widgets.js";
 
 const FIRST_STEPS = 100;
 const MOST_STEPS = 5000;
@@ -74,7 +74,7 @@ function jobList(jobs) {
     h(
       "a.row.job",
       { href: href("ledger", job.id), title: "Its output, and Cancel" },
-      ui.badge(job.status),
+      job.asks ? h("span.badge.wait", "needs an answer") : ui.badge(job.status),
       stepLabel(job),
       h("span.hint.end", "since ", ui.time(job.at_ms)),
     );

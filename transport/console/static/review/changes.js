@@ -1,13 +1,13 @@
 // The right side of the review: the net change of the period, or the change of one step.
 
-import { href } from "./address.js";
-import { get, query } from "./api.js";
-import { fileDiff, lineCounts } from "./diff.js";
-import { fill, h, show, showList } from "./dom.js";
-import { Feed } from "./live.js";
+import { href } from "../address.js";
+import { get, query } from "../api.js";
+import { fileDiff, lineCounts } from "../diff.js";
+import { fill, h, show, showList } from "../dom.js";
+import { Feed } from "../live.js";
 import { stepFacts, stepLabel, stepTone } from "./steps.js";
 import { undoButton } from "./undo.js";
-import * as ui from "./widgets.js";
+import * as ui from "../widgets.js";
 
 // Files past this many start folded.
 const OPEN_FILES = 50;
