@@ -29,7 +29,7 @@ from transport.hosts.known import (
     PLUGIN,
     SERVER,
     Addition,
-    SettingsFile,
+    HostSettings,
 )
 
 MAX_SETTINGS_BYTES = 64 << 20
@@ -45,7 +45,7 @@ class Rewrite(Struct, frozen=True):
     after: str | None
 
 
-class _Original(Struct, frozen=True):
+class _EarlierText(Struct, frozen=True):
     text: str | None
     # The digest of the text that `connect` left; empty if that holds later changes of the user's.
     connected: str
@@ -95,7 +95,7 @@ class HostFiles:
             missing = tuple(str(f) for f in rewrite.path.parents if not os.path.lexists(f))
             first = originals.get(str(rewrite.path))
             is_untouched = first is None or first.connected == _digest(rewrite.before)
-            originals[str(rewrite.path)] = _Original(
+            originals[str(rewrite.path)] = _EarlierText(
                 first.text if first else rewrite.before,
                 _digest(rewrite.after) if is_untouched else "",
                 first.folders if first else missing,
@@ -117,18 +117,18 @@ class HostFiles:
                 os.rmdir(folder)
         self._record.unlink(missing_ok=True)
 
-    def _originals(self) -> dict[str, _Original]:
+    def _originals(self) -> dict[str, _EarlierText]:
         try:
-            return msgspec.json.decode(self._record.read_bytes(), type=dict[str, _Original])
+            return msgspec.json.decode(self._record.read_bytes(), type=dict[str, _EarlierText])
         except (FileNotFoundError, msgspec.DecodeError):
             return {}
 
 
-def own_files(name: str, environ: Mapping[str, str]) -> dict[Path, SettingsFile]:
+def own_files(name: str, environ: Mapping[str, str]) -> dict[Path, HostSettings]:
     return {HOSTS[name].path_of(file, environ): file for file in HOSTS[name].files}
 
 
-def managed_files(name: str) -> dict[Path, SettingsFile]:
+def managed_files(name: str) -> dict[Path, HostSettings]:
     return {Path(file.names[0]): file for file in HOSTS[name].managed}
 
 
@@ -145,8 +145,8 @@ def managed_texts(name: str, invocation: Invocation) -> dict[str, str]:
 
 
 def with_additions_for(
-    name: str, places: Mapping[Path, SettingsFile], invocation: Invocation
-) -> Iterator[tuple[Path, SettingsFile, list[Addition]]]:
+    name: str, places: Mapping[Path, HostSettings], invocation: Invocation
+) -> Iterator[tuple[Path, HostSettings, list[Addition]]]:
     host = HOSTS[name]
     values: dict[str, object] = {SERVER: {**stdio_entry(name, invocation), **host.allowed}}
     if host.hooks:
@@ -156,7 +156,7 @@ def with_additions_for(
         yield path, file, [filled(addition, values) for addition in file.additions]
 
 
-def is_ours(name: str, places: Mapping[Path, SettingsFile]) -> bool:
+def is_ours(name: str, places: Mapping[Path, HostSettings]) -> bool:
     """Whether `connect` wrote any of these files. The user may have set the shell's switch."""
     role = "hooks" if HOSTS[name].hooks else "server"
     return any(
@@ -182,7 +182,7 @@ def read_settings(path: Path) -> str | None:
 def _connected_text(
     name: str,
     path: Path,
-    file: SettingsFile,
+    file: HostSettings,
     text: str | None,
     additions: list[Addition],
     invocation: Invocation,
@@ -201,7 +201,7 @@ def _connected_text(
 
 
 def _without(
-    path: Path, file: SettingsFile, text: str, additions: list[Addition], earlier: str | None
+    path: Path, file: HostSettings, text: str, additions: list[Addition], earlier: str | None
 ) -> str | None:
     document, original = Document(path, text), Document(path, earlier)
     for addition in additions:

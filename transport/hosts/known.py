@@ -33,7 +33,7 @@ class Addition(Struct, frozen=True):
     is_item: bool = False
 
 
-class SettingsFile(Struct, frozen=True):
+class HostSettings(Struct, frozen=True):
     # From the host's folder. Of several, the first that exists is used, or else the last.
     names: tuple[str, ...]
     additions: tuple[Addition, ...] = ()
@@ -70,9 +70,9 @@ class Host(Struct, frozen=True, kw_only=True):
     # Its own folder, and the variable that moves it, with the path from there.
     folder: str
     moved_by: tuple[str, str] | None = None
-    files: tuple[SettingsFile, ...]
+    files: tuple[HostSettings, ...]
     # By absolute path.
-    managed: tuple[SettingsFile, ...] = ()
+    managed: tuple[HostSettings, ...] = ()
     hooks: Hooks | None = None
     # What only the person can do after `connect`, and an administrator should know.
     advice: str = ""
@@ -103,7 +103,7 @@ class Host(Struct, frozen=True, kw_only=True):
             return Path(os.path.expanduser(moved), self.moved_by[1]).absolute()
         return Path(environ.get("HOME") or Path.home(), self.folder)
 
-    def path_of(self, file: SettingsFile, environ: Mapping[str, str]) -> Path:
+    def path_of(self, file: HostSettings, environ: Mapping[str, str]) -> Path:
         folder = self.own_folder(environ)
         # A name that starts with ../ lies in the home folder, or in the host's if that was moved.
         beside = folder if self.moved_by and environ.get(self.moved_by[0]) else folder.parent
@@ -155,12 +155,12 @@ _CLAUDE_CODE = Host(
     folder=".claude",
     moved_by=("CLAUDE_CONFIG_DIR", ""),
     files=(
-        SettingsFile(("../.claude.json",), (_server("mcpServers"),)),
-        SettingsFile(("settings.json",), _CLAUDE_SETTINGS, hooks_off=(("disableAllHooks",), True)),
+        HostSettings(("../.claude.json",), (_server("mcpServers"),)),
+        HostSettings(("settings.json",), _CLAUDE_SETTINGS, hooks_off=(("disableAllHooks",), True)),
     ),
     managed=(
-        SettingsFile((f"{_CLAUDE_SYSTEM}/managed-mcp.json",), (_server("mcpServers"),)),
-        SettingsFile((f"{_CLAUDE_SYSTEM}/managed-settings.json",), _CLAUDE_SETTINGS),
+        HostSettings((f"{_CLAUDE_SYSTEM}/managed-mcp.json",), (_server("mcpServers"),)),
+        HostSettings((f"{_CLAUDE_SYSTEM}/managed-settings.json",), _CLAUDE_SETTINGS),
     ),
     managed_advice="managed-mcp.json shuts out every other server, so add those that you use.",
     hooks=Hooks(
@@ -195,16 +195,16 @@ _CODEX = Host(
     folder=".codex",
     moved_by=("CODEX_HOME", ""),
     files=(
-        SettingsFile(
+        HostSettings(
             ("config.toml",),
             (_server("mcp_servers"), _CODEX_SHELL),
             hooks_off=(("features", "hooks"), False),
         ),
-        SettingsFile(("hooks.json",), tuple(_CODEX_HOOKS)),
+        HostSettings(("hooks.json",), tuple(_CODEX_HOOKS)),
     ),
     managed=(
-        SettingsFile(("/etc/codex/managed_config.toml",), (_server("mcp_servers"),)),
-        SettingsFile(
+        HostSettings(("/etc/codex/managed_config.toml",), (_server("mcp_servers"),)),
+        HostSettings(
             ("/etc/codex/requirements.toml",),
             (_CODEX_SHELL, Addition("hooks", ("features", "hooks"), True), *_CODEX_HOOKS),
         ),
@@ -243,12 +243,12 @@ _GEMINI = Host(
     folder=".gemini",
     moved_by=("GEMINI_CLI_HOME", ".gemini"),
     files=(
-        SettingsFile(
+        HostSettings(
             ("settings.json",), _GEMINI_SETTINGS, hooks_off=(("hooksConfig", "enabled"), False)
         ),
     ),
     managed=(
-        SettingsFile(
+        HostSettings(
             (f"{_GEMINI_SYSTEM}/settings.json",),
             (*_GEMINI_SETTINGS, Addition("hooks", ("hooksConfig", "enabled"), True)),
         ),
@@ -287,8 +287,8 @@ _DSH = Host(
     folder=".dsh",
     moved_by=("DSH_HOME", ""),
     files=(
-        SettingsFile(("term-mcp.mjs",), plugin="dsh.mjs"),
-        SettingsFile(("cordis.patch.yml",), _DSH_ROWS),
+        HostSettings(("term-mcp.mjs",), plugin="dsh.mjs"),
+        HostSettings(("cordis.patch.yml",), _DSH_ROWS),
     ),
     advice="Start it in the project's folder: commands run there, whatever a session's folder is.",
     hooks=Hooks(
@@ -317,12 +317,12 @@ _OPENCODE = Host(
     folder=".config/opencode",
     moved_by=("XDG_CONFIG_HOME", "opencode"),
     files=(
-        SettingsFile(("term-mcp.mjs",), plugin="opencode.mjs"),
-        SettingsFile(("opencode.jsonc", "opencode.json"), _OPENCODE_SETTINGS),
+        HostSettings(("term-mcp.mjs",), plugin="opencode.mjs"),
+        HostSettings(("opencode.jsonc", "opencode.json"), _OPENCODE_SETTINGS),
     ),
     managed=(
-        SettingsFile((f"{_OPENCODE_SYSTEM}/term-mcp.mjs",), plugin="opencode.mjs"),
-        SettingsFile((f"{_OPENCODE_SYSTEM}/opencode.json",), _OPENCODE_SETTINGS),
+        HostSettings((f"{_OPENCODE_SYSTEM}/term-mcp.mjs",), plugin="opencode.mjs"),
+        HostSettings((f"{_OPENCODE_SYSTEM}/opencode.json",), _OPENCODE_SETTINGS),
     ),
     hooks=Hooks(
         tools={
@@ -355,12 +355,12 @@ _COPILOT = Host(
     folder=".copilot",
     moved_by=("COPILOT_HOME", ""),
     files=(
-        SettingsFile(("mcp-config.json",), (_server("mcpServers"),)),
-        SettingsFile(("hooks/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
-        SettingsFile(("settings.json",), hooks_off=(("disableAllHooks",), True)),
+        HostSettings(("mcp-config.json",), (_server("mcpServers"),)),
+        HostSettings(("hooks/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
+        HostSettings(("settings.json",), hooks_off=(("disableAllHooks",), True)),
     ),
     managed=(
-        SettingsFile(("/etc/github-copilot/policy.d/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
+        HostSettings(("/etc/github-copilot/policy.d/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
     ),
     advice="No setting removes its shell, so the hook refuses it. To spare the model that turn, "
     "start it with --excluded-tools bash.",
@@ -398,10 +398,10 @@ _CURSOR = Host(
     title="Cursor",
     folder=".cursor",
     files=(
-        SettingsFile(("mcp.json",), (_server("mcpServers"),)),
-        SettingsFile(("hooks.json",), _CURSOR_HOOKS, _VERSIONED),
+        HostSettings(("mcp.json",), (_server("mcpServers"),)),
+        HostSettings(("hooks.json",), _CURSOR_HOOKS, _VERSIONED),
     ),
-    managed=(SettingsFile((f"{_CURSOR_SYSTEM}/hooks.json",), _CURSOR_HOOKS, _VERSIONED),),
+    managed=(HostSettings((f"{_CURSOR_SYSTEM}/hooks.json",), _CURSOR_HOOKS, _VERSIONED),),
     advice="Allow the tools of `term` in Cursor's settings. No setting removes its shell, so the "
     "hook refuses it. This was not tested in Cursor.",
     managed_advice="It has no managed list of servers, so each user also runs `connect`.",
@@ -423,7 +423,7 @@ HOSTS = {
     "claude-desktop": Host(
         title="Claude Desktop",
         folder=f"{_APPLICATIONS}/Claude",
-        files=(SettingsFile(("claude_desktop_config.json",), (_server("mcpServers"),)),),
+        files=(HostSettings(("claude_desktop_config.json",), (_server("mcpServers"),)),),
         advice="It is in no project, so it works in this folder until you connect it from another.",
         entry_file="claude_desktop_config.json",
         project=None,
@@ -435,7 +435,7 @@ HOSTS = {
     "vscode": Host(
         title="VS Code",
         folder=f"{_APPLICATIONS}/Code/User",
-        files=(SettingsFile(("mcp.json",), (_server("servers"),)),),
+        files=(HostSettings(("mcp.json",), (_server("servers"),)),),
         advice="Its own shell and file tools are neither guarded nor recorded.",
         entry_file=".vscode/mcp.json in the project",
         types=("stdio", "http"),
