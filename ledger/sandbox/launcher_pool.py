@@ -24,6 +24,7 @@ from ledger.sandbox.git.workspace_git import GitRun, WorkspaceGit
 from ledger.sandbox.hidden_files import HiddenFiles
 from ledger.sandbox.home.overlays import ShownCache
 from ledger.sandbox.home.private_home import PrivateHome, source_folders
+from ledger.sandbox.host_folders import with_read_only
 from ledger.sandbox.limits import launcher_limits
 from ledger.sandbox.scratch import Scratch
 from ledger.sandbox.spec import SandboxSpec, describe
@@ -154,7 +155,9 @@ class LauncherPool:
             self.stand_ins.keep_true()
             return self._reader or await self._start_reader({})
 
-    async def fresh(self, writes: bool, network: bool, terminal: bool) -> Connection:
+    async def fresh(
+        self, writes: bool, network: bool, terminal: bool, read_only: tuple[str, ...]
+    ) -> Connection:
         if not writes:
             async with self._catching_up:
                 self._catch_up()
@@ -162,8 +165,8 @@ class LauncherPool:
         if self._sees_beyond_workspace:
             async with self._catching_up:
                 self._catch_up()
-        if network or terminal:
-            return await self._start(True, network, {"terminal": terminal})
+        if network or terminal or read_only:
+            return await self._start(True, network, {"terminal": terminal}, read_only)
         # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
         launcher = self._launcher_spec(True, False)
         spare, self._spare = self._spare, None
@@ -269,15 +272,17 @@ class LauncherPool:
             return await self._connect(launcher, {})
         return None
 
-    async def _start(self, writes: bool, network: bool, extra: dict[str, Any]) -> Connection:
-        launcher = self._launcher_spec(writes, network)
+    async def _start(
+        self, writes: bool, network: bool, extra: dict[str, Any], read_only: tuple[str, ...] = ()
+    ) -> Connection:
+        launcher = self._launcher_spec(writes, network, read_only)
         for _ in range(START_ATTEMPTS - 1):
             try:
                 return await self._connect(launcher, extra)
             except LauncherFailed:
                 if not writes:
                     self._catch_up()
-                failed, launcher = launcher, self._launcher_spec(writes, network)
+                failed, launcher = launcher, self._launcher_spec(writes, network, read_only)
                 if launcher == failed:
                     raise
         return await self._connect(launcher, extra)
@@ -304,7 +309,9 @@ class LauncherPool:
                 "set WORKSPACE_ROOT to another folder."
             )
 
-    def _launcher_spec(self, writes: bool, network: bool) -> LauncherSpec:
+    def _launcher_spec(
+        self, writes: bool, network: bool, read_only: tuple[str, ...] = ()
+    ) -> LauncherSpec:
         self._check_open()
         self._scratch.prepare(writes=writes)
         if writes:
@@ -321,6 +328,8 @@ class LauncherPool:
         if self._backend == "none":
             return LauncherSpec([], setup, {})
         spec = self.describe(writes, network)
+        if read_only:
+            spec = with_read_only(spec, read_only)
         versions = _versions((*spec.readable, *spec.writable, *spec.hidden))
         versions |= _versions(spec.protected, folders_too=True)
         if self._backend != "bubblewrap":

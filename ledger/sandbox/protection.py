@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from ledger.sandbox.git.workspace_git import GitRun
+from ledger.sandbox.host_folders import ReadOnlyFolders
 from ledger.sandbox.set_aside import OpenPaths
 from ledger.sandbox.spec import identity
 from ledger.text import visible
@@ -12,13 +13,13 @@ CHECK_SECONDS = 0.05
 
 
 class Protection:
-    def __init__(self, git: GitRun, stop: Callable[[], None]) -> None:
+    def __init__(self, git: GitRun, stop: Callable[[], None], read_only: tuple[str, ...]) -> None:
+        """What appears in the folders that are `read_only` for this run is not its doing."""
         self.git = git
         self.has_ended = False
         self._has_stopped = False
-        self._paths = OpenPaths(
-            git.view.protected, git.view.survey, git.writable, git.vetting.covers
-        )
+        self._read_only = ReadOnlyFolders(read_only)
+        self._paths = OpenPaths(git.view.protected, git.view.survey, git.writable, self._may_stay)
         self._mounted = {path: identity(path) for path in git.view.mounted}
         self._stop = stop
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)
@@ -38,12 +39,15 @@ class Protection:
         self._timer.cancel()
         self.has_ended = True
         self.check()
-        return self.git.end() | self.notes_so_far()
+        notes = self.git.end() | self.notes_so_far()
+        self._read_only.close()
+        return notes
 
     def notes_so_far(self) -> dict[str, str]:
         notes = self.set_aside_notes()
         # A mount comes off when the file under it is replaced.
-        if replaced := [path for path, was in self._mounted.items() if identity(path) != was]:
+        changed = (path for path, was in self._mounted.items() if identity(path) != was)
+        if replaced := [path for path in changed if not self._read_only.hold(path)]:
             notes["protected_path_replaced"] = (
                 f"{visible(', '.join(replaced))} was replaced while the command ran, most likely "
                 "by the user or the host. From then on the command could write it, so review it."
@@ -61,6 +65,10 @@ class Protection:
             "host or git would run it outside the sandbox, so only the user may put it in "
             f"place.{stopped}"
         }
+
+    def _may_stay(self, path: str) -> bool:
+        """git may create some files, whose content is vetted instead."""
+        return self.git.vetting.covers(path) or self._read_only.hold(path)
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)

@@ -11,6 +11,7 @@ from ledger.errors import BadInput
 from ledger.format.vocabulary import OutputStream, SandboxBackend, SandboxLevel
 from ledger.sandbox.canary import SET_UP_LEAK, level_of
 from ledger.sandbox.connection import LauncherFailed
+from ledger.sandbox.host_folders import host_folders
 from ledger.sandbox.job import Job
 from ledger.sandbox.launcher_pool import LauncherPool
 from ledger.sandbox.limits import limit_note
@@ -79,10 +80,12 @@ class Sandbox:
     ) -> Job:
         """A job with a `terminal` writes, and is one process."""
         shared = not (writes or network or background)
-        launchers = self._launchers
-        connect = (
-            launchers.shared if shared else partial(launchers.fresh, writes, network, terminal)
-        )
+        launchers, environment = self._launchers, self.environment
+        read_only: tuple[str, ...] = ()
+        if writes and background and not terminal and self.backend == "bubblewrap":
+            read_only = host_folders(str(environment.workspace), str(environment.user_home))
+        fresh = partial(launchers.fresh, writes, network, terminal, read_only)
+        connect = launchers.shared if shared else fresh
         self._last_job_id = self._last_job_id % 0xFFFFFFFF + 1
         return Job(
             self._last_job_id,
@@ -91,7 +94,7 @@ class Sandbox:
             stdin=stdin,
             on_output=on_output,
             describe_limit=partial(limit_note, self._settings, writes=writes),
-            protect=self._protect if writes else None,
+            protect=partial(self._protect, read_only) if writes else None,
         )
 
     def share_loopback(self, enter: list[str]) -> None:
@@ -126,13 +129,13 @@ class Sandbox:
     async def close(self) -> None:
         await self._launchers.close()
 
-    def _protect(self, stop: Callable[[], None]) -> Protection:
+    def _protect(self, read_only: tuple[str, ...], stop: Callable[[], None]) -> Protection:
         # What another run has just planted must not pass for the user's own.
         self._protections = [each for each in self._protections if not each.has_ended]
         for other in self._protections:
             other.check()
         git = self._launchers.begin_git_run(is_alone=not self._protections)
-        self._protections.append(Protection(git, stop))
+        self._protections.append(Protection(git, stop, read_only))
         return self._protections[-1]
 
     async def _choose_backend(self) -> None:

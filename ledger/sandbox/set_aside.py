@@ -25,11 +25,10 @@ class OpenPaths:
         protected: Sequence[str],
         before: Survey,
         writable: Sequence[str],
-        is_vetted: Callable[[str], bool],
+        may_stay: Callable[[str], bool],
     ) -> None:
-        """`is_vetted` marks the files that git may create, and whose content is checked instead."""
         self._protected = protected
-        self._is_vetted = is_vetted
+        self._may_stay = may_stay
         self._writable = writable
         self._before = before
         # What became of each path that had to be put right.
@@ -41,7 +40,7 @@ class OpenPaths:
         if before.is_current():
             return
         for path in _strays(before, survey(self._protected, before.links)):
-            if self._is_vetted(path) or not self._is_writable(path):
+            if self._may_stay(path) or not self._is_writable(path):
                 continue
             self.has_recurred |= path in self.outcomes
             try:
