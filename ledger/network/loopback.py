@@ -12,6 +12,7 @@ exits when the server's end of their channel closes, and the namespace goes with
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -21,6 +22,7 @@ from ledger.network.sockets import family_of
 
 _NS_GET_USERNS = 0xB701
 _PATIENCE_S = 30
+_EXIT_S = 5
 # A request is a socket's family, type and protocol, then an address and a port to bind, if any.
 # A reply is an error's number, or 0 and a descriptor. The first one carries the namespace.
 _HOLDER = """\
@@ -73,9 +75,14 @@ class Loopback:
                 "/",
                 true,
             ]
-            tried = subprocess.run(trial, env={}, stdin=subprocess.DEVNULL, capture_output=True)
+            tried = subprocess.run(
+                trial, env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S
+            )
             if tried.returncode:
                 raise OSError(tried.stderr.decode(errors="replace").strip())
+        except subprocess.TimeoutExpired as late:
+            self.close()
+            raise OSError(f"a trial of `nsenter` did not end in {_PATIENCE_S} s") from late
         except OSError:
             self.close()
             raise
@@ -132,7 +139,13 @@ class Loopback:
         if holder is None:
             return ""
         self._channel.close()
-        return holder.communicate()[1].decode(errors="replace").strip()
+        try:
+            return holder.communicate(timeout=_EXIT_S)[1].decode(errors="replace").strip()
+        except subprocess.TimeoutExpired:
+            # It leads a session of its own, with whatever wraps it.
+            os.killpg(holder.pid, signal.SIGKILL)
+            holder.wait()
+            return f"its holder, process {holder.pid}, was suspended or hung"
 
 
 def _program(name: str, search_path: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ledger.config.environment import TEMP_PREFIX, Environment
 from ledger.errors import Problem
 from ledger.files import atomic_file
+from ledger.store.home import FileLock
 
 _OWNER_FILE = "workspace"
 
@@ -17,7 +18,7 @@ class Scratch:
     def __init__(self, environment: Environment, home_files: dict[str, bytes]) -> None:
         self._environment = environment
         self._home_files = home_files
-        self._lock: int | None = None
+        self._lock: FileLock | None = None
         self._cache_prepared = False
         # No sandbox can reach these two by name.
         self.locked_file = f"{environment.temp}/locked"
@@ -38,16 +39,16 @@ class Scratch:
     def remove(self) -> None:
         if self._lock is not None:
             _remove_tree(self._environment.temp)
-            os.close(self._lock)
+            self._lock.close()
             self._lock = None
 
     def _prepare_temp(self) -> None:
         temp = self._environment.temp
         if _make_private(temp):
             if self._lock is not None:
-                os.close(self._lock)
-            self._lock = os.open(temp, os.O_RDONLY)
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+                self._lock.close()
+            self._lock = FileLock(temp)
+            self._lock.take()
             _sweep_temps(temp.parent)
         for name in ("home", "tmp"):
             (temp / name).mkdir(exist_ok=True)

@@ -93,24 +93,30 @@ class LedgerBusy(LedgerUnavailable):
 
 
 class FileLock:
-    """An exclusive `flock`. Unlike `lockf`, it also excludes this process's other holders."""
+    """An exclusive `flock` on a file or folder. It also excludes holders in this process."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._flags = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+        self._descriptor = os.open(path, self._flags, 0o600)
 
     def __enter__(self) -> None:
+        self.take()
+
+    def take(self) -> None:
         """Raises LedgerUnavailable, naming the holder, if the wait goes on too long."""
         if self.take_if_free():
             return
         # A blocking `flock` has no time limit, and polling would starve behind busy writers. So
         # a thread blocks on a file of its own. If we give up, its lock ends when it closes that.
-        with open(self._path, "r+b", buffering=0) as file:
-            taken = threading.Event()
-            waiter = os.dup(file.fileno()), taken
+        descriptor, taken = os.open(self._path, self._flags, 0o600), threading.Event()
+        try:
+            waiter = os.dup(descriptor), taken
             threading.Thread(target=_lock_and_close, args=waiter, daemon=True).start()
             self._wait_for(taken)
-            os.dup2(file.fileno(), self._descriptor, inheritable=False)
+            os.dup2(descriptor, self._descriptor, inheritable=False)
+        finally:
+            os.close(descriptor)
 
     def _wait_for(self, taken: threading.Event) -> None:
         if taken.wait(QUIET_WAIT_S):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ledger.errors import BadInput, Problem
+from ledger.text import visible
 
 try:
     import psycopg
@@ -22,6 +23,7 @@ except ImportError as error:
     ) from error
 
 SCHEMA_VERSION = 1
+LOCK_WAIT_MS = 30_000
 _OLDEST_SERVER = 140_000
 _SCHEMA_LOCK = int.from_bytes(b"term-mcp", "big")
 # With a stray @, / or ?, libpq takes part of the password for a host or port, and then quotes it.
@@ -48,6 +50,18 @@ SELECT EXISTS (
         OR other.rolname IN ('pg_execute_server_program', 'pg_write_server_files')
         OR other.oid = (SELECT nspowner FROM pg_namespace WHERE nspname = 'term_mcp')
         OR term_mcp.can_rewrite(other.rolname)))
+"""
+# The wait is over, so the server no longer says whom it was for. A ledger's row is locked only by
+# its own role, and a reader's lock holds up nothing but a change of the schema.
+_LOCK_HOLDERS = """
+SELECT pid, usename FROM pg_locks JOIN pg_stat_activity USING (pid)
+LEFT JOIN pg_class ON pg_class.oid = relation
+WHERE granted AND pid <> pg_backend_pid() AND datname = current_database()
+    AND (locktype = 'advisory' OR relnamespace = to_regnamespace('term_mcp'))
+GROUP BY pid, usename
+ORDER BY bool_or(mode LIKE 'ShareRow%' OR mode LIKE '%ExclusiveLock' AND mode NOT LIKE 'Row%') DESC,
+    bool_or(mode <> 'AccessShareLock') DESC, usename = session_user DESC
+LIMIT 3
 """
 _TRANSIENT = (
     psycopg.OperationalError,
@@ -88,7 +102,11 @@ def connect(url: str, *, needs_role: str) -> Iterator[Mirror]:
         with closing(psycopg.connect(autocommit=True, **options)) as mirror:
             mirror.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
             mirror.execute(_SESSION)
-            yield mirror
+            mirror.execute(f"SET lock_timeout = {LOCK_WAIT_MS}")
+            try:
+                yield mirror
+            except psycopg.errors.LockNotAvailable:
+                raise _locked(mirror) from None
     except psycopg.Error as error:
         # The rest of a server's message may quote a row, and so a private body.
         cause = " ".join((error.diag.message_primary or str(error)).split()).rstrip(".")
@@ -101,6 +119,21 @@ def connect(url: str, *, needs_role: str) -> Iterator[Mirror]:
                 f"The mirror refused this role: {cause}. This command needs {needs_role}."
             ) from None
         raise Problem(f"The mirror refused: {cause}. Tell its administrator.") from None
+
+
+def _locked(mirror: Mirror) -> MirrorUnavailable:
+    mirror.rollback()
+    rows = mirror.execute(_LOCK_HOLDERS).fetchall()
+    holders = ", ".join(f"server process {pid} of role {visible(str(role))}" for pid, role in rows)
+    return MirrorUnavailable(
+        f"A lock in the mirror was not freed in {LOCK_WAIT_MS / 1000:g} s. "
+        + (
+            f"Holding locks, the likeliest first: {holders}. Let it finish, or end it with "
+            f"`SELECT pg_terminate_backend({rows[0][0]})`, then try again."
+            if rows
+            else "Its holder has gone since, so try again."
+        )
+    )
 
 
 def create_schema(mirror: Mirror) -> bool:

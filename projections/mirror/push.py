@@ -96,7 +96,6 @@ def push(
             key = ledger.key
         # A pusher that hangs must not keep its ledger's row from the next one.
         mirror.execute("SET idle_in_transaction_session_timeout = '5min'")
-        mirror.execute("SET lock_timeout = '1min'")
         (role,) = one_row(mirror, "SELECT session_user")
         pushed = Pushed(key.origin, can_rewrite=can_rewrite(mirror, role))
         erases_only_plans = not is_upgraded(mirror)

@@ -1,18 +1,19 @@
 """The server's end of the keeper: finding or starting it, and asking it for a sandbox's caches."""
 
-import fcntl
 import marshal
 import os
 import re
 import socket
 import subprocess
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 
 from blake3 import blake3
 from msgspec import Struct
 
 from ledger.sandbox.connection import PYTHON, python_variables
+from ledger.store.home import FileLock
 
 # From this version, Linux lets a user namespace mount an overlay.
 _OVERLAYS_SINCE = [5, 11]
@@ -47,13 +48,13 @@ class Overlays:
         os.makedirs(self._folder, 0o700, exist_ok=True)
         folder = os.open(self._folder, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            # A socket's name must be short, whatever the folder's is.
-            name = f"/proc/self/fd/{folder}/socket"
-            if (connection := _connect(name)) is None:
-                self.close()
-                connection = self._start_keeper(name)
-            self._standing = self._standing or _connect(name)
+            with closing(FileLock(Path(self._folder))) as lock, lock:
+                # A socket's name must be short, whatever the folder's is.
+                name = f"/proc/self/fd/{folder}/socket"
+                if (connection := _connect(name)) is None:
+                    self.close()
+                    connection = self._start_keeper(name)
+                self._standing = self._standing or _connect(name)
         finally:
             os.close(folder)
         # If the keeper has failed already, the launcher finds that no mounts come.

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ledger.errors import LedgerUnavailable
+from ledger.sandbox.home.overlays import Overlays
 from ledger.store import home as home_module
 from ledger.store import machine, reader
 from ledger.store.reader import Reader
@@ -63,6 +64,12 @@ def test_every_use_of_the_write_lock_gives_up_and_works_again_afterwards(home, w
             with pytest.raises(LedgerUnavailable, match=rf"Process {pid} \(.*ledger\.lock"):
                 use()
     assert record(writer).plan.status == "succeeded"
+
+
+def test_the_lock_of_the_tools_caches_gives_up(tmp_path, writer):
+    on_folder = FLOCK.replace("open(sys.argv[1], 'a')", "__import__('os').open(sys.argv[1], 0)")
+    with holder(on_folder, tmp_path) as pid, pytest.raises(LedgerUnavailable, match=f" {pid} "):
+        Overlays(str(tmp_path)).request([])
 
 
 def test_the_lock_of_the_index_gives_up(home, writer):

@@ -58,6 +58,21 @@ def stuck_push(mirror, *options):
                 pusher.kill()
 
 
+@pytest.mark.parametrize(
+    "statement", ["SELECT FROM term_mcp.ledgers FOR UPDATE", "LOCK term_mcp.events"]
+)
+def test_a_wait_for_a_lock_ends_and_names_its_holder(mirror, home, monkeypatch, statement):
+    monkeypatch.setattr("projections.mirror.connection.LOCK_WAIT_MS", 50)
+    record(home)
+    mirror.push()
+    record(home)
+    with closing(mirror.connect()) as admin, admin.transaction():
+        admin.execute(statement)
+        with pytest.raises(Problem, match=f"server process {admin.info.backend_pid} of role"):
+            mirror.push()
+    assert mirror.push().events
+
+
 def test_pushes_are_incremental_and_idempotent(mirror, home):
     assert mirror.push() is None
     record(home, "echo hunter2")
