@@ -8,9 +8,9 @@ import tempfile
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.known_tools import KNOWN_TOOLS, KnownTool
+from ledger.config.repository import find_repository
 from ledger.config.settings import Settings
 from ledger.files import within
-from ledger.sandbox.git.repository import find_repository
 from ledger.sandbox.home.overlays import Overlays, ShownCache, kernel_has_overlays
 from ledger.sandbox.home.tool_settings import ToolSettings
 

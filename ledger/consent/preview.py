@@ -31,6 +31,7 @@ from msgspec.structs import replace
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.policy_file import load_operator_policy
+from ledger.config.repository import find_repository
 from ledger.config.settings import Settings, check_workspace
 from ledger.consent.overlay import OverlayChanges, read_changes
 from ledger.consent.preview_run import Trial, TrialEnd
@@ -39,7 +40,6 @@ from ledger.files import entries, within
 from ledger.plan.actions import Caller, Preview
 from ledger.plan.plan_events import Story
 from ledger.redaction.redactor import Redactor
-from ledger.sandbox.git.repository import find_repository
 from ledger.store.home import Home
 from ledger.store.writer import Writer
 from ledger.text import original

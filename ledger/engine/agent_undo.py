@@ -70,7 +70,8 @@ class AgentUndo:
             found = survey(listed)
             # Compared in lower case, as macOS compares names.
             self._protected = [p.lower() for p in (*found.present, *found.absent, *found.links)]
-        path, in_git = f"{services.tracker.root}/{step.path}".lower(), inside_git(step.path.lower())
+        path = services.tracker.roots().locate(step.path).lower()
+        in_git = inside_git(step.path.lower())
         if (in_git and steers_git(in_git)) or any(within(path, p) for p in self._protected):
             return True
         # A link or a file in the place of a folder above one would decide what is found there.
@@ -103,6 +104,6 @@ def _check_for_agent(preview: UndoPreview) -> None:
     """An agent cannot be asked whether a part will do, so it gets a whole undo or none."""
     way_on = "A person can review it with `term-mcp undo`."
     refuse_conflicts(preview, way_on)
-    if any(obstacle != "not_empty" for _, obstacle in preview.plan.left):
+    if preview.former_git_folder or any(why != "not_empty" for _, why in preview.plan.left):
         gaps = " ".join(undo_text.gaps(preview))
         raise Refusal("undo_not_whole", f"Nothing was changed: it cannot be whole. {gaps} {way_on}")

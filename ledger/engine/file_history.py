@@ -10,6 +10,7 @@ from ledger.clock import wall_clock_ms
 from ledger.config.durations import parse_duration_ms
 from ledger.engine.services import Services
 from ledger.errors import Problem
+from ledger.format.bodies import Stage
 from ledger.format.output import Changes
 from ledger.plan.actions import Caller
 from ledger.policy.decision import Decision
@@ -24,6 +25,7 @@ from ledger.workspace.summary import summarise
 _UPKEEP_EVERY_S = 60
 _ACTOR = "term-mcp"
 _NAMED_PATHS = 100
+_WRITERS_OF_NAMED_FILES = frozenset({">", ">>", "tee", "touch", "mkdir", "cp", "mv", "rm", "sed"})
 # The launcher ends a run soon after its timeout, also when the server is dead.
 _PAST_TIMEOUT_MS = 60_000
 
@@ -48,7 +50,9 @@ async def save_before(
         until_ms=until_ms if decision.timeout_ms else NO_END_MS,
         background=decision.background,
     )
-    begin = partial(services.tracker.begin, cause, check_stop=_stop_check(is_stopped))
+    names_all = len(named) < _NAMED_PATHS and all(map(_names_all_it_writes, decision.stages))
+    check_stop = _stop_check(is_stopped)
+    begin = partial(services.tracker.begin, cause, check_stop=check_stop, names_all=names_all)
     try:
         await _record(services, await to_thread.run_sync(begin))
     except NotSaved as failure:
@@ -131,6 +135,11 @@ class HistoryUpkeep:
     def _drop(self, expiry: retention.Expiry) -> None:
         with self._tracker.turn():
             retention.drop_expired(self._tracker.store, expiry)
+
+
+def _names_all_it_writes(stage: Stage) -> bool:
+    is_literal = bool(stage.unread) and not stage.patterns
+    return stage.kind == "read" or (is_literal and stage.argv[0] in _WRITERS_OF_NAMED_FILES)
 
 
 async def _record(services: Services, due: list[Record]) -> None:

@@ -10,6 +10,8 @@ from msgspec import Struct
 from ledger.format.bodies import Private
 
 FileKind = Literal["file", "link", "folder", "other"]
+# In a path, this stands for a git folder outside the workspace, wherever that lies.
+OUTER_GIT = "../.git"
 
 
 class FileState(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -58,6 +60,8 @@ class RebuiltFolder(Struct, frozen=True, omit_defaults=True, gc=False):
 
 class Manifest(Private, frozen=True, kw_only=True):
     workspace: str
+    # What OUTER_GIT stands for, if a path begins with it.
+    git_folder: str = ""
     # By path, then by step. A path can stand twice if another scan fell within the run.
     files: tuple[FileChange, ...] = ()
     rebuilt: tuple[RebuiltFolder, ...] = ()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ledger.config.boundary import git_folders
+from ledger.config.repository import by_repository, tracked
 from ledger.files import Stamp, entries, file_stamp
-from ledger.sandbox.git.repository import by_repository, tracked
 from ledger.workspace import libc
 from ledger.workspace.layout import CACHE_MARK, is_rebuilt
 

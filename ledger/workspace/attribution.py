@@ -39,6 +39,8 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     overlapped: bool = False
     # Part of the workspace could not be examined.
     incomplete: bool = False
+    # The git folder outside the workspace that its changes may lie in.
+    git_folder: str = ""
     # For an edit: who reported it, through which of a host's tools, and in which session.
     actor: str = ""
     tool: str = ""

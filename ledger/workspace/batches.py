@@ -101,6 +101,16 @@ class Batches:
         )
         return [with_original_path(_decode_change(row[0])) for row in rows]
 
+    def deletions_after(self, step: int, pattern: str) -> list[FileChange]:
+        """Of the saved files whose paths match a GLOB pattern."""
+        rows = self._db.execute(
+            "SELECT change FROM batches CROSS JOIN noticed ON batch = id "
+            "WHERE workspace = ? AND (at_ms IS NULL OR at_ms >= ?) AND step > ? "
+            "AND before IS NOT NULL AND after IS NULL AND path GLOB ?",
+            (self._id, step // 1000, step, pattern),
+        )
+        return [with_original_path(_decode_change(row[0])) for row in rows]
+
     def _has_changes(self, batch: Batch) -> bool:
         query = "SELECT 1 FROM noticed WHERE batch = ? LIMIT 1"
         return bool(self._db.execute(query, (batch.id,)).fetchone())

@@ -2,11 +2,14 @@
 
 import errno
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from ledger.config.protected import GIT_FILES
 from ledger.files import within
+from ledger.format.manifest import OUTER_GIT
 
 # A package manager or an interpreter makes these again.
 _REBUILT_NAMES = frozenset({"node_modules", "__pycache__", "site-packages"})
@@ -15,6 +18,7 @@ CACHE_MARK = "CACHEDIR.TAG"
 REBUILT_MARKS = frozenset({CACHE_MARK, "pyvenv.cfg"})
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 GONE_OR_CLOSED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
+OUTER_GIT_PREFIX = f"{OUTER_GIT}/"
 
 
 def is_rebuilt(name: str, contents: Collection[str] = ()) -> bool:
@@ -64,19 +68,54 @@ def selects(wanted: str, path: str) -> bool:
 
 
 def parents(path: str) -> list[str]:
-    """The folders above a relative path, from the top down."""
-    return [path[:at] for at, character in enumerate(path) if character == "/"]
+    """The folders above a path, from the top down, short of the root that holds it."""
+    top = len(OUTER_GIT_PREFIX) if path.startswith(OUTER_GIT_PREFIX) else 0
+    return [path[:at] for at in range(top, len(path)) if path[at] == "/"]
 
 
-def open_folder(root: int, path: str) -> int:
-    """A new descriptor for a folder below `root`, reached without following any link."""
-    descriptor = os.dup(root)
-    for name in path.split("/") if path else ():
-        try:
-            if name == "..":
-                raise PermissionError(f"{path} leads out of the workspace")
-            inner = os.open(name, OPEN_FOLDER, dir_fd=descriptor)
-        finally:
-            os.close(descriptor)
-        descriptor = inner
-    return descriptor
+class Roots(NamedTuple):
+    """The folders whose files are on record."""
+
+    workspace: str
+    # Set where it lies outside the workspace: that of a linked worktree or of a subfolder.
+    git_folder: str = ""
+
+    def locate(self, path: str) -> str:
+        if path.startswith(OUTER_GIT) and within(path, OUTER_GIT):
+            return self.git_folder + path.removeprefix(OUTER_GIT)
+        return f"{self.workspace}/{path}"
+
+    @contextmanager
+    def opened(self) -> Iterator["OpenRoots"]:
+        with ExitStack() as descriptors:
+            workspace, git = os.open(self.workspace, os.O_RDONLY | os.O_DIRECTORY), None
+            descriptors.callback(os.close, workspace)
+            if (
+                os.path.isdir(self.git_folder)
+                and os.path.realpath(self.git_folder) == self.git_folder
+            ):
+                git = os.open(self.git_folder, OPEN_FOLDER)
+                descriptors.callback(os.close, git)
+            yield OpenRoots(workspace, git)
+
+
+class OpenRoots(NamedTuple):
+    workspace: int
+    # None where there is no outer git folder, or a link now leads to it.
+    git_folder: int | None
+
+    def open_folder(self, path: str) -> int:
+        """A new descriptor for a folder, reached without following any link."""
+        root = self.workspace
+        if self.git_folder is not None and within(path, OUTER_GIT):
+            root, path = self.git_folder, path[len(OUTER_GIT_PREFIX) :]
+        descriptor = os.dup(root)
+        for name in path.split("/") if path else ():
+            try:
+                if name == "..":
+                    raise PermissionError(f"{path} leads out of the workspace")
+                inner = os.open(name, OPEN_FOLDER, dir_fd=descriptor)
+            finally:
+                os.close(descriptor)
+            descriptor = inner
+        return descriptor

@@ -15,7 +15,7 @@ from ledger.store.transaction import Transaction
 from ledger.text import original
 from ledger.workspace.attribution import NO_END_MS, Cause
 from ledger.workspace.batches import recorded_event, with_original_path
-from ledger.workspace.layout import is_git_data, through_rebuilt_folder
+from ledger.workspace.layout import OUTER_GIT_PREFIX, is_git_data, through_rebuilt_folder
 from ledger.workspace.store import ContentMissing, FileStore
 
 CREATED, MODIFIED, DELETED = range(3)
@@ -59,8 +59,10 @@ def make_record(
     for path, kind in net_kinds(rebuilt):
         folder, _, name = path.rpartition("/")
         names[folder][kind].append(name)
+    has_outer_git = any(change.path.startswith(OUTER_GIT_PREFIX) for change in files)
     manifest = Manifest(
         workspace=workspace,
+        git_folder=original(cause.git_folder) if has_outer_git else "",
         files=tuple(files),
         rebuilt=tuple(RebuiltFolder(path, *map(tuple, kinds)) for path, kinds in names.items()),
         complete=not cause.incomplete,

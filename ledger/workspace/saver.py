@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
+from ledger.files import within
 from ledger.format.manifest import FileChange, FileState
 from ledger.ids import new_id
 from ledger.text import storable
 from ledger.workspace.attribution import NO_END_MS, Cause, cause_of
 from ledger.workspace.batches import Batch, Batches
 from ledger.workspace.index import KEYED, REBUILT, UNSAVED, Index, Seen, stamp_of
-from ledger.workspace.layout import open_folder
+from ledger.workspace.layout import OpenRoots, Roots
 from ledger.workspace.store import FileStore, NotSaved
 from ledger.workspace.survey import Difference, DiskSurvey, NameDifference, over_byte_limit
 
@@ -43,8 +44,8 @@ class SaveLimits(Struct, frozen=True, kw_only=True):
 class Scan(Struct, kw_only=True):
     """What one scan works on, and how its changes are to be recorded."""
 
-    root_path: str
-    root: int
+    roots: Roots
+    open_roots: OpenRoots
     workspace_id: int
     # The bytes of the workspace's current files that are saved.
     size: int
@@ -60,6 +61,8 @@ class Scan(Struct, kw_only=True):
     is_first: bool
     # The same holds below these folders, which the last scan could not list.
     revealed: tuple[str, ...] = ()
+    # git's files that belong to other worktrees, where other people or agents are at work.
+    foreign: Sequence[str] = ()
     # No change that the scan found was made later than this.
     newest_ms: int = 0
     # Before a run, what cannot be saved stops the run. After one, it is noted as not saved.
@@ -88,6 +91,7 @@ class Saver:
             kind="outside",
             until_ms=scan.newest_ms or NO_END_MS,
             during=tuple(cause.stream for cause in self._causes if cause.background),
+            git_folder=storable(scan.roots.git_folder),
         )
         self._folder: tuple[str, int] | None = None
         self._room_bytes: int | None = None
@@ -161,6 +165,8 @@ class Saver:
         if all(seen.is_folder and seen.flags & REBUILT for seen in (old, new) if seen):
             return
         if cause := self._cause_of(path, ctime_ns, is_new=old is None):
+            if self._scan.foreign and _is_foreign_work(path, old, new, self._scan.foreign):
+                cause = self._outside
             was, is_now = (seen.state() if seen else None for seen in (old, new))
             self._noticed.append((cause, FileChange(path, self._scan.step, was, is_now), False))
 
@@ -213,7 +219,7 @@ class Saver:
         keyed = bool(old and old.flags & KEYED)
         digest = self._store.digest(data, keyed=keyed)
         if not (old and old.digest == digest):
-            if keyed != self._is_secret(f"{self._scan.root_path}/{path}"):
+            if keyed != self._is_secret(self._scan.roots.locate(path)):
                 keyed = not keyed
                 digest = self._store.digest(data, keyed=keyed)
             self._contents[digest] = data
@@ -224,7 +230,7 @@ class Saver:
         folder, _, name = path.rpartition("/")
         if self._folder is None or self._folder[0] != folder:
             self._leave_folder()
-            self._folder = folder, open_folder(self._scan.root, folder)
+            self._folder = folder, self._scan.open_roots.open_folder(folder)
         now_ns = time.time_ns()
         if stat.S_ISLNK(found.mode):
             data = os.readlink(os.fsencode(name), dir_fd=self._folder[1])
@@ -250,7 +256,7 @@ class Saver:
         limit = self._limits.max_bytes
         if self._scan.size + found.size - (old.saved_bytes if old else 0) > limit:
             if self._scan.must_save:
-                raise over_byte_limit(self._scan.root_path, limit)
+                raise over_byte_limit(self._scan.roots.workspace, limit)
             return False
         if found.size > self._room():
             return False
@@ -278,6 +284,13 @@ class Saver:
             # A content stands in the WAL and in the database at once.
             self._room_bytes = max(free // 2, free - 2 * _WAL_BYTES)
         return self._room_bytes
+
+
+def _is_foreign_work(path: str, old: Seen | None, new: Seen | None, foreign: Sequence[str]) -> bool:
+    """Not a deletion or a shortened log, since `git gc` makes those in every worktree."""
+    if new is None or (old and "/logs/" in path and new.size < old.size):
+        return False
+    return any(within(path, top) for top in foreign)
 
 
 def _looks_saved(old: Seen | None, found: Seen) -> bool:

@@ -19,7 +19,9 @@ from ledger.workspace.index import REBUILT, UNEXAMINED, Index, Seen, stamp_of
 from ledger.workspace.layout import (
     GONE_OR_CLOSED,
     OPEN_FOLDER,
+    OUTER_GIT_PREFIX,
     REBUILT_MARKS,
+    OpenRoots,
     inside_git,
     is_git_object,
     is_rebuilt,
@@ -57,6 +59,8 @@ class Scope(Struct, frozen=True, kw_only=True):
     saves_named: bool
     # The index holds nothing yet, so it is not asked.
     is_first: bool
+    # Files to read even if their status is as it was.
+    suspects: Collection[str] = ()
 
 
 class TooLarge(NotSaved):
@@ -118,15 +122,21 @@ class DiskSurvey:
         self._postpones = False
         self._source_bytes = self._source_entries = self._rebuilt_entries = 0
 
-    def look(self, root: int, tree: Tree | None) -> None:
+    def look(self, roots: OpenRoots, tree: Tree | None) -> None:
         self._postpones = self._scope.is_first and tree is None
         old = None if self._scope.is_first else Seen(0, 0, 0, 0, None, 0)
-        self._folder(_Folder(root, "", rebuilt=False, old=old), tree)
+        inside = tree and {name: below for name, below in tree.items() if name != ".."}
+        self._folder(_Folder(roots.workspace, "", rebuilt=False, old=old), inside)
+        if roots.git_folder is not None and (tree is None or ".." in tree):
+            in_git = tree and (tree[".."] or {}).get(".git")
+            self._folder(
+                _Folder(roots.git_folder, OUTER_GIT_PREFIX, rebuilt=False, old=old), in_git
+            )
 
-    def look_at_postponed(self, root: int) -> "DiskSurvey":
+    def look_at_postponed(self, roots: OpenRoots) -> "DiskSurvey":
         """It uses no database, so it can run while another thread saves what `look` found."""
         rest = DiskSurvey(self._root, self._index, self._watcher, self._check_stop, self._scope)
-        rest.look(root, tree_of(self.postponed, with_contents=True))
+        rest.look(roots, tree_of(self.postponed, with_contents=True))
         self.is_complete &= rest.is_complete
         return rest
 
@@ -224,8 +234,8 @@ class DiskSurvey:
         new = _seen(status)
         if old and old[:3] == new[:3] and not old.flags & REBUILT:
             # A write through `mmap` need not change the status.
-            must_read = was_named if old.digest else is_savable
-            if not must_read:
+            is_suspect = was_named or folder.prefix + name in self._scope.suspects
+            if not (is_suspect if old.digest else is_savable):
                 return
         self._replace(folder, name, old, new)
 

@@ -16,7 +16,6 @@ later scan has seen its event in the ledger, and until then any process offers i
 Every method blocks. From an event loop, use a thread.
 """
 
-import os
 import sqlite3
 import threading
 import time
@@ -29,17 +28,21 @@ from msgspec.structs import replace
 
 from ledger.clock import wall_clock_ms
 from ledger.config.durations import parse_duration_ms
+from ledger.config.repository import files_of_other_worktrees, find_repository
 from ledger.config.settings import Settings
 from ledger.errors import NotFound
+from ledger.files import within
 from ledger.format.events import ChangeEvent
+from ledger.format.manifest import OUTER_GIT
 from ledger.ids import new_id
 from ledger.plan.lifecycle import ACTIVE
 from ledger.store.home import Home
 from ledger.store.reader import Reader
-from ledger.text import storable
+from ledger.text import original, storable
 from ledger.workspace.attribution import Cause
 from ledger.workspace.batches import Batch, Batches, mark_recorded, recorded_event
 from ledger.workspace.index import Index
+from ledger.workspace.layout import Roots, inside_git
 from ledger.workspace.manifests import Record, make_record, with_redacted_paths
 from ledger.workspace.saver import SaveLimits, Saver, Scan
 from ledger.workspace.store import (
@@ -50,7 +53,7 @@ from ledger.workspace.store import (
     workspace_lock,
 )
 from ledger.workspace.survey import DiskSurvey, Scope, TooLarge, tree_of
-from ledger.workspace.watcher import ChangeWatcher
+from ledger.workspace.watcher import ChangeWatcher, MappedFiles
 
 _SCANS_A_CHECKPOINT = 48
 _BYTES_A_CHECKPOINT = 4 << 20
@@ -83,6 +86,7 @@ class Tracker:
         self._is_secret = is_secret
         self._redact = redact
         self._watch = watch
+        self._mapped = MappedFiles(self.root)
         self._resources = ExitStack()
         self._store: FileStore | None = None
         self._turn = threading.RLock()
@@ -104,7 +108,7 @@ class Tracker:
     def recover(self) -> list[Record]:
         """What dead processes left unrecorded. It scans only if there is a lost run."""
         with self.turn():
-            batches = self._batches(self._find_workspace()).unrecorded()
+            batches = self.batches().unrecorded()
             if any(batch.is_open and not self._is_under_way(batch.cause) for batch in batches):
                 self._scan(None, must_save=False)
             return self._due()
@@ -114,10 +118,16 @@ class Tracker:
         cause: Cause,
         only: Collection[str] | None = None,
         check_stop: Callable[[], None] = lambda: None,
+        *,
+        names_all: bool = False,
     ) -> list[Record]:
-        """As `catch_up`, and from then on changes may be that cause's. Raises NotSaved."""
+        """As `catch_up`, and from then on changes may be that cause's. Raises NotSaved.
+
+        `names_all` says that it writes nothing but its `paths`.
+        """
         with self.turn():
-            self._scan(only, beginning=cause, check_stop=check_stop)
+            suspects = self._suspects(cause, names_all) if only is None else ()
+            self._scan(only, beginning=cause, suspects=suspects, check_stop=check_stop)
             return self._due()
 
     def end(self, stream: str, only: Collection[str] | None = None) -> Record | None:
@@ -129,6 +139,16 @@ class Tracker:
     def index(self) -> Index:
         """Use it during a `turn`."""
         return Index(self.store.db, self._find_workspace())
+
+    def roots(self) -> Roots:
+        """As of the last scan. Use it during a `turn`."""
+        query = "SELECT git_folder FROM workspaces WHERE path = ?"
+        row = self.store.db.execute(query, (storable(self.root),)).fetchone()
+        return Roots(self.root, original(row[0].decode()) if row else "")
+
+    def batches(self) -> Batches:
+        """Use it during a `turn`."""
+        return self._batches(self._find_workspace())
 
     @property
     def store(self) -> FileStore:
@@ -191,23 +211,53 @@ class Tracker:
     def _find_workspace(self) -> int:
         return find_workspace(self.store, self.root)
 
-    def _new_scan(self, root: int, ending: str | None, must_save: bool) -> Scan:
+    def _suspects(self, cause: Cause, names_all: bool) -> set[str]:
+        """The files that a run may destroy, and that may have changed without a sign."""
+        index = self.index()
+        named = {path: seen for path in map(original, cause.paths) if (seen := index.get(path))}
+        if names_all and not any(seen.is_folder for seen in named.values()):
+            return set(named)
+        return self._mapped.find()
+
+    def _follow_git_folder(self, workspace_id: int) -> None:
+        """Find the git folder anew. One that a command has wrecked stays known, for the undo."""
+        repository = find_repository(Path(self.root), Path.home())
+        if not repository.git_folders:
+            return
+        (folder,) = repository.git_folders
+        outer = folder if repository.is_writable and not within(folder, self.root) else ""
+        if outer != self.roots().git_folder:
+            with self.store.transaction(durable=False) as db:
+                index = Index(db, workspace_id)
+                earlier = dict(index.below(OUTER_GIT))
+                index.update(dict.fromkeys(earlier))
+                db.execute(
+                    "UPDATE workspaces SET git_folder = ?, walked = 0, size = size - ? "
+                    "WHERE id = ?",
+                    (storable(outer), sum(s.saved_bytes for s in earlier.values()), workspace_id),
+                )
+
+    def _new_scan(self, descriptors: ExitStack, ending: str | None, must_save: bool) -> Scan:
         # Expiry removes the row of a workspace that has not been used for long.
         if (workspace_id := self._find_workspace()) < 0:
             with self.store.transaction(durable=False) as db:
                 db.execute("INSERT INTO workspaces (path) VALUES (?)", (storable(self.root),))
             workspace_id = self._find_workspace()
+        unrecorded = self._batches(workspace_id).unrecorded()
+        if not any(batch.is_open and batch.cause.kind == "run" for batch in unrecorded):
+            self._follow_git_folder(workspace_id)
+        roots = self.roots()
         query = "SELECT walked, size, step, looked_ns FROM workspaces WHERE id = ?"
         walked, size, step, looked_ns = self.store.db.execute(query, (workspace_id,)).fetchone()
         return Scan(
-            root_path=self.root,
-            root=root,
+            roots=roots,
+            open_roots=descriptors.enter_context(roots.opened()),
             workspace_id=workspace_id,
             size=size,
             # Steps follow the clock, so that they go on rising after the store has been emptied.
             step=max(step + 1, wall_clock_ms() * 1000),
             looked_ns=looked_ns,
-            unrecorded=self._batches(workspace_id).unrecorded(),
+            unrecorded=unrecorded,
             ending=ending,
             was_walked=bool(walked),
             is_first=not step,
@@ -221,18 +271,19 @@ class Tracker:
         beginning: Cause | None = None,
         ending: str | None = None,
         must_save: bool = True,
+        suspects: Collection[str] = (),
         check_stop: Callable[[], None] = lambda: None,
     ) -> Batch | None:
         """Returns the batch of `ending`."""
-        root = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        descriptors = ExitStack()
         try:
-            scan = self._new_scan(root, ending, must_save)
+            scan = self._new_scan(descriptors, ending, must_save)
             others = (b for b in scan.under_way if b.cause.stream != ending)
             abandoned = [batch for batch in others if not self._is_under_way(batch.cause)]
             if any(batch.cause.kind == "run" for batch in abandoned):
                 # This is the last chance to find all that a lost run changed.
                 only = None
-            survey = self._survey(scan, only, check_stop)
+            survey = self._survey(scan, only, suspects, check_stop)
             saver = Saver(self.store, scan, self.limits, self._is_secret)
             _save(saver, survey, scan, check_stop)
             recorded = self._newly_recorded(scan)
@@ -250,33 +301,42 @@ class Tracker:
                 self.watcher.lose_track(drop_watches=isinstance(error, TooLarge))
             raise
         finally:
-            os.close(root)
+            descriptors.close()
         self._scans += 1
         self._written_bytes += saver.written_bytes
         return ended
 
     def _survey(
-        self, scan: Scan, only: Collection[str] | None, check_stop: Callable[[], None]
+        self,
+        scan: Scan,
+        only: Collection[str] | None,
+        suspects: Collection[str],
+        check_stop: Callable[[], None],
     ) -> DiskSurvey:
         index, tree = Index(self.store.db, scan.workspace_id), None
         watcher = self.watcher if only is None else None
+        if watcher:
+            watcher.follow(scan.roots)
         if only is not None:
             tree = tree_of(only, with_contents=False)
         elif watcher and (paths := watcher.take()) is not None and scan.was_walked:
             # Another process, or a full disk, may have left these without their content.
             paths.update(index.unsaved(self.limits.max_file_bytes) if scan.must_save else ())
-            tree = tree_of(paths, with_contents=True)
+            tree = tree_of(paths.union(suspects), with_contents=True)
         # What is modified in a rebuilt folder while nothing runs is not worth a look at each file.
         needs_modified = only is None and bool(scan.under_way)
         scope = Scope(
             looked_ns=scan.looked_ns if needs_modified else None,
             saves_named=only is not None,
             is_first=scan.is_first,
+            suspects=suspects,
             max_file_bytes=self.limits.max_file_bytes,
             max_bytes=self.limits.max_bytes if scan.must_save else 1 << 62,
         )
         survey = DiskSurvey(self.root, index, watcher, check_stop, scope)
-        survey.look(scan.root, tree)
+        survey.look(scan.open_roots, tree)
+        if needs_modified and any(inside_git(path) for path, _, _ in survey.differences):
+            scan.foreign = _foreign_paths(scan.roots)
         if survey.has_seen_rebuilt and only is None:
             scan.looked_ns = time.time_ns()
         scan.revealed, scan.newest_ms = tuple(survey.revealed), survey.newest_ns // 1_000_000
@@ -305,7 +365,9 @@ class Tracker:
                 if batch.cause.only is None and self._is_under_way(batch.cause):
                     batches.update(batch._replace(cause=replace(batch.cause, overlapped=True)))
                     beginning = replace(beginning, overlapped=True)
-            batches.add(replace(beginning, incomplete=not is_complete), is_open=True)
+            git_folder = storable(scan.roots.git_folder)
+            beginning = replace(beginning, incomplete=not is_complete, git_folder=git_folder)
+            batches.add(beginning, is_open=True)
         return ended
 
     def _is_under_way(self, cause: Cause) -> bool:
@@ -319,8 +381,7 @@ class Tracker:
         return not has_ended and self.home.is_alive(cause.owner)
 
     def _due(self) -> list[Record]:
-        due = []
-        batches = self._batches(self._find_workspace())
+        due, batches = [], self.batches()
         for batch in batches.unrecorded():
             if batch.is_open or recorded_event(self.reader.stream(batch.cause.stream)):
                 continue
@@ -330,7 +391,10 @@ class Tracker:
                     continue
                 if status != "lost":
                     # Its stream can take no manifest, but its changes must still be on record.
-                    batch = batch._replace(cause=Cause(stream=new_id(), kind="outside"))
+                    outside = Cause(
+                        stream=new_id(), kind="outside", git_folder=batch.cause.git_folder
+                    )
+                    batch = batch._replace(cause=outside)
                     with self.store.transaction():
                         batches.update(batch)
             due.append(self._record(batch))
@@ -344,7 +408,7 @@ class Tracker:
         return None if plan.erasure else plan.status
 
     def _record(self, batch: Batch) -> Record:
-        batches = self._batches(self._find_workspace())
+        batches = self.batches()
         files, rebuilt = (batches.changes(batch, rebuilt=flag) for flag in (False, True))
         save = partial(self._save_path, batches, batch)
         return make_record(
@@ -363,6 +427,11 @@ class Tracker:
         return digest.hex()
 
 
+def _foreign_paths(roots: Roots) -> list[str]:
+    top = OUTER_GIT if roots.git_folder else ".git"
+    return [f"{top}/{p}" for p in files_of_other_worktrees(roots.locate(top), roots.workspace)]
+
+
 def _save(saver: Saver, survey: DiskSurvey, scan: Scan, check_stop: Callable[[], None]) -> None:
     if survey.postponed:
         from concurrent.futures import ThreadPoolExecutor
@@ -370,7 +439,7 @@ def _save(saver: Saver, survey: DiskSurvey, scan: Scan, check_stop: Callable[[],
         # Saving runs mostly outside the interpreter and listing mostly inside, so they overlap.
         with ThreadPoolExecutor(1) as pool:
             saving = pool.submit(saver.take, survey, check_stop)
-            survey = survey.look_at_postponed(scan.root)
+            survey = survey.look_at_postponed(scan.open_roots)
             saving.result()
         scan.looked_ns = time.time_ns()
     saver.take(survey, check_stop)

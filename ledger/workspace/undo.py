@@ -1,13 +1,10 @@
 """Takes recorded changes back: finds them in the ledger, plans against the disk, and applies."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
-from ledger.config.boundary import git_folders
 from ledger.errors import LedgerDamaged, Problem, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.format.codec import decode_private
@@ -16,7 +13,14 @@ from ledger.format.manifest import FileChange, FileState, Manifest
 from ledger.store.reader import Reader
 from ledger.text import original, storable
 from ledger.workspace.attribution import Cause
-from ledger.workspace.layout import open_folder, parents, selects
+from ledger.workspace.layout import (
+    OUTER_GIT_PREFIX,
+    OpenRoots,
+    is_git_data,
+    is_git_object,
+    parents,
+    selects,
+)
 from ledger.workspace.manifests import Record, true_changes
 from ledger.workspace.tracker import Tracker
 from ledger.workspace.undo_apply import apply_undo
@@ -29,8 +33,8 @@ class UndoPreview(Struct, frozen=True):
     rebuilt: tuple[str, ...]
     # False where part of the workspace could not be examined when the changes were recorded.
     is_complete: bool
-    # As for a linked worktree, or a subfolder of a repository.
-    has_git_elsewhere: bool
+    # Where some of the changes lie, though it is no longer the workspace's git folder.
+    former_git_folder: str
 
 
 class UndoResult(Struct, frozen=True):
@@ -70,16 +74,19 @@ class Undo:
         self._changes: list[FileChange] = []
         self._rebuilt: set[str] = set()
         self._is_complete = True
+        self._outer_git_folders: set[str] = set()
         with tracker.turn():
             for stream in terms.entries:
                 self._take(manifest_of(tracker.reader, stream, tracker.root))
-        self._paths = paths_to_examine(self._changes)
+            self._pruned = self._objects_deleted_since()
+        self._paths = paths_to_examine((*self._changes, *self._pruned))
 
     def preview(self) -> UndoPreview:
         """Saves the paths as they are now, and changes none of them."""
-        with self._tracker.turn(), self._root() as root:
+        with self._tracker.turn():
             self._tracker.catch_up(self._paths)
-            return self._plan(root)
+            with self._tracker.roots().opened() as roots:
+                return self._plan(roots)
 
     def run(
         self,
@@ -92,14 +99,15 @@ class Undo:
         tracker, problem = self._tracker, None
         paths = self._paths.union(*map(parents, self._paths))
         cause = Cause(stream=plan_id, kind="run", owner=owner, only=frozenset(map(storable, paths)))
-        with tracker.turn(), self._root() as root:
+        with tracker.turn():
             due = tracker.begin(cause, self._paths)
-            preview = self._plan(root)
-            try:
-                check(preview)
-                apply_undo(root, tracker.store, preview.plan.steps, is_stopped)
-            except Problem as stopped:
-                problem = stopped
+            with tracker.roots().opened() as roots:
+                preview = self._plan(roots)
+                try:
+                    check(preview)
+                    apply_undo(roots, tracker.store, preview.plan.steps, is_stopped)
+                except Problem as stopped:
+                    problem = stopped
             return UndoResult(preview, problem, due, tracker.end(plan_id, self._paths))
 
     def _take(self, manifest: Manifest) -> None:
@@ -107,42 +115,46 @@ class Undo:
             return not self._terms.paths or any(selects(p, path) for p in self._terms.paths)
 
         for change in true_changes(manifest, self._tracker.store):
-            if not {"", ".", ".."}.isdisjoint(change.path.split("/")) or "\0" in change.path:
+            below_root = change.path.removeprefix(OUTER_GIT_PREFIX)
+            if not {"", ".", ".."}.isdisjoint(below_root.split("/")) or "\0" in below_root:
                 raise LedgerDamaged(
                     "A manifest names a path outside its workspace. Run `term-mcp ledger verify`."
                 )
             if is_wanted(change.path):
                 self._changes.append(change)
+                if below_root != change.path:
+                    self._outer_git_folders.add(original(manifest.git_folder))
         rebuilt = (f"{folder.path}/{name}" for folder in manifest.rebuilt for name in folder.names)
         self._rebuilt.update(filter(is_wanted, map(original, rebuilt)))
         self._is_complete &= manifest.complete
 
-    def _plan(self, root: int) -> UndoPreview:
+    def _objects_deleted_since(self) -> list[FileChange]:
+        steps = [change.step for change in self._changes if is_git_data(change.path)]
+        if not steps:
+            return []
+        deletions = self._tracker.batches().deletions_after(min(steps), "*.git/*objects/*")
+        # What lies in `info` only describes the objects that there are now.
+        return [d for d in deletions if is_git_object(d.path) and "/objects/info/" not in d.path]
+
+    def _plan(self, roots: OpenRoots) -> UndoPreview:
+        current = None if roots.git_folder is None else self._tracker.roots().git_folder
+        former = min(self._outer_git_folders - {current}, default=None)
         plan = plan_undo(
-            self._changes,
-            _Disk(self._tracker, root),
+            (c for c in self._changes if former is None or not c.path.startswith(OUTER_GIT_PREFIX)),
+            _Disk(self._tracker, roots),
             force=self._terms.force,
             is_protected=self._is_protected,
+            pruned=self._pruned,
         )
-        workspace = Path(self._tracker.root)
-        elsewhere = not all(folder.is_relative_to(workspace) for folder in git_folders(workspace))
-        return UndoPreview(plan, tuple(sorted(self._rebuilt)), self._is_complete, elsewhere)
-
-    @contextmanager
-    def _root(self) -> Iterator[int]:
-        root = os.open(self._tracker.root, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            yield root
-        finally:
-            os.close(root)
+        return UndoPreview(plan, tuple(sorted(self._rebuilt)), self._is_complete, former or "")
 
 
 class _Disk:
     """The `Present` as the scan just before has saved it."""
 
-    def __init__(self, tracker: Tracker, root: int) -> None:
+    def __init__(self, tracker: Tracker, roots: OpenRoots) -> None:
         self._index = tracker.index()
-        self._root = root
+        self._roots = roots
         self.has = tracker.store.has
         self.content = tracker.store.content
 
@@ -152,7 +164,7 @@ class _Disk:
 
     def names(self, folder: str) -> Collection[str]:
         try:
-            descriptor = open_folder(self._root, folder)
+            descriptor = self._roots.open_folder(folder)
         except OSError:
             # No step removes this name, so the folder counts as occupied.
             return ("?",)

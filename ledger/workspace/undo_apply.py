@@ -15,7 +15,7 @@ from ledger.errors import Problem
 from ledger.format.manifest import FileState, is_a_folder
 from ledger.workspace import libc
 from ledger.workspace.index import kind_of, stamp_of
-from ledger.workspace.layout import OPEN_FOLDER, inside_git, is_git_object, open_folder
+from ledger.workspace.layout import OPEN_FOLDER, OpenRoots, inside_git, is_git_object
 from ledger.workspace.store import FileStore
 from ledger.workspace.undo_plan import DRAFT_NAME, Restoration
 
@@ -35,7 +35,7 @@ class UndoInterrupted(Problem):
 
 
 def apply_undo(
-    root: int, store: FileStore, steps: Sequence[Restoration], is_stopped: Callable[[], bool]
+    roots: OpenRoots, store: FileStore, steps: Sequence[Restoration], is_stopped: Callable[[], bool]
 ) -> None:
     """`steps` are in the order of their paths, which puts each folder before what it holds."""
     for step in steps:
@@ -56,7 +56,7 @@ def apply_undo(
     # A draft that an earlier undo left is in the way, and no ref may name an object that is absent.
     removed.sort(key=lambda step: step.path.rpartition("/")[2] == DRAFT_NAME)
     written.sort(key=lambda step: (not is_git_object(step.path), inside_git(step.path) is not None))
-    applier = _Applier(root, store)
+    applier = _Applier(roots, store)
     for action, chosen in (
         (applier.open_up, kept),
         (applier.remove, reversed(removed)),
@@ -75,14 +75,14 @@ def apply_undo(
 
 
 class _Applier:
-    def __init__(self, root: int, store: FileStore) -> None:
-        self._root = root
+    def __init__(self, roots: OpenRoots, store: FileStore) -> None:
+        self._roots = roots
         self._store = store
 
     @contextmanager
     def folder_of(self, path: str) -> Iterator[int]:
         """The folder that holds `path`, writable for the length of the block."""
-        folder = open_folder(self._root, path.rpartition("/")[0])
+        folder = self._roots.open_folder(path.rpartition("/")[0])
         try:
             mode = stat.S_IMODE(os.fstat(folder).st_mode)
             if not mode & stat.S_IWUSR:

@@ -64,10 +64,16 @@ def plan_undo(
     *,
     force: bool = False,
     is_protected: Callable[[Restoration], bool] = lambda _: False,
+    pruned: Iterable[FileChange] = (),
 ) -> UndoPlan:
+    """`pruned` are git's objects that were deleted later. A restored ref or index may need them."""
     planner = _UndoPlanner(by_path(changes), present, force, is_protected)
     for path in planner.chains:
         planner.restore(path)
+    restored = {_git_folder_of(path) for path, step in planner.steps.items() if step.wanted}
+    for change in pruned:
+        if _git_folder_of(change.path) in restored and present.state(change.path) is None:
+            planner.bring_back_if_saved(change)
     for draft in {_draft_beside(path) for path in planner.chains} - planner.chains.keys():
         if (now := present.state(draft)) and now.blake3:
             planner.steps[draft] = Restoration(draft, now, None)
@@ -123,6 +129,10 @@ class _UndoPlanner:
             if not self._may_override(path):
                 return
         self._add(Restoration(path, now, wanted))
+
+    def bring_back_if_saved(self, deletion: FileChange) -> None:
+        if deletion.before and self._present.has(deletion.before):
+            self._add(Restoration(deletion.path, None, deletion.before))
 
     def provide_folders(self, path: str) -> None:
         """A restored path needs a real folder, never a link, at each place above it."""
@@ -199,6 +209,11 @@ class _UndoPlanner:
         if is_index:
             return has_same_entries(*contents)
         return one.mode == other.mode and contents[0] == contents[1]
+
+
+def _git_folder_of(path: str) -> str | None:
+    inside = inside_git(path)
+    return path.removesuffix(inside) if inside else None
 
 
 def _draft_beside(path: str) -> str:

@@ -45,10 +45,10 @@ def gaps(preview: UndoPreview) -> list[str]:
         sentences.append(f"Left as it is, because rebuilt folders are not saved: {some(folders)}.")
     if not preview.is_complete:
         sentences.append("Part of the workspace could not be examined, so changes may be missing.")
-    if preview.has_git_elsewhere:
+    if preview.former_git_folder:
         sentences.append(
-            "git's folder lies outside the workspace, so HEAD, refs, the stash and the index stay "
-            "as they are. `git reflog` lists the earlier commits."
+            f"{visible(preview.former_git_folder)} is no longer the workspace's git folder, so "
+            "HEAD, refs, the stash and the index stay as they are."
         )
     return sentences
 

@@ -6,11 +6,10 @@ It may name too much, never too little. Whenever it cannot be sure, it says to l
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
-from ledger.files import within
+from ledger.files import entries, within
 from ledger.workspace import libc
-from ledger.workspace.layout import GONE_OR_CLOSED
+from ledger.workspace.layout import GONE_OR_CLOSED, OUTER_GIT_PREFIX, Roots
 
 # On any other file system, another machine can change a file without this kernel hearing of it.
 _LOCAL_FILE_SYSTEMS = frozenset(
@@ -22,20 +21,25 @@ _FOLDER_MASK = _FILE_MASK | libc.NAMES_CHANGE | libc.ONLY_FOLDER
 
 class ChangeWatcher:
     def __init__(self, root: str, max_watches: int | None = None) -> None:
-        self._root = root
+        self._roots = Roots(root)
         self._inotify: libc.Inotify | None = None
         self._folders: dict[int, str] = {}
         # A file has one path for each of its hard links.
         self._files: dict[int, tuple[str, ...]] = {}
-        self._root_identity: tuple[int, int] | None = None
+        self._root_identity: object = None
         try:
             # Editors and development servers draw on the same allowance, so leave them half.
-            allowance = int(Path("/proc/sys/fs/inotify/max_user_watches").read_bytes())
+            allowance = int(_read("/proc/sys/fs/inotify/max_user_watches"))
             self._max_watches = allowance // 2 if max_watches is None else max_watches
             if _is_local(root):
                 self._inotify = libc.Inotify()
         except OSError:
             pass
+
+    def follow(self, roots: Roots) -> None:
+        if roots != self._roots and roots.git_folder and not _is_local(roots.git_folder):
+            self.close()
+        self._roots = roots
 
     def watch_folder(self, path: str) -> None:
         """Call it before listing the folder, so that no file arrives unseen in between."""
@@ -52,17 +56,17 @@ class ChangeWatcher:
         """The paths to look at, each with all below it. None means the whole workspace."""
         if self._inotify is None:
             return None
-        status = os.stat(self._root)
-        is_whole = self._root_identity == (status.st_dev, status.st_ino)
-        self._root_identity = status.st_dev, status.st_ino
+        statuses = [os.stat(root) for root in self._roots if os.path.isdir(root)]
+        identity = [(status.st_dev, status.st_ino) for status in statuses]
+        is_whole, self._root_identity = self._root_identity == identity, identity
         paths: set[str] = set()
         for watch, mask, name in self._inotify.events():
             if mask & (libc.OVERFLOW | libc.UNMOUNTED):
                 is_whole = False
             elif mask & libc.WATCH_ENDED:
                 self._files.pop(watch, None)
-                # A new workspace folder may have been given the inode number of the old one.
-                is_whole &= self._folders.pop(watch, None) != ""
+                # A new root folder may have been given the inode number of the old one.
+                is_whole &= self._folders.pop(watch, None) not in ("", OUTER_GIT_PREFIX)
             elif not name:
                 paths.update(self._files.get(watch, ()))
             elif watch in self._folders:
@@ -87,7 +91,7 @@ class ChangeWatcher:
             return None
         try:
             if len(self._folders) + len(self._files) < self._max_watches:
-                return self._inotify.watch(f"{self._root}/{path}", mask)
+                return self._inotify.watch(self._roots.locate(path), mask)
         except OSError as error:
             # The scan meets these too, and the parent's watch reports when they end.
             if error.errno in GONE_OR_CLOSED:
@@ -97,10 +101,45 @@ class ChangeWatcher:
         return None
 
 
+class MappedFiles:
+    """Finds the files that a process has mapped into memory for writing.
+
+    Such a write raises no event until the mapping ends, and need not change the file's times.
+    """
+
+    def __init__(self, root: str) -> None:
+        # The kernel's list writes a line break in a name as an octal escape.
+        prefix = re.escape(os.fsencode(f"{root}/").replace(b"\n", rb"\012"))
+        self._pattern = rb" rw.s \w+ \S+ \d+ +" + prefix + rb"(.*)"
+        # By process: the size of its address space, and the files that it had mapped then.
+        self._known: dict[str, tuple[bytes, list[str]]] = {}
+
+    def find(self) -> set[str]:
+        """Relative to the root. It can take milliseconds on a machine with many processes."""
+        earlier, self._known = self._known, {}
+        for process in (entry.name for entry in entries("/proc") if entry.name.isdigit()):
+            with suppress(OSError):
+                size = _read(f"/proc/{process}/statm").partition(b" ")[0]
+                known = earlier.get(process)
+                if known is None or known[0] != size:
+                    known = size, self._of_process(process)
+                self._known[process] = known
+        return {path for _, paths in self._known.values() for path in paths}
+
+    def _of_process(self, process: str) -> list[str]:
+        names = re.findall(self._pattern, _read(f"/proc/{process}/maps"))
+        return [os.fsdecode(name.replace(rb"\012", b"\n")) for name in names]
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
 def _is_local(root: str) -> bool:
     """Whether the file system that holds `root`, and each one mounted below it, is local."""
     types = {}
-    for line in Path("/proc/self/mounts").read_bytes().splitlines():
+    for line in _read("/proc/self/mounts").splitlines():
         _, point, kind, *_ = line.split(b" ")
         point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), point)
         types[os.fsdecode(point)] = os.fsdecode(kind)

@@ -12,6 +12,7 @@ from blake3 import blake3
 
 from tests.cli.terminal import terminal
 from tests.ledger.workspace.harness import picture, write
+from tests.ledger.workspace.test_random_changes import state
 from tests.support import ROOT, git, term_mcp
 
 
@@ -237,9 +238,23 @@ def test_a_path_that_exists_here_means_only_that(workspace):
     assert git(workspace, "status", "--short") == "?? top\n"
 
 
-def test_an_undo_says_when_gits_folder_is_out_of_its_reach(workspace, tmp_path):
-    git(workspace, "worktree", "add", "--quiet", linked := tmp_path / "linked")
-    write(linked, "README.md", text="draft\n")
-    run("git reset --hard", WORKSPACE_ROOT=linked)
-    assert "HEAD, refs, the stash and the index stay" in ok("undo", "--yes", WORKSPACE_ROOT=linked)
-    assert (linked / "README.md").read_text() == "draft\n"
+@pytest.mark.parametrize("place", ["worktree", "subfolder"])
+def test_a_git_folder_outside_the_workspace_comes_back(workspace, tmp_path, place):
+    root = workspace / "src"
+    if place == "worktree":
+        git(workspace, "worktree", "add", "--quiet", root := tmp_path / "linked")
+    for command in (("stash", "-u"), ("add", "draft"), ("commit", "-am", "Draft"), ("add", ".")):
+        write(root, "draft", text=command[0])
+        git(root, *command)
+    git(root, "branch", "topic")
+    before = state(root), git(root, "log", "--all", "--format=%H %D"), git(root, "stash", "list")
+    run(
+        "git reset -q --hard HEAD~ && git stash clear && git branch -D topic"
+        " && git reflog expire --expire=now --all && git gc -q --prune=now",
+        WORKSPACE_ROOT=root,
+    )
+    assert "git's own files" in ok("undo", "--yes", WORKSPACE_ROOT=root)
+    after = state(root), git(root, "log", "--all", "--format=%H %D"), git(root, "stash", "list")
+    assert after == before and [e["kind"] for e in log(WORKSPACE_ROOT=root)] == ["undo", "command"]
+    git(root, "fsck", "--connectivity-only")
+    ok("ledger", "verify")

@@ -28,7 +28,7 @@ def may_hold_repository(manifest: Manifest) -> bool:
 def vet_repositories(vetting: Vetting, tracker: Tracker, manifest: Manifest) -> None:
     """It blocks. From an event loop, use a thread."""
     with tracker.turn():
-        changes = list(true_changes(manifest, tracker.store))
+        changes, roots = list(true_changes(manifest, tracker.store)), tracker.roots()
         # What was moved out of a git folder is still the user's.
         moved = {
             (os.path.basename(change.path), change.before.blake3): change.before
@@ -39,7 +39,7 @@ def vet_repositories(vetting: Vetting, tracker: Tracker, manifest: Manifest) -> 
         before: dict[str, FileState | None] = {}
         for change in changes:
             if change.after:
-                path, name = f"{tracker.root}/{change.path}", os.path.basename(change.path)
+                path, name = roots.locate(change.path), os.path.basename(change.path)
                 is_new[path] = change.before is None
                 before[path] = change.before or moved.get((name, change.after.blake3))
         for folder in manifest.rebuilt:

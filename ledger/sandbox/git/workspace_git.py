@@ -25,12 +25,12 @@ from ledger.config.protected import (
     is_husky_folder,
     survey,
 )
+from ledger.config.repository import Repository, find_repository, linked_worktrees
 from ledger.files import file_stamp, within
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox.git.front import GitFront
 from ledger.sandbox.git.private_config import MOUNT_POINT, PrivateConfig, has_mount_point
 from ledger.sandbox.git.private_hooks import PrivateHooks
-from ledger.sandbox.git.repository import Repository, find_repository, linked_worktrees
 from ledger.sandbox.git.user_settings import UserSettings
 from ledger.sandbox.git.vetting import Vetting, named_keys
 from ledger.sandbox.spawn import Spawn

@@ -34,16 +34,15 @@ class Recorded:
         self.writer.transact(lambda t: record_all(t, records))
         return records
 
-    def begin(self, **cause):
+    def begin(self, names_all=False, **cause):
         engine = self.writer.id
         plan_id = new_id()
         proposal = propose("make", session_id=new_id(), engine=engine, workspace=str(self.root))
         self.writer.transact(
             lambda t: t.apply(t.apply(Story(Plan(plan_id)), proposal), start(engine))
         )
-        self.due = self.record(
-            self.tracker.begin(Cause(stream=plan_id, kind="run", owner=engine, **cause))
-        )
+        cause = Cause(stream=plan_id, kind="run", owner=engine, **cause)
+        self.due = self.record(self.tracker.begin(cause, names_all=names_all))
         return plan_id
 
     def end(self, plan_id):

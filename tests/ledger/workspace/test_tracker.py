@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import time
 from collections import namedtuple
 from contextlib import closing
 
@@ -21,8 +22,8 @@ from projections.files.diffs import Concealment, net_changes, patch_of
 from projections.files.entries import open_timeline
 from projections.query.filters import Filters
 from projections.verification.verifier import verify_ledger
-from tests.ledger.workspace.harness import write
-from tests.support import git
+from tests.ledger.workspace.harness import picture, write
+from tests.support import eventually, git
 
 
 def paths(record):
@@ -54,6 +55,22 @@ def test_writes_that_a_folders_watch_misses(workspace, recorded, tmp_path):
         with open(workspace / "src/app.py", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
             mapped[:3] = b"DEF"
     assert paths(recorded.last) == ["README.md", "src/app.py"]
+
+
+@pytest.mark.parametrize("watch", [True, False])
+@pytest.mark.parametrize("named", [None, "src", "src/app.py"])
+def test_a_mapping_that_stays_open_is_saved_before_a_run(workspace, make_recorded, watch, named):
+    recorded, path = make_recorded(watch=watch), workspace / "src/app.py"
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        # Only the first write to a page changes the file's times.
+        mapped[:3] = b"one"
+        eventually(lambda: time.time() - path.stat().st_ctime > 0.05)
+        recorded.tracker.catch_up()
+        mapped[:3] = b"two"
+        with recorded.run(paths=(named,) if named else (), names_all=bool(named)) as plan_id:
+            path.unlink()
+    recorded.undo(plan_id)
+    assert path.read_bytes()[:3] == b"two"
 
 
 def test_at_the_watch_limit_it_walks(workspace, recorded):
@@ -151,7 +168,7 @@ def test_overlapping_runs_and_edits_each_get_their_own(workspace, recorded):
     assert paths(recorded.last) == ["short"] and recorded.last.manifest.overlapped
     assert paths(recorded.end(named)) == ["out", "out/named"]
     write(workspace, "by-a-person")
-    assert paths(recorded.end(server)) == ["by-a-person"]
+    assert paths(recorded.end(server)) == []
 
     with open_timeline(tracker.home.path) as timeline:
         choice = choose(timeline, None, Filters(workspace=tracker.root, since_ms=0), to_undo=True)
@@ -246,6 +263,45 @@ def test_git_comes_back_whole_after_a_refresh_and_a_prune(workspace, recorded):
     assert recorded.undo(plan_id).plan.status == "succeeded"
     assert git(workspace, "log", "--all", "--format=%H %D") == commits
     assert "+stashed" in git(workspace, "stash", "show", "-p")
+
+
+def test_a_branch_comes_back_with_the_objects_that_were_pruned_later(workspace, recorded):
+    git(workspace, "gc", "--quiet")
+    commit = git(workspace, "commit-tree", "-m", "Only here", "HEAD^{tree}").strip()
+    git(workspace, "branch", "topic", commit)
+    with recorded.run() as plan_id:
+        git(workspace, "branch", "-D", "topic")
+    with recorded.run():
+        git(workspace, "prune")
+    recorded.undo(plan_id)
+    assert "Only here" in git(workspace, "log", "topic")
+
+
+@pytest.mark.parametrize("ours", ["main", "linked"])
+def test_work_in_another_worktree_is_not_undone(workspace, make_recorded, tmp_path, ours):
+    git(workspace, "worktree", "add", "--quiet", linked := tmp_path / "linked")
+    here, there = (workspace, linked) if ours == "main" else (linked, workspace)
+    recorded, head = make_recorded(WORKSPACE_ROOT=here), git(here, "rev-parse", "HEAD")
+    with recorded.run() as plan_id:
+        for root in (here, there):
+            write(root, "README.md", text=root.name)
+            git(root, "commit", "--quiet", "-am", root.name)
+    theirs = git(there, "rev-parse", "HEAD")
+    assert recorded.undo(plan_id).plan.status == "succeeded"
+    assert [git(root, "rev-parse", "HEAD") for root in (here, there)] == [head, theirs]
+    assert git(here, "status", "--short") == git(there, "status", "--short") == ""
+
+
+def test_an_outer_git_folder_that_was_wrecked_or_is_no_longer_ours(workspace, make_recorded):
+    recorded, before = make_recorded(WORKSPACE_ROOT=workspace / "src"), picture(workspace)
+    with recorded.run() as plan_id:
+        for entry in (workspace / ".git").iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    undone = recorded.undo(plan_id)
+    assert picture(workspace) == before
+    git(workspace / "src", "init", "--quiet")
+    preview = recorded.preview(undone.plan.id)
+    assert (preview.plan.steps, preview.former_git_folder) == ((), str(workspace / ".git"))
 
 
 def test_past_the_size_limit_the_oldest_contents_go(workspace, make_recorded):

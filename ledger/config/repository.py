@@ -1,4 +1,4 @@
-"""What the sandbox needs to know about git: its folders, its worktrees, its tracked files."""
+"""The workspace's repository: its git folders, its worktrees, its tracked files."""
 
 import os
 from collections.abc import Iterable
@@ -8,9 +8,14 @@ from msgspec import Struct
 
 from ledger.config.boundary import git_folders, nearest_root
 from ledger.config.git_config import ask_git, read_config
-from ledger.files import entries
+from ledger.files import entries, within
 
 _PATHS_A_CALL = 500
+# A linked worktree has these in a folder of its own.
+_MAIN_WORKTREE_FILES = (
+    *("HEAD", "logs/HEAD", "index", "ORIG_HEAD", "COMMIT_EDITMSG", "AUTO_MERGE", "MERGE_HEAD"),
+    *("MERGE_MSG", "MERGE_MODE", "REBASE_HEAD", "rebase-merge", "rebase-apply", "sequencer"),
+)
 
 
 class Repository(Struct, frozen=True):
@@ -69,6 +74,24 @@ def linked_worktrees(repository: Repository) -> dict[str, str | None]:
             at = os.path.realpath(os.path.join(entry.path, named.replace("\0", "")))
             is_alive = at.endswith("/.git") and _names(Path(at), "gitdir: ", Path(entry.path))
             found[entry.path] = at if is_alive else None
+    return found
+
+
+def files_of_other_worktrees(git_folder: str, workspace: str) -> list[str]:
+    """The index, HEAD and branch of each worktree that neither lies in `workspace` nor holds it.
+
+    They are given relative to the git folder that all share.
+    """
+    linked = linked_worktrees(Repository(workspace, (git_folder,)))
+    found: list[str] = []
+    for own, entry in {git_folder: git_folder, **linked}.items():
+        top = os.path.dirname(entry) if entry and entry.endswith("/.git") else None
+        if top is None or within(top, workspace) or within(workspace, top):
+            continue
+        found += _MAIN_WORKTREE_FILES if own == git_folder else [os.path.relpath(own, git_folder)]
+        head = os.fsdecode(read_config(f"{own}/HEAD")).strip()
+        if (branch := head.removeprefix("ref: ")) != head:
+            found += [branch, f"logs/{branch}"]
     return found
 
 
