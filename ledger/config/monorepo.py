@@ -23,7 +23,7 @@ _MAX_DEPTH = 4
 
 def monorepo_root(workspace: Path, user_home: str) -> str | None:
     """Without it in view, a package manager takes a sibling for a package of the registry's."""
-    for folder in workspace.parents[:_MAX_DEPTH]:
+    for folder in workspace.parents[:_MAX_DEPTH] if workspace.is_dir() else ():
         if Path(user_home).is_relative_to(folder):
             return None
         own = str(workspace.relative_to(folder))

@@ -70,6 +70,8 @@ class PrivateHome:
 
     def take_notes(self) -> dict[str, str]:
         """What has changed here since the last call that the user's own shell will not see."""
+        if self.tools is None:
+            return {}
         before, self._lasting = self._lasting, self._meant_to_last()
         changed = [path for path, stamp in self._lasting.items() if stamp != before.get(path)]
         home = self._environment.real_home
@@ -104,7 +106,8 @@ class PrivateHome:
         return (
             [os.access(path, os.F_OK) and file_stamp(path) for path in tools.sources],
             [os.access(folder, os.F_OK) for folder in folders],
-            os.stat(self._folder).st_ino,
+            # A server writes this whenever it starts on the folder, or makes it anew.
+            file_stamp(f"{self._folder}/.gitconfig"),
         )
 
     def _show(

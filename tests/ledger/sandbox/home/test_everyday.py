@@ -147,6 +147,29 @@ async def test_without_overlays_a_cache_is_read_only(serve, user_home):
     assert (user_home / ".cargo" / "registry" / "a").read_text() == "cached"
 
 
+def test_a_bubblewrap_that_may_not_mount_still_confines(user, user_home, workspace, tmp_path):
+    """For an ordinary user, a setuid bubblewrap grants no capability."""
+    plant(user_home / ".cargo" / "registry" / "a", "cached\n")
+    refusal = 'case "$(id -u) $*" in 0*) ;; *CAP_SYS_ADMIN*) exit 1;; esac'
+    wrapper = f'#!/bin/sh\n{refusal}\nexec {shutil.which("bwrap")} "$@"'
+    os.chmod(plant(tmp_path / "bin" / "bwrap", wrapper), 0o755)
+    plant(workspace / "a.sh", "id -u; cat ~/.cargo/registry/a; echo ~; echo > ~/.cargo/registry/a")
+    done = user.run("sh a.sh", workspace, PATH=f"{tmp_path}/bin:{os.environ['PATH']}")
+    uid, cached, home = done.stdout.split()
+    assert (cached, home == str(user_home), done.returncode == 0) == ("cached", *[uid == "0"] * 2)
+    assert (user_home / ".cargo" / "registry" / "a").read_text() == "cached\n"
+
+
+async def test_settings_come_back_after_the_private_home_is_deleted(serve, user_home):
+    plant(user_home / ".npmrc", "registry=http://own.test/\n")
+    plant(user_home / ".npm" / "_cacache" / "a", "cached")
+    agent = await serve()
+    for _ in range(3):
+        done = await agent(script("cat ~/.npmrc ~/.npm/_cacache/*; echo new > ~/.npm/_cacache/b"))
+        assert (done.out, done.notes) == ("registry=http://own.test/\ncached", {})
+        subprocess.run(["rm", "-rf", user_home / ".cache"], check=True)
+
+
 async def test_reads_may_name_the_system_and_toolchains(serve, user_home):
     source = plant(user_home / ".cargo" / "registry" / "src" / "lib.rs", "source\n")
     agent = await serve(APPROVAL_MODE="inspect")
