@@ -4,6 +4,7 @@ One row a tool. Whatever a row does not list stays out, so a credential needs no
 """
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Literal
 
@@ -20,6 +21,8 @@ class HomePath(Struct, frozen=True):
     place: str
     # Each is a variable or one of the tool's settings, then the rest of the path, if any.
     moved_by: str = ""
+    # The folder that the tool takes for the home when root runs it.
+    home_of_root: str = ""
 
     def find(self, home: str, values: Mapping[str, str]) -> str:
         """Where it is for this user."""
@@ -30,7 +33,8 @@ class HomePath(Struct, frozen=True):
             value = home + value[1:] if value.startswith("~/") else value
             if os.path.isabs(value):
                 return os.path.normpath(f"{value}/{rest}")
-        return f"{home}/{self.place}"
+        is_roots = self.home_of_root and os.geteuid() == 0 and sys.platform == "linux"
+        return f"{self.home_of_root if is_roots else home}/{self.place}"
 
 
 class Cache(HomePath, frozen=True, kw_only=True):
@@ -231,7 +235,7 @@ KNOWN_TOOLS = (
         marks="yarn.lock",
         programs="yarn",
         caches=(
-            Cache(".cache/yarn", "YARN_CACHE_FOLDER cache-folder"),
+            Cache(".cache/yarn", "YARN_CACHE_FOLDER cache-folder", home_of_root="/usr/local/share"),
             Cache(".yarn/berry", "YARN_GLOBAL_FOLDER globalFolder", named_by="YARN_GLOBAL_FOLDER"),
         ),
         files=(

@@ -12,14 +12,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.config.boundary import Boundary
-from ledger.config.environment import TMP, Environment
+from ledger.config.environment import Environment
 from ledger.config.settings import Settings
 from ledger.errors import BadInput, Problem
 from ledger.files import within
 from ledger.format.vocabulary import SandboxBackend
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
-from ledger.sandbox.covers import can_cover, covers_of, tops
+from ledger.sandbox.covers import can_cover, covers_of, kept_in_tmp
 from ledger.sandbox.git.workspace_git import GitRun, WorkspaceGit
 from ledger.sandbox.hidden_files import HiddenFiles
 from ledger.sandbox.home.overlays import ShownCache
@@ -100,23 +100,8 @@ class LauncherPool:
         environment.use_real_home(can_mount and can_cover(environment.real_home, boundary))
         repository = self._git.repository()
         environment.shown = (*self._for_reads.folders.values(), *boundary.monorepo, repository.root)
-        environment.kept_in_tmp = None
-        if can_mount and os.path.realpath(TMP) == TMP and can_cover(TMP, boundary):
-            named = (
-                boundary.workspace,
-                *boundary.readable,
-                *boundary.writable,
-                *repository.git_folders,
-            )
-            own = (environment.temp, environment.user_home, environment.real_home)
-            paths = (
-                *named,
-                *own,
-                *environment.shown,
-                *self._for_reads.links,
-                *self._for_reads.folders,
-            )
-            environment.kept_in_tmp = frozenset(tops(TMP, map(str, paths)))
+        others = (*repository.git_folders, *self._for_reads.links, *self._for_reads.folders)
+        environment.kept_in_tmp = kept_in_tmp(boundary, environment, others) if can_mount else None
 
     @cached_property
     def _for_reads(self) -> toolchains.Toolchains:

@@ -84,12 +84,13 @@ async def test_no_command_can_swap_what_reads_find_under_tmp(serve, workspace, p
     assert (await agent("ls")).out.split() == ["README.md", "src"]
 
 
-async def test_home_has_its_real_path_and_is_private(serve, user_home):
-    project = user_home / "code" / "app"
+@pytest.mark.parametrize("parent", ["code", "go/src"])
+async def test_home_has_its_real_path_and_is_private(serve, user_home, parent):
+    project = user_home / parent / "app"
     plant(project / "a", "text")
-    secret, beside = plant(user_home / ".ssh" / "config"), plant(user_home / "code" / "b")
+    secret, beside = plant(user_home / ".ssh" / "config"), plant(user_home / parent / "b")
     agent = await serve(WORKSPACE_ROOT=project)
-    assert (await agent("echo ~; cat ~/code/app/a")).out == f"{user_home}\ntext"
+    assert (await agent(f"echo ~; cat ~/{parent}/app/a")).out == f"{user_home}\ntext"
     assert (await agent(script(f"cat {secret} {beside}; echo $HOME"))).out == f"{user_home}\n"
     assert (await agent(script("mkdir -p ~/.cache/x; touch ~/.cache/x/y"))).notes == {}
     written = await agent(script("echo alias > ~/.bashrc"))
