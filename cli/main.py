@@ -3,6 +3,7 @@
 A host waits for `hook` at every tool call, so even `typing` is too slow to import here.
 """
 
+import gc
 import importlib
 import io
 import os
@@ -76,6 +77,8 @@ Every command takes --env-file FILE to read settings from a file."""
 EPILOG = """Try: term-mcp demo
 
 Then: term-mcp run "git log --oneline -3" && term-mcp ledger replay"""
+# At Python's default, the collector takes a tenth of a short command's time.
+_OBJECTS_A_COLLECTION = 50_000
 _PASSWORD = r"(?<=://).*(?=@)|(?<=password=).*"
 
 
@@ -115,6 +118,7 @@ def main() -> None:
             _run_hook(host, None)
         case ["hook", host, "--env-file", env_file]:
             _run_hook(host, env_file)
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     from cli import context
     from ledger.errors import Problem
 
@@ -135,6 +139,8 @@ def main() -> None:
             place = error.filename or "A read or a write failed"
             _complain(f"term-mcp: {place}: {error.strerror or error}.\n")
             code = 1
+    # The interpreter would search every object for cycles as it ends, only to free them all.
+    gc.freeze()
     sys.exit(code)
 
 

@@ -106,8 +106,6 @@ class DiskSurvey:
         # In an order in which the index can take any number of them and stay a tree.
         self.differences: list[Difference] = []
         self.name_differences: list[NameDifference] = []
-        # The rebuilt folders that a first walk leaves to `look_at_postponed`.
-        self.postponed: list[str] = []
         self.is_complete = True
         self.has_seen_rebuilt = False
         # Folders that can be listed again. What is new to the index there may be old.
@@ -119,11 +117,9 @@ class DiskSurvey:
         self._watcher = watcher
         self._check_stop = check_stop
         self._scope = scope
-        self._postpones = False
         self._source_bytes = self._source_entries = self._rebuilt_entries = 0
 
     def look(self, roots: OpenRoots, tree: Tree | None) -> None:
-        self._postpones = self._scope.is_first and tree is None
         old = None if self._scope.is_first else Seen(0, 0, 0, 0, None, 0)
         inside = tree and {name: below for name, below in tree.items() if name != ".."}
         self._folder(_Folder(roots.workspace, "", rebuilt=False, old=old), inside)
@@ -132,13 +128,6 @@ class DiskSurvey:
             self._folder(
                 _Folder(roots.git_folder, OUTER_GIT_PREFIX, rebuilt=False, old=old), in_git
             )
-
-    def look_at_postponed(self, roots: OpenRoots) -> "DiskSurvey":
-        """It uses no database, so it can run while another thread saves what `look` found."""
-        rest = DiskSurvey(self._root, self._index, self._watcher, self._check_stop, self._scope)
-        rest.look(roots, tree_of(self.postponed, with_contents=True))
-        self.is_complete &= rest.is_complete
-        return rest
 
     def _folder(self, folder: _Folder, tree: Tree | None) -> None:
         prefix, old = folder.prefix, folder.old
@@ -257,9 +246,6 @@ class DiskSurvey:
             if not rebuilt and inside_git(path) is None:
                 marked = old_flags & REBUILT if descriptor is None else _is_marked(descriptor)
                 rebuilt = bool(marked) or is_rebuilt(name)
-            if rebuilt and self._postpones:
-                self.postponed.append(path)
-                return
             flags = REBUILT * rebuilt | UNEXAMINED * (descriptor is None)
             new = Seen(0, hash(status.st_ino), status.st_mode, 0, None, flags)
             if new != old:

@@ -285,7 +285,7 @@ class Tracker:
                 only = None
             survey = self._survey(scan, only, suspects, check_stop)
             saver = Saver(self.store, scan, self.limits, self._is_secret)
-            _save(saver, survey, scan, check_stop)
+            saver.take(survey, check_stop)
             recorded = self._newly_recorded(scan)
             with self.store.transaction(durable=saver.has_found_any) as db:
                 saver.write()
@@ -430,16 +430,3 @@ class Tracker:
 def _foreign_paths(roots: Roots) -> list[str]:
     top = OUTER_GIT if roots.git_folder else ".git"
     return [f"{top}/{p}" for p in files_of_other_worktrees(roots.locate(top), roots.workspace)]
-
-
-def _save(saver: Saver, survey: DiskSurvey, scan: Scan, check_stop: Callable[[], None]) -> None:
-    if survey.postponed:
-        from concurrent.futures import ThreadPoolExecutor
-
-        # Saving runs mostly outside the interpreter and listing mostly inside, so they overlap.
-        with ThreadPoolExecutor(1) as pool:
-            saving = pool.submit(saver.take, survey, check_stop)
-            survey = survey.look_at_postponed(scan.open_roots)
-            saving.result()
-        scan.looked_ns = time.time_ns()
-    saver.take(survey, check_stop)
