@@ -100,7 +100,12 @@ async def demonstrate() -> tuple[Demo, list[Story]]:
 
 
 async def _play_all(workspace: Path, home: Path) -> list[Played]:
-    variables = {"WORKSPACE_ROOT": workspace, "TERM_MCP_HOME": home, "APPROVAL_MODE": "confirm"}
+    variables = {
+        "WORKSPACE_ROOT": workspace,
+        "TERM_MCP_HOME": home,
+        "APPROVAL_MODE": "confirm",
+        "DESKTOP_NOTIFICATIONS": "false",
+    }
     session = Session.mint()
     settings = load_settings(variables, environ={})
     async with open_engine(settings) as engine:

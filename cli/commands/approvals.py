@@ -78,7 +78,7 @@ def approve(
     say(f"Approved {named(shown)}")
     for text in given.prefixes:
         chosen = prefixes.chosen(storable(text), shown.stages, shown.workspace)
-        say(visible(prefixes.reach(chosen, shown.workspace)))
+        say(visible(prefixes.reach([chosen], shown.workspace)))
     if remember_ms:
         say(f"Remembered for {time_left(remember_ms, 0)}. `term-mcp grants` lists it.")
 

@@ -21,6 +21,8 @@ from ledger.format.vocabulary import Kind
 MAX_PREFIX_WORDS = 12
 # More than a person would weigh at one key.
 MAX_PROPOSED = 4
+# A read comes last, because it seldom is what needed the approval.
+_MILDEST_FIRST: tuple[Kind, ...] = ("long", "write", "project", "network", "read", "never")
 _SYNTAX_RULES = ("shell.", "wrapper", "write.redirect")
 _EXPANDS = re.compile(r"[$`]|[<>]\(")
 _SUBSTITUTES = re.compile(r"`|[$<>]\(")
@@ -92,23 +94,22 @@ def can_be_covered(command: str, stages: Sequence[Stage], position: int) -> bool
     return not is_by_path and not any(map(_EXPANDS.search, inputs))
 
 
-def chosen(text: str, stages: Sequence[Stage], workspace: str) -> list[Prefix]:
-    """What a person's words stand for in a request: a prefix for each class that they begin."""
+def chosen(text: str, stages: Sequence[Stage], workspace: str) -> Prefix:
+    """What a person's words stand for. Of several stages that they begin, the mildest counts."""
     try:
         typed = tuple(shlex.split(text))
     except ValueError:
         raise _bad_prefix(text, "has a quote that is not closed") from None
     if not 0 < len(typed) <= MAX_PREFIX_WORDS:
         raise _bad_prefix(text, f"must have from 1 to {MAX_PREFIX_WORDS} words")
-    wanted, found = usual_spelling(typed), dict[tuple[Argv, Kind], Prefix]()
+    wanted, found = usual_spelling(typed), list[Prefix]()
     for position, stage in enumerate(stages):
         for prefix in prefixes_of(stages, position, workspace):
             if wanted in (prefix.words, usual_spelling(stage.argv[: prefix.length])):
-                found.setdefault((prefix.words, prefix.kind), prefix)
+                found.append(prefix)
     if not found:
         raise _bad_prefix(text, "does not begin a command of this request")
-    # A read beside it needed no approval.
-    return [prefix for prefix in found.values() if prefix.kind != "read"] or [*found.values()]
+    return min(found, key=lambda prefix: _MILDEST_FIRST.index(prefix.kind))
 
 
 def _bad_prefix(text: str, fault: str) -> BadInput:
@@ -140,7 +141,7 @@ def _sensible_length(words: Argv, kind: Kind) -> int:
         return 2 * second.startswith(("-i", "--in-place"))
     if name in _WHOLE_PROGRAMS or (name == "make" and second[:1] in ("", "-")):
         return 1
-    if name in _NEVER_PROPOSED or (kind != "project" and name != "git"):
+    if name in _NEVER_PROPOSED or kind != ("write" if name == "git" else "project"):
         return 0
     for launcher in _LAUNCHERS:
         if words[: len(launcher)] == launcher:

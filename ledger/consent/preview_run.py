@@ -16,7 +16,7 @@ from ledger.config.boundary import Boundary
 from ledger.config.policy_file import OperatorPolicy
 from ledger.config.settings import Settings
 from ledger.errors import Problem, Refusal
-from ledger.execution.execute import execute
+from ledger.execution.execute import REFUSED, execute
 from ledger.format.bodies import Draft
 from ledger.format.output import Output
 from ledger.policy.policy import Policy
@@ -88,5 +88,6 @@ def main() -> None:
     try:
         end = anyio.run(_run, pickle.load(sys.stdin.buffer))
     except Problem as problem:
-        sys.exit(str(problem))
+        print(problem, file=sys.stderr)
+        sys.exit(REFUSED)
     sys.stdout.buffer.write(msgspec.msgpack.encode(end))

@@ -227,6 +227,8 @@ def _grants_for(
         return {name: replace(grant, approval_id=command.approval_id)}
     if not command.prefixes:
         return {terms.command_id(): grant}
+    stages = terms.ruling.stages
+    chosen = (prefixes.chosen(storable(text), stages, draft.workspace) for text in command.prefixes)
     return {
         terms.prefix_id(prefix): e.PrefixGranted(
             plan_id=grant.plan_id,
@@ -235,8 +237,7 @@ def _grants_for(
             stage=prefix.stage,
             words=prefix.length,
         )
-        for text in command.prefixes
-        for prefix in prefixes.chosen(storable(text), terms.ruling.stages, draft.workspace)
+        for prefix in chosen
     }
 
 

@@ -136,9 +136,9 @@ async def _record(engine: Engine, plan_id: str, by: Caller, approval_id: str, ra
     verdict, reason = content.get("approve"), content.get("reason")
     try:
         if verdict is True:
-            offered: tuple[str, ...] = ()
-            if content.get("remember") is True:
-                offered = review(await engine.story(plan_id), approval_id).prefixes
+            story = await engine.story(plan_id)
+            is_ticked = content.get("remember") is True and story.plan.status == "pending"
+            offered = review(story).prefixes if is_ticked else ()
             approval = Approve(by, approval_id, offered)
             return await engine.act(plan_id, approval, ONE_KEY_MS if offered else None)
         if verdict is False:

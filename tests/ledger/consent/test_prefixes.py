@@ -32,7 +32,7 @@ bash -c eval; node -e 1; node; .venv/bin/python; ./python; perl -e 1; ruby x; fi
 uv run python; uv run; uv run bash -c x; npx node; npx -y x; npm exec; npm run; bundle exec ruby
 watch make; busybox sh; xvfb-run python; source x; rm -rf src; git -C src commit
 git push; npm install; echo a > b; $X a; python /dev/stdin; poetry shell; unknown --flag
-deno eval 1; curl example.invalid"""
+git rebase -x make; deno eval 1; curl example.invalid"""
 
 
 async def test_what_is_proposed_names_one_task_and_never_an_interpreter(desks):
@@ -88,7 +88,9 @@ async def test_nothing_can_be_smuggled_under_a_prefix(desk):
 
 
 async def test_an_option_that_starts_a_program_leaves_the_prefix(desk):
-    await desk.grant("sed -i s/a/b/ README.md; git rebase main", "sed -i", "git")
+    await desk.grant(
+        "sed -i 1e README.md; sed -i s/a/b/ README.md; git rebase main", "sed -i", "git"
+    )
     assert await desk.is_covered("sed -i s/c/d/ README.md && git stash")
     for line in ("sed -i 's/c/d/e' README.md", "git rebase -x ./x", "git -c a.b=c add ."):
         assert not await desk.is_covered(line), line

@@ -7,13 +7,16 @@ import anyio
 import pytest
 
 from ledger.consent.preview import run_preview
+from ledger.engine.engine import open_engine
 from ledger.errors import Refusal
 from ledger.format.events import PlanPreviewed
 from ledger.plan.actions import Caller
 from projections.display import preview_text
 from projections.verification.verifier import verify_ledger
+from tests.ledger.consent.conftest import Desk
 from tests.ledger.samples import AGENT, PERSON
-from tests.support import git, term_mcp
+from tests.ledger.sandbox.users import as_nobody
+from tests.support import TERM_MCP, git, term_mcp
 
 pytestmark = pytest.mark.anyio
 SECRET = "hunter2-" + "9f8e7d6c5b4a"
@@ -141,3 +144,20 @@ async def test_what_cannot_be_previewed_is_refused_by_name(desks):
     await desk.approve(story)
     with pytest.raises(Refusal, match="is approved"):
         await run_preview(desk.engine.settings, story, story.plan.request.approval_id, PERSON)
+
+
+async def test_an_ordinary_user_gets_one_too(make_settings, workspace, tmp_path, monkeypatch):
+    (users_home := tmp_path / "user").mkdir()
+    for name in ("RUSTUP_HOME", "PYENV_ROOT"):
+        monkeypatch.setenv(name, os.environ.get(name, ""))
+    async with open_engine(make_settings(APPROVAL_MODE="confirm")) as engine:
+        story = await Desk(engine).submit("rm -r src && mkdir src && chmod 555 src")
+    switch = as_nobody(tmp_path) if os.geteuid() == 0 else []
+    shown = subprocess.run(
+        [*switch, TERM_MCP, "preview", story.plan.request.approval_id],
+        env=os.environ | {"HOME": str(users_home)},
+        capture_output=True,
+        text=True,
+    )
+    assert "-def greet():" in shown.stdout, shown.stderr
+    assert (workspace / "src/app.py").exists() and not os.listdir(tmp_path / "TMPDIR")

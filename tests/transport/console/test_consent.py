@@ -102,6 +102,7 @@ def test_a_reason_stays_with_its_request_even_when_that_ends(page, server, sent)
 
 
 def test_a_second_click_does_nothing(page, server, sent):
+    page.set_viewport_size({"width": 1100, "height": 1600})
     open_queue(page, server, "touch a", "touch b", "touch c")
     for command in ("touch a", "touch b"):
         click_twice(page, button(page.locator(".request", has_text=command), "Remember"))
@@ -205,7 +206,7 @@ def test_random_typing_and_double_clicks_answer_only_what_was_chosen(page):
 
     def churn():
         if chance.random() < 0.6:
-            waiting.append(ask(server, f"touch {len(waiting)}"))
+            waiting.append(ask(server, f"tool task{len(waiting)}"))
         if waiting and chance.random() < 0.25:
             server.agent.post(f"/api/plans/{chance.choice(waiting[-4:])}/cancel")
 
@@ -236,13 +237,15 @@ def test_random_typing_and_double_clicks_answer_only_what_was_chosen(page):
             churn()
             chance.choice([type_text, double_click])()
             page.wait_for_timeout(chance.choice([0, 100, 300]))
-        keys = {"deny": "d", "approve": "a"}
+        keys = {"deny": "d", "approve": "a", "preview": "v"}
+        fields = {"prefixes": "p", "remember": "r"}
         given = [
-            (r.url.split("/")[-2], "r" if "remember" in r.post_data else keys.get(verb, verb))
+            (r.url.split("/")[-2], next((fields[f] for f in fields if f in r.post_data), key))
             for r in answers
-            if (verb := r.url.rpartition("/")[2]) != "verification"
+            if (key := keys.get(verb := r.url.rpartition("/")[2], verb)) != "verification"
         ]
     assert given and set(given) <= chosen
+    given = [answer for answer in given if answer[1] != "v"]
     assert len(given) == len(dict(given))
     plans = [story.plan for story in stories()]
     assert {p.id for p in plans if p.approval or p.status == "denied"} <= dict(given).keys()

@@ -68,9 +68,13 @@ export function requestParts(server, request, onAnswered) {
     return [facts, h("p.notice.wait", cannot)];
   }
   const [subject, evidence] = [ui.named(request.id, request.command), new Evidence(facts)];
+  let isSending = false;
   function control(label, verb, details, options) {
     async function send() {
-      await post(`plans/${request.plan_id}/${verb}`, { approval_id: request.id, ...details() });
+      if (isSending) throw new Error(`Not done: ${subject} is being answered already.`);
+      isSending = true;
+      const body = { approval_id: request.id, ...details() };
+      await post(`plans/${request.plan_id}/${verb}`, body).finally(() => (isSending = false));
       onAnswered(options.done);
     }
     return deliberate(label, send, { subject, ...options });
