@@ -85,6 +85,8 @@ def test_the_fifth_request_keeps_the_place_and_one_that_ends_says_why(page, serv
 
 
 def test_run_goes_on_wherever_it_is_approved_and_build_plan_does_not(page, server, workspace):
+    # Both requests must have been on screen.
+    page.set_viewport_size({"width": 1100, "height": 1400})
     sign_in(page, server)
     page.get_by_role("textbox", name="Command").fill("touch built")
     page.keyboard.press("Enter")
