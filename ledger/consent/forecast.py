@@ -3,6 +3,7 @@
 import os
 
 from ledger.config.settings import Settings
+from ledger.config.source_tree import REBUILT_MARKS, is_rebuilt
 from ledger.consent import heredocs
 from ledger.files import file_stamp, within
 from ledger.format.bodies import Forecast, written_paths
@@ -10,7 +11,7 @@ from ledger.format.codec import map_text
 from ledger.policy.policy import CheckedScript
 from ledger.redaction.redactor import Redactor
 from ledger.text import storable
-from ledger.workspace.layout import REBUILT_MARKS, is_rebuilt, parents
+from ledger.workspace.layout import parents
 
 MAX_NAMED_UNSAVED = 8
 

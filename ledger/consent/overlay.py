@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from ledger.config.source_tree import is_rebuilt
 from ledger.files import read_regular_file
 from ledger.patches import Version
-from ledger.workspace.layout import is_rebuilt
 
 MAX_FILES = 500
 MAX_FILE_BYTES = 4 << 20

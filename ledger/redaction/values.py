@@ -11,7 +11,8 @@ from itertools import islice
 from urllib.parse import unquote
 
 from ledger.config.secret_files import is_env_file
-from ledger.files import Stamp, entries, file_stamp
+from ledger.config.source_tree import is_likely_source, source_folders
+from ledger.files import Stamp, file_stamp
 from ledger.redaction.rules import is_placeholder
 
 MIN_SECRET_LENGTH = 8
@@ -43,7 +44,6 @@ _LOOSE_ASSIGNMENT = (
     r"""(?<![\w.-])(?:(?:setenv|set -[gx]+) +(\w+) +|([\w.-]+)["']?[ \t]*(?:[:?]?=|:)[ \t]*)"""
     r"""(?=["'`\u2018\u201c]([^"'`\u2019\u201d\r\n]{0,4096})|([^\s;#]{0,4096}))"""
 )
-_DEPENDENCY_FOLDERS = frozenset({"node_modules", "venv", "vendor", "target", "__pycache__"})
 
 
 def secret_values(variables: Iterable[tuple[str, str]]) -> Iterator[str]:
@@ -100,23 +100,15 @@ class EnvFiles:
         return [value for path in fresh for value in secret_values(_variables(path))]
 
     def _find(self) -> Iterator[str]:
-        folders = [(self._workspace, 0)]
-        for folder, depth in folders:
-            self._subfolder_stamps[folder] = file_stamp(folder)
+        for folder in islice(source_folders(self._workspace, is_likely_source), MAX_FOLDERS):
+            if folder.depth > MAX_FOLDER_DEPTH:
+                return
+            self._subfolder_stamps[folder.path] = file_stamp(folder.path)
             # Asked for by name, so that no limit below can pass over the commonest one.
-            if os.path.lexists(commonest := os.path.join(folder, ".env")):
+            if os.path.lexists(commonest := os.path.join(folder.path, ".env")):
                 yield commonest
-            for entry in entries(folder, MAX_SUBFOLDER_ENTRIES if depth else MAX_ROOT_ENTRIES):
-                name = entry.name
-                if not entry.is_dir(follow_symlinks=False):
-                    if name != ".env" and is_env_file(name):
-                        yield entry.path
-                elif (
-                    depth < MAX_FOLDER_DEPTH
-                    and len(folders) < MAX_FOLDERS
-                    and not (name.startswith(".") or name in _DEPENDENCY_FOLDERS)
-                ):
-                    folders.append((entry.path, depth + 1))
+            files = folder.files(MAX_SUBFOLDER_ENTRIES if folder.depth else MAX_ROOT_ENTRIES)
+            yield from (f.path for f in files if f.name != ".env" and is_env_file(f.name))
 
 
 def _any_differs(stamps: dict[str, Stamp]) -> bool:

@@ -1,15 +1,18 @@
-"""Finds the untracked secret files that reads must not see, and notices when that list changes."""
+"""Finds the untracked secret files that reads must not see, and notices when that list changes.
+
+Rebuilt folders are left out: they hold other people's code, whose keys are test data.
+"""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import filterfalse
 
 from ledger.config.boundary import git_folders
 from ledger.config.repository import by_repository, tracked
-from ledger.files import Stamp, entries, file_stamp
+from ledger.config.source_tree import may_be_source, source_folders
+from ledger.files import Stamp, file_stamp
 from ledger.workspace import libc
-from ledger.workspace.layout import CACHE_MARK, is_rebuilt
 
 # The search goes breadth first, so these limits cut off the deepest folders.
 MAX_FOLDERS = 20_000
@@ -80,7 +83,7 @@ class HiddenFiles:
             elif mask & libc.WATCH_ENDED:
                 self._folders.pop(watch, None)
             elif mask & libc.IS_FOLDER:
-                if _is_searched(name):
+                if may_be_source(name):
                     folders.add(path)
             elif self._is_secret(path) or path in self.hidden:
                 files.add(path)
@@ -89,24 +92,18 @@ class HiddenFiles:
     def _search(self, starts: Iterable[str], budget: int) -> set[str]:
         found: set[str] = set()
         seen: set[str] = set()
-        for start in starts:
-            queue = deque([start])
-            while queue and budget > 0 and len(seen) < MAX_FOLDERS:
-                folder = queue.popleft()
-                if folder in seen or (folder == start and os.path.islink(folder)):
+        for start in filterfalse(os.path.islink, starts):
+            for folder in source_folders(start, may_be_source, depth=int(start not in self._roots)):
+                if budget <= 0 or len(seen) >= MAX_FOLDERS:
+                    break
+                if folder.path in seen:
                     continue
-                seen.add(folder)
+                seen.add(folder.path)
                 # Watch first, so that no file slips in between the listing and the watch.
-                self._watch(folder)
-                listing = {entry.name: entry for entry in entries(folder)}
-                budget -= len(listing)
-                descend = folder in self._roots or CACHE_MARK not in listing
-                for name, entry in listing.items():
-                    if not entry.is_dir(follow_symlinks=False):
-                        if self._is_secret(entry.path):
-                            found.add(entry.path)
-                    elif descend and _is_searched(name):
-                        queue.append(entry.path)
+                self._watch(folder.path)
+                files = folder.files()
+                budget -= len(files) + len(folder.subfolders)
+                found.update(filter(self._is_secret, (file.path for file in files)))
         self._found |= found
         self._unfinished = budget <= 0
         return found
@@ -134,11 +131,6 @@ class HiddenFiles:
                 self._indexes[index] = file_stamp(index)
                 files -= tracked(root, paths, self._search_path)
         self.hidden = tuple(sorted(files, key=lambda path: (path.count("/"), path))[:MAX_HIDDEN])
-
-
-def _is_searched(folder_name: str) -> bool:
-    """A rebuilt folder holds other people's code, which is large, and whose keys are test data."""
-    return folder_name != ".git" and not is_rebuilt(folder_name)
 
 
 def _changed(stamps: dict[str, Stamp]) -> list[str]:

@@ -2,28 +2,19 @@
 
 import errno
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ledger.config.protected import GIT_FILES
+from ledger.config.source_tree import is_rebuilt
 from ledger.files import within
 from ledger.format.manifest import OUTER_GIT
 
-# A package manager or an interpreter makes these again.
-_REBUILT_NAMES = frozenset({"node_modules", "__pycache__", "site-packages"})
-# Build caches and virtual environments go by many names, but hold one of these files.
-CACHE_MARK = "CACHEDIR.TAG"
-REBUILT_MARKS = frozenset({CACHE_MARK, "pyvenv.cfg"})
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 GONE_OR_CLOSED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
 OUTER_GIT_PREFIX = f"{OUTER_GIT}/"
-
-
-def is_rebuilt(name: str, contents: Collection[str] = ()) -> bool:
-    """Whether a tool rebuilds the folder of that name, which holds those names."""
-    return name in _REBUILT_NAMES or any(mark in contents for mark in REBUILT_MARKS)
 
 
 def inside_git(path: str) -> str | None:

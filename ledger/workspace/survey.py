@@ -15,16 +15,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from ledger.config.source_tree import REBUILT_MARKS, is_rebuilt
 from ledger.workspace.index import REBUILT, UNEXAMINED, Index, Seen, stamp_of
 from ledger.workspace.layout import (
     GONE_OR_CLOSED,
     OPEN_FOLDER,
     OUTER_GIT_PREFIX,
-    REBUILT_MARKS,
     OpenRoots,
     inside_git,
     is_git_object,
-    is_rebuilt,
 )
 from ledger.workspace.store import NotSaved
 from ledger.workspace.watcher import ChangeWatcher

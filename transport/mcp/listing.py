@@ -5,17 +5,16 @@ other file can still be read by its URI.
 """
 
 import asyncio
-import os
-from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
 from ledger.config.settings import Settings
+from ledger.config.source_tree import is_rebuilt, is_visible_source, source_folders
 from ledger.text import visible
-from ledger.workspace.layout import is_rebuilt
 from transport.mcp import wire
 from transport.mcp.call import Call
 from transport.mcp.catalog import WORKSPACE_URI
@@ -53,26 +52,14 @@ def _paths_after(settings: Settings, after: Names) -> list[str]:
 
 def _files(boundary: Boundary) -> Iterator[Names]:
     """By depth, then by name. Links, secret files and hidden folders are left out."""
-    folders: deque[Names] = deque([()])
-    for _ in range(MAX_FOLDERS):
-        if not folders:
-            return
-        folder = folders.popleft()
-        try:
-            entries = {
-                entry.name: entry for entry in os.scandir(boundary.workspace.joinpath(*folder))
-            }
-        except OSError:
+    for folder in islice(source_folders(str(boundary.workspace), is_visible_source), MAX_FOLDERS):
+        above, files = Path(folder.path).relative_to(boundary.workspace).parts, folder.files()
+        if above and is_rebuilt(above[-1], {file.name for file in files}):
+            folder.subfolders.clear()
             continue
-        if folder and is_rebuilt(folder[-1], entries):
-            continue
-        for name in sorted(entries):
-            entry = entries[name]
-            if entry.is_dir(follow_symlinks=False):
-                if not name.startswith(".") and not is_rebuilt(name):
-                    folders.append((*folder, name))
-            elif entry.is_file(follow_symlinks=False) and not boundary.is_secret(entry.path):
-                yield (*folder, name)
+        for file in files:
+            if file.is_file(follow_symlinks=False) and not boundary.is_secret(file.path):
+                yield (*above, file.name)
 
 
 def _quoted(path: str) -> str:

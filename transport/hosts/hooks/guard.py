@@ -11,12 +11,12 @@ from ledger.config.policy_file import load_operator_policy
 from ledger.config.protected import HOST_FILES, survey
 from ledger.config.secret_files import is_private_key
 from ledger.config.settings import ADMINISTRATOR_FILE, Settings
+from ledger.config.source_tree import may_be_source, source_folders
 from ledger.errors import Refusal
-from ledger.files import entries, within
+from ledger.files import within
 from ledger.policy.paths import resolve
 from ledger.redaction.rules import MARKER
 from ledger.text import visible
-from ledger.workspace.layout import is_rebuilt
 from transport.hosts.hooks.payload import ToolUse
 from transport.hosts.known import HOSTS
 from transport.hosts.project import check_project
@@ -168,17 +168,12 @@ class ToolGuard:
 
 def _searched_files(top: str) -> list[str] | None:
     """None if there are too many. As for commands, other people's code is passed over."""
-    folders, files = [top], []
-    for folder in folders:
-        listing = entries(folder, MAX_SEARCHED_ENTRIES + 1)
-        if folder != top and is_rebuilt("", [entry.name for entry in listing]):
-            continue
-        for entry in listing:
-            if not entry.is_dir(follow_symlinks=False):
-                files.append(entry.path)
-            elif entry.name != ".git" and not is_rebuilt(entry.name):
-                folders.append(entry.path)
-        if len(folders) + len(files) > MAX_SEARCHED_ENTRIES:
+    files: list[str] = []
+    folders = 0
+    for folder in source_folders(top, may_be_source):
+        files += (file.path for file in folder.files(MAX_SEARCHED_ENTRIES + 1))
+        folders += len(folder.subfolders)
+        if folders + len(files) > MAX_SEARCHED_ENTRIES:
             return None
     return files
 
