@@ -47,8 +47,11 @@ class Environment:
         settings: Settings,
         pass_variables: Iterable[str] = (),
         environ: Mapping[str, str] = os.environ,
+        *,
+        writable: Iterable[Path] = (),
     ) -> None:
         self.workspace = settings.workspace_root
+        self._writable = (self.workspace, *writable)
         self.user_home = Path(environ.get("HOME") or os.path.expanduser("~"))
         self.real_home = os.path.realpath(self.user_home)
         self.users = environ
@@ -89,7 +92,7 @@ class Environment:
             },
             "TMPDIR": self.scratch,
         }
-        outside = [entry for entry in self._path if not _within(entry, self.workspace)]
+        outside = [entry for entry in self._path if not self.is_writable(entry)]
         self.read: dict[str, str] = {
             **common,
             "PATH": ":".join(outside) or _FALLBACK_PATH,
@@ -112,6 +115,10 @@ class Environment:
         if folder not in self._by_virtualenv:
             self._by_virtualenv[folder] = self._project_with(folder)
         return self._by_virtualenv[folder]
+
+    def is_writable(self, path: str) -> bool:
+        """Whether project code could put a program there. Neither we nor a read may start it."""
+        return any(_within(path, folder) for folder in self._writable)
 
     def use_real_home(self, is_covered: bool) -> None:
         self.covers_home = is_covered

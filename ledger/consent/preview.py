@@ -93,7 +93,7 @@ async def run_preview(settings: Settings, story: Story, approval_id: str, by: Ca
     boundary, workspace = Boundary(settings, policy), str(settings.workspace_root)
     redactor = Redactor.for_workspace(settings, Home(settings.term_mcp_home).key_texts())
     timeout_s = min(draft.timeout_ms / 1000 or MAX_SECONDS, MAX_SECONDS)
-    environment = Environment(settings)
+    environment = Environment(settings, writable=boundary.writable)
     folder = tempfile.TemporaryDirectory(prefix="term-mcp-preview-", dir=environment.temp.parent)
     try:
         enclosure = _enclosure(boundary, environment, folder.name)

@@ -49,6 +49,8 @@ class Classifier:
         self.paths = Paths(boundary, environment, self._read_folders)
         self._git_folders = [str(folder) for folder in boundary.git_folders]
         self._system_programs: dict[str, str] = {}
+        # Names under which bash would find a program that a command can change.
+        self.shadowed: set[str] = set()
 
     def command(
         self, argv: Argv, cwd: str | None, budget: Budget, *, expanded: bool = False
@@ -167,13 +169,15 @@ class Classifier:
         return next(filter(_is_executable, (f"{f.rstrip('/')}/{name}" for f in folders)), "")
 
     def system_program(self, name: str) -> str:
-        """Where a read finds its program: never inside the workspace, even through a link."""
+        """Where a read finds its program: never where a command can write, even through a link."""
         if not (found := self._system_programs.get(name, "")):
             for folder in self._read_folders:
-                path = f"{folder}/{name}"
-                if _is_executable(path) and not within(resolve("/", path), self.paths.workspace):
+                if not _is_executable(path := f"{folder}/{name}"):
+                    continue
+                if not self.environment.is_writable(path):
                     self._system_programs[name] = path
                     return path
+                self.shadowed.add(name)
         return found
 
     def system_name(self, word: str) -> str:

@@ -45,7 +45,9 @@ class Sandbox:
     """Reads share one long-lived launcher. Any other job gets a fresh one."""
 
     def __init__(self, settings: Settings, boundary: Boundary) -> None:
-        self.environment = Environment(settings, boundary.pass_variables)
+        self.environment = Environment(
+            settings, boundary.pass_variables, writable=boundary.writable
+        )
         self.level: SandboxLevel = "none"
         self.backend: SandboxBackend = "none"
         self.advice = ""
