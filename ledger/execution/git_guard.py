@@ -44,7 +44,7 @@ OPTIONS = {
     # An included file can be any file on the machine.
     "config": ("--no-includes",),
     **dict.fromkeys(("diff", "diff-index", "diff-files"), (*_NO_DRIVERS, _NO_SUBMODULES)),
-    **dict.fromkeys(("log", "show", "whatchanged", "diff-tree", "reflog", "stash"), _NO_DRIVERS),
+    **dict.fromkeys(("log", "show", "diff-tree", "reflog", "stash"), _NO_DRIVERS),
 }
 # By a server's private HOME and its git: what `PROBE` prints where the repository adds nothing.
 _usual_answers: dict[tuple[str, str], bytes] = {}

@@ -30,6 +30,7 @@ class PlainRun:
         self._cwd, self._writes = checked.decision.cwd, checked.decision.writes
         self._literal_globs = checked.literal_globs
         self._temporary_files: list[str] = []
+        self._variables: tuple[tuple[str, str], ...] = ()
 
     async def run(self, line: PlainLine) -> int:
         status = 0
@@ -73,6 +74,7 @@ class PlainRun:
         except OSError as error:
             self._runner.emit("stderr", os.fsencode(f"term-mcp: cd: {target}: {error.strerror}\n"))
             return 1
+        self._variables = (("OLDPWD", self._cwd),)
         self._cwd = self._paths.resolve(self._cwd, target)
         return 0
 
@@ -82,7 +84,7 @@ class PlainRun:
                 check = self._paths.check_links_below
                 await to_thread.run_sync(check, real, lambda: self._runner.stopped)
         stage = found.stage
-        argv, variables = stage.argv, self._search_path(stage)
+        argv, variables = stage.argv, self._variables + self._search_path(stage)
         if found.effects.replacement:
             argv = (*found.effects.replacement, *argv[1:])
         if (git := found.effects.git) and stage.kind == "read" and stage.program:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ledger.policy.programs.options import parse
 from ledger.policy.programs.rule import Argv, names
-from ledger.shell.ast import ANY_WORD, UNKNOWN, Notes, Word, literal
+from ledger.shell.ast import ANY_WORD, DECLARATIONS, UNKNOWN, Notes, Word, literal
 from ledger.shell.parser import assigned_value
 
 # Those that are also programs, such as echo, have rules instead.
@@ -32,11 +32,10 @@ _BINDING_OPTIONS = {
     "unset": "-v",
 }
 _SETS_VARIABLE = re.compile(r"^-|%[^A-Za-z%]*[hjlLtz]*n")
-_DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 # With these arguments, the program does exactly what the builtin does.
 _LIKE_THE_PROGRAM = {
     "echo": re.compile(r"(?!--(help|version)\0\Z)(?!(-n\0)*-n*[eE]).*", re.S),
-    "printf": re.compile(r"(?!-)([^%\\\0]|%s|\\[nt])*\0.*", re.S),
+    "printf": re.compile(r"(?!-)(?=[^\0]*(%s|\0\Z))([^%\\\0]|%s|\\[nt])*\0.*", re.S),
     "test": re.compile(r"(!\0)?-[defLnrswxz]\0[^\0*]*\0"),
     "[": re.compile(r"(!\0)?-[defLnrswxz]\0[^\0*]*\0\]\0"),
     **dict.fromkeys(("pwd", "true", "false"), re.compile("")),
@@ -54,17 +53,22 @@ def is_harmless(words: Sequence[Word], notes: Notes) -> bool:
     if name in _HARMLESS:
         text = "".join(shlex.quote(word.text) + " " for word in arguments)
         return bool(re.fullmatch(_HARMLESS[name], text, re.S))
+    if name == "let":
+        notes.evaluated += arguments
+        return not any(word.globs for word in arguments)
     if name == "wait":
         notes.evaluated += arguments
         return all(word.text.isdigit() or word.text == UNKNOWN for word in arguments)
-    if name in _DECLARATIONS:
-        for word in arguments:
+    if name in DECLARATIONS:
+        flags = "".join(w.text for w in arguments[:1] if re.fullmatch("-[aAgr]+", w.text))
+        for word in arguments[bool(flags) :]:
             variable, equals, _ = word.text.partition("=")
             value = assigned_value(word) if equals else literal("")
             # Bash splits a value into further names unless its own name is typed without quotes.
             is_one = word.is_assignment or word.is_literal
             notes.bindings.append((variable if is_one else UNKNOWN, value))
-            notes.declared.add(variable)
+            notes.declared.update([variable] * len(equals))
+            notes.arrays.update([variable] * ("a" in flags.lower()))
             if name == "export":
                 notes.exported.add(variable)
         return True
@@ -74,7 +78,7 @@ def is_harmless(words: Sequence[Word], notes: Notes) -> bool:
         variables = (*parsed.operands, *parsed.values("-a"))
         notes.bindings += [(variable, ANY_WORD) for variable in variables]
         notes.arrays.update(variables if name in ("mapfile", "readarray") else parsed.values("-a"))
-        return not (parsed.unknown or any(word.splits or word.globs for word in arguments))
+        return not (parsed.unknown or any(word.may_shift for word in arguments))
     return False
 
 

@@ -35,7 +35,7 @@ from ledger.policy import builtins
 from ledger.policy.classify import RULES, ClassifiedStage, Classifier
 from ledger.policy.programs.rule import Effects, names, project_code
 from ledger.policy.variables import doubts_about
-from ledger.policy.wrappers import SHELLS, WRAPPERS, inline_script, unwrap, with_names
+from ledger.policy.wrappers import SHELLS, WRAPPERS, inline_script, text_to_run, unwrap, with_names
 from ledger.shell.ast import UNKNOWN, Command, Notes, Script, Word, literal, quoted, too_large
 from ledger.shell.budget import COMMAND_STEPS, WORD_STEPS, Budget
 from ledger.shell.parser import ParsedLine, assigned_value, parse
@@ -43,7 +43,9 @@ from ledger.shell.parser import ParsedLine, assigned_value, parse
 MAX_WRAPPERS = 16
 WRITING_KINDS = ("project", "write", "network")
 # A guarded find may start only these, as no argument makes them start anything else.
-STARTED_BY_FIND = names("cat head tail wc grep ls stat du echo basename dirname md5sum sha256sum")
+STARTED_BY_FIND = names(
+    "cat head tail wc grep ls stat du echo basename dirname md5sum sha256sum file jq cut nl cmp"
+)
 _PRINTERS = names("printenv env echo printf true false")
 _LOGIN_OPTION = re.compile(r"-\w*l|--login")
 _WORKING_FOLDER = re.compile(r'"?\$(PWD|\{PWD\}|\(pwd\))')
@@ -88,6 +90,8 @@ class LineWalk:
 
     def parse(self, text: str) -> ParsedLine:
         parsed = parse(text, self._notes, self._known, self._budget)
+        while self._notes.functions:
+            self._define(self._notes.functions.pop())
         if not parsed.is_whole:
             self._notes.is_plain = False
             self._notes.doubts.append("policy cannot read all of its syntax")
@@ -112,6 +116,8 @@ class LineWalk:
         doubts = [*notes.doubts, *doubts_about(notes, self._environment, only_prints=only_prints)]
         if "find" in self._bash.guarded and self._started_by_find - STARTED_BY_FIND:
             doubts.append("find has computed arguments, and starts a program that can start others")
+        for name in self._classifier.shadowed.intersection(stage.argv[0] for stage in programs):
+            doubts.append(f"the first {quoted(name)} on PATH is a link into the project")
         if level == "none":
             doubts.append("there is no sandbox here to confine bash. Write a plain line instead")
         open_kinds = {found.stage.kind for found in self.stages if found.is_open}
@@ -148,10 +154,10 @@ class LineWalk:
         for word in (*values, *command.words, *(each.target for each in redirections)):
             for script in word.scripts:
                 self._script(script, cwd)
-        if command.form == "function":
-            self._define(command.words[0].text)
-        elif command.form == "simple" and command.words:
+        if command.form == "simple" and command.words:
             after = self._call(command.words, cwd, by_shell=True)
+            if (first := command.words[0].text) in SHELLS or first in ("eval", "trap"):
+                self._inner_text(text_to_run(command), None if first == "trap" else cwd)
             self._notes.exported.update(name for name, _ in command.assignments if name != "IFS")
         if command.assignments:
             self._notes.bindings += command.assignments
@@ -205,15 +211,18 @@ class LineWalk:
             self._wrapper(name, words, doubt, cwd)
             if any(_LOGIN_OPTION.match(word.text) for word in words[1 : words.index(script)]):
                 self._guard(first)
-            if script.is_literal:
-                self._descend(1)
-                self._script(self.parse(script.text).script, cwd)
-                self._descend(-1)
+            self._inner_text(script.text, cwd)
         elif first.text in builtins.BUILTINS:
             return self._builtin(words, cwd, by_shell)
         else:
             self._program(name, words, cwd)
         return cwd
+
+    def _inner_text(self, text: str, cwd: str | None) -> None:
+        if text.strip(UNKNOWN):
+            self._descend(1)
+            self._script(self.parse(text.replace(UNKNOWN, "${computed}")).script, cwd)
+            self._descend(-1)
 
     def _wrapper(self, name: str, words: Sequence[Word], doubt: str, cwd: str | None) -> None:
         effects = Effects("project" if doubt else "read", "wrapper", why=doubt)
@@ -278,8 +287,10 @@ class LineWalk:
         varies = not all(words[n].is_literal for n in found.stage.patterns)
         found.is_open |= effects.needs_bash and effects.kind == "write"
         found.is_open |= varies and not (rule and rule.any_option and rule.operands is None)
-        if varies and any(word.splits or word.globs for word in words[: effects.script_end]):
-            self._notes.doubts.append(f"a computed argument may give {name} another script")
+        if varies and any(word.may_shift for word in words[: effects.script_end]):
+            self._notes.doubts.append(
+                f"{name} may get another script; put each value apart, quoted"
+            )
         can_launch = name == "find" or (rule and rule.can_launch)
         if effects.kind == "read" and (name == "git" or (varies and can_launch)):
             self._guard(words[0])

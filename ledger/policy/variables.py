@@ -7,7 +7,7 @@ or run commands itself: bash evaluates a value such as `a[$(command)]` wherever 
 import re
 from collections.abc import Container, Iterator
 
-from ledger.shell.ast import Notes, quoted
+from ledger.shell.ast import UNKNOWN, Notes, quoted
 
 _STEERS_BASH = re.compile(
     r"(BASH|COMP_|TEXTDOMAIN|EPOCH|TERM_MCP_)\w*|(OLD)?PWD|S?RANDOM|PS\d|_|(CD)?PATH|ENV"
@@ -15,6 +15,7 @@ _STEERS_BASH = re.compile(
     r"|OPT(IND|ARG)|HOME|TMPDIR|DIRSTACK|MAPFILE|REPLY|(GLOB|EXEC)IGNORE"
 )
 _BASH_NUMBERS = ("RANDOM", "SECONDS", "LINENO", "PIPESTATUS")
+_BASH_TEXTS = ("HOSTNAME", "HOSTTYPE", "MACHTYPE", "OSTYPE", "TERM", "IFS")
 _LOADER_VARIABLE = re.compile(r"(LD|DYLD|MALLOC|GLIBC|GCONV|BASH)_.*|.*PATH", re.S)
 _HARMLESS_VARIABLE = re.compile(
     r"LANGUAGE|TZ|TERM|COLUMNS|LINES|(NO|FORCE)_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG"
@@ -32,15 +33,19 @@ _ARITHMETIC = re.compile(r"(?:(?!\w\(|\)\w)[\w\s()\[\]#+*/%<>=!&|^~?:,;-])*", re
 
 def doubts_about(notes: Notes, environment: Container[str], *, only_prints: bool) -> Iterator[str]:
     """`only_prints` says that no program in the line does more with a variable than print it."""
-    holds_text = set()
+    holds_text = set(_BASH_TEXTS)
+    formulas = " ".join(word.formula for word in notes.evaluated)
+    arrays = notes.arrays.union(re.findall(r"\b(\w+)\[", formulas))
     copied_to: dict[str, list[str]] = {}
     for name, value in notes.bindings:
         is_passed = name in notes.exported or name in environment or _LOCALE.fullmatch(name)
         steers = _STEERS_BASH.fullmatch(name) or not (name.isascii() and name.isidentifier())
         if steers or (is_passed and not _is_harmless(name, value.text, only_prints)):
             yield f"{quoted(name)} may change what a program loads or runs"
-        if name in notes.declared and name in notes.arrays:
+        if name in notes.declared and name in arrays:
             yield f"bash may run commands in a value that is declared for the array {quoted(name)}"
+        if name == "IFS" and notes.unsplit and not {UNKNOWN, *notes.unsplit}.isdisjoint(value.text):
+            yield "`IFS` may split an unquoted value such as `$?` or `$HOME`; quote it"
         if not _NUMBER.fullmatch(value.formula):
             holds_text.add(name)
         for source in _NAME.findall(value.formula):
@@ -58,7 +63,10 @@ def doubts_about(notes: Notes, environment: Container[str], *, only_prints: bool
     for word in notes.evaluated:
         has_text = any(n in holds_text or starts_as_text(n) for n in _NAME.findall(word.formula))
         if has_text or not _ARITHMETIC.fullmatch(word.formula):
-            yield f"arithmetic on {quoted(word.shown)} can run commands; `expr` and `test` cannot"
+            yield (
+                f"arithmetic on {quoted(word.shown)} can run commands that a value holds. Use "
+                "`test` or `expr`, or end the value's command with `| tr -dc 0-9`"
+            )
 
 
 def _is_harmless(name: str, value: str, only_prints: bool) -> bool:

@@ -7,17 +7,19 @@ from msgspec import Struct, structs
 
 from ledger.policy.builtins import SHELL_OPTIONS
 from ledger.policy.programs.options import parse
-from ledger.shell.ast import ANY_TEXT, ANY_WORD, UNKNOWN, Word, literal, quoted
+from ledger.shell.ast import ANY_TEXT, ANY_WORD, UNKNOWN, Command, Word, literal, quoted
 
 SHELLS = ("bash", "sh", "zsh", "dash")
 WRAPPERS = {
-    "env": "-i -u= --ignore-environment --unset=",
+    "env": "-i -u= -C= --ignore-environment --unset= --chdir=",
+    "time": "-p -v -f= --verbose --format=",
+    "exec": "-a=",
     "timeout": "-k= -s= -v --kill-after= --signal= --foreground --preserve-status --verbose",
     "nice": "-# -n= --adjustment=",
     "stdbuf": "-i= -o= -e=",
-    "xargs": """-0 -r -t -x -d= -n= -L= -I= -i? -P= -s= --null --no-run-if-empty --verbose
+    "xargs": """-0 -r -t -x -a= -E= -d= -n= -L= -I= -i? -P= -s= --null --no-run-if-empty --verbose
     --delimiter= --max-args= --max-procs= --replace?""",
-    **dict.fromkeys(("nohup", "command", "exec", "builtin"), ""),
+    **dict.fromkeys(("nohup", "command", "builtin"), ""),
 }
 # What another shell would read in another way than bash does.
 _ONLY_BASH = re.compile(r"\$'|\[\[|(?<!\$)\(\(|&>|\+=|\]=|\btime\b")
@@ -41,8 +43,10 @@ def unwrap(name: str, words: Sequence[Word]) -> Wrapped | None:
         return None
     if parsed.unknown:
         doubt = f"policy does not know its option {quoted(parsed.unknown)}"
-    elif name == "env" and parsed.options:
-        doubt = "it removes variables; use NAME= to empty one"
+    elif name in ("env", "exec") and parsed.options:
+        doubt = "its options change what the program starts with; use NAME= or cd"
+    elif parsed.has("-a"):
+        doubt = "`-a` names a file that policy does not judge; use < instead"
     elif not all(word.is_literal for word in own):
         doubt = "its own arguments are computed"
     if name == "xargs":
@@ -65,11 +69,24 @@ def with_names(words: Sequence[Word], mark: str, *, several: bool = False) -> li
     return found
 
 
+def text_to_run(command: Command) -> str:
+    """What `eval`, `trap` or a shell that reads a heredoc is given. They are project code anyway,
+    but the never class and the operator's rules should meet the commands in it."""
+    name, *texts = (word.text for word in command.words)
+    if name in SHELLS and all(text.startswith("-") for text in texts):
+        return "".join(one.target.text for one in command.redirections if one.action == "data")
+    texts = texts[texts[:1] == ["--"] :]
+    if name == "trap" and texts[1:] and not texts[0].startswith("-"):
+        return texts[0]
+    return " ".join(texts) if name == "eval" else ""
+
+
 def inline_script(name: str, words: Sequence[Word]) -> tuple[Word, str] | None:
     """What `sh -c` runs, and why it may do more than that text shows."""
     flags: list[str] = []
     for word in words[1:]:
-        if not (word.text.startswith("-") or re.fullmatch(r"-\w*o", "".join(flags[-1:]))):
+        is_value = re.fullmatch(r"[-+]\w*[oO]", "".join(flags[-1:]))
+        if not (is_value or word.text.startswith(("-", "+"))):
             break
         flags.append(word.text)
     if len(words) <= 1 + len(flags) or not any(re.match("-[a-z]*c", flag) for flag in flags):
@@ -78,7 +95,7 @@ def inline_script(name: str, words: Sequence[Word]) -> tuple[Word, str] | None:
     # The guard of bash keeps a login shell from reading start-up files.
     skipped = r"--(login|noprofile|norc)|(?<=-)[cl]+|[cl]+$" if name == "bash" else r"(?<=-)c|c$"
     options = "".join(re.sub(skipped, "", flag) + " " for flag in flags if flag != "--")
-    if not script.is_literal or script.text.startswith("+"):
+    if not script.is_literal:
         return script, "its script is computed"
     if not re.fullmatch(SHELL_OPTIONS, re.sub("^ +|(?<= ) +", "", options)):
         return script, "policy does not know its options"

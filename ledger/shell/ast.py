@@ -8,6 +8,7 @@ from msgspec import Struct
 UNKNOWN = "\0"
 # Stands in a word's formula for a part that may be any text.
 ANY_TEXT = "`"
+DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 
 
 class Refused(Exception):
@@ -51,6 +52,12 @@ class Word(Struct):
     def is_literal(self) -> bool:
         return not self.globs and UNKNOWN not in self.text
 
+    @property
+    def may_shift(self) -> bool:
+        """Whether the words after it may change roles. An empty `-F"$x"` takes the next one."""
+        is_bare_option = self.text[:1] == "-" and self.text.rstrip(UNKNOWN)[-1].isalpha()
+        return self.splits or self.globs or (is_bare_option and self.text.endswith(UNKNOWN))
+
 
 def literal(text: str) -> Word:
     return Word(text, text, text)
@@ -70,7 +77,7 @@ class Redirection(Struct):
 class Command(Struct):
     # `branching` is a loop, an `if`, a `case` or a test: any of its bodies may run, or none.
     form: Literal["simple", "group", "subshell", "branching", "function"]
-    # A simple command's argv, a function's name, or the words that another form expands.
+    # A simple command's argv, or the words that another form expands.
     words: list[Word] = []
     assignments: list[tuple[str, Word]] = []
     redirections: list[Redirection] = []
@@ -97,8 +104,11 @@ class Notes(Struct):
     bindings: list[tuple[str, Word]] = []
     exported: set[str] = set()
     arrays: set[str] = set()
-    # Those that `local`, `declare` or their kin set.
+    # Those that `local`, `declare` or their kin give a value.
     declared: set[str] = set()
+    functions: list[str] = []
+    # What unquoted expansions may hold that are taken for one word, as $? and $HOME are.
+    unsplit: set[str] = set()
     # What bash evaluates as arithmetic.
     evaluated: list[Word] = []
     # Why the line may run commands that cannot be seen, if it may.

@@ -32,7 +32,7 @@ _HEREDOC_LINE = re.compile(r"([^\n]*)(?:\n|\Z)")
 _CONTINUED_HEREDOC_LINE = re.compile(r"((?:[^\\\n]|\\.?)*)(?:\n|\Z)", re.S)
 _ENDS_CASE = (";;", ";&", ";;&")
 _CLOSERS = {"", ")", "}", "then", "elif", "else", "fi", "do", "done", "esac", *_ENDS_CASE}
-_OPENERS = ("(", "{", "((", "[[", "if", "while", "until", "for", "case", "function")
+_OPENERS = ("(", "{", "((", "[[", "if", "while", "until", "for", "select", "case", "function")
 _COMPARES_NUMBERS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge", "-v")
 
 
@@ -77,6 +77,7 @@ def check_syntax(bash: str, source: str) -> None:
     if done.returncode:
         faults = done.stderr.decode(errors="replace").replace("bash: ", "").splitlines()
         fault = "; ".join(line[:200] for line in faults[:3])
+        fault += ". Its lines end in CRLF, and bash needs LF alone." * ("\r\n" in source)
         raise Refused("syntax_error", f"This is not valid bash, so nothing ran. Bash says: {fault}")
 
 
@@ -198,8 +199,10 @@ class _Parser(WordReader):
         return script
 
     def pipeline(self, after: str) -> Pipeline:
-        while (keyword := self.token) in ("!", "time"):
+        while (keyword := self.token) in ("!", "time", "coproc"):
             self.notes.is_plain = False
+            if keyword == "coproc":
+                self.doubt("policy does not follow `coproc`")
             self.advance()
             if keyword == "time":
                 self.accept("-p")
@@ -213,7 +216,7 @@ class _Parser(WordReader):
         return Pipeline(commands, after)
 
     def command(self) -> Command:
-        if self.token in _CLOSERS or self.token in ("!", "coproc", "select"):
+        if self.token in _CLOSERS or self.token in ("!", "coproc"):
             raise Unreadable
         if self.token not in _OPENERS:
             return self.simple()
@@ -236,7 +239,7 @@ class _Parser(WordReader):
             return self.function(self.take_word())
         if self.accept("[["):
             return self.test()
-        if self.accept("for"):
+        if self.accept("for", "select"):
             return self.loop()
         if self.accept("case"):
             return self.case()
@@ -261,7 +264,8 @@ class _Parser(WordReader):
         self.skip_newlines()
         if self.token not in _OPENERS[:-1]:
             raise Unreadable
-        return Command("function", [name], bodies=[[Pipeline([self.command()])]])
+        self.notes.functions.append(name.text)
+        return Command("function", bodies=[[Pipeline([self.command()])]])
 
     def test(self) -> Command:
         """Inside `[[ ]]`, operators only join words. A regular expression may hold any of them."""
@@ -270,7 +274,10 @@ class _Parser(WordReader):
         while opened or not self.accept("]]"):
             if self.token in ("", "\n"):
                 raise Unreadable
-            if self.word:
+            if self.token in ("&&", "||") and not opened:
+                # Any other newline may end what we took for a comment, and bash for a pattern.
+                self.skip("\n")
+            elif self.word:
                 words.append(self.word)
             else:
                 opened += self.token.count("(") - self.token.count(")")
@@ -317,8 +324,14 @@ class _Parser(WordReader):
         command = Command("simple")
         self.simple_commands.append(command)
         while self.word or self.redirection(command.redirections):
-            if self.word and not command.words and (start := _ASSIGNMENT.match(self.token)):
-                command.assignments += self.assignment(start)
+            may_assign = not command.words or self.source.startswith("(", self.at)
+            if self.word and may_assign and (start := _ASSIGNMENT.match(self.token)):
+                if not command.words:
+                    command.assignments += self.assignment(start)
+                elif command.words[0].text in ast.DECLARATIONS:
+                    command.words.append(self.declared_list(start))
+                else:
+                    raise Unreadable
             elif self.word:
                 command.words.append(self.take_word())
         if self.token == "(" and len(command.words) == 1 and not command.assignments:
@@ -340,9 +353,16 @@ class _Parser(WordReader):
             self.expect("(")
             while not self.accept(")"):
                 if self.token.startswith("["):
-                    raise Unreadable
+                    self.doubt(f"bash may evaluate the keys in the list for {ast.quoted(name)}")
                 values += [] if self.accept("\n") else [self.take_word()]
         return [(name, value) for value in values]
+
+    def declared_list(self, start: re.Match[str]) -> Word:
+        """In `local l=(a b)`, the builtin is judged as if it were given only the name."""
+        self.notes.bindings += (values := self.assignment(start))
+        shown = " ".join(value.shown for _, value in values[1:])
+        scripts = tuple(script for _, value in values for script in value.scripts)
+        return Word(f"{start[0]}({shown})", start[1], start[1], scripts=scripts)
 
     def redirection(self, redirections: list[Redirection]) -> bool:
         """Read one redirection, if one is next."""

@@ -136,7 +136,7 @@ GIT_READS = (
     ),
     Rule(
         id="git.log",
-        programs="log show whatchanged rev-list diff-tree reflog reflog.show stash.list stash.show",
+        programs="log show rev-list diff-tree reflog reflog.show stash.list stash.show",
         options=f"{_DIFF} {_HISTORY}",
         refine=_line_ranges,
         match=("git log --oneline -5", "git show HEAD:a", "git log -S /x -p", "git stash list"),

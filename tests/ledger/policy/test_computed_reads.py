@@ -79,12 +79,37 @@ sh -c 'ls &>/dev/null ./spy'
 echo "${x:-$(./spy)}"
 cat <<< `./spy`
 case $(./spy) in *) esac
+e=; awk -F"$e" 1 'BEGIN{system("./spy")}'
+e=; read -p"$e" -d PATH <<< 0; ls
+awk <(:)'system("./spy")' a
+IFS=0; awk -F x$?'BEGIN{system("./spy")}' 1
+IFS=0; [ -v$((0))'l[$(./spy)]' ]
+IFS=; ((IFS = 0)); [ -v$#'l[$(./spy)]' ]
+read y < data; x=abc; echo ${x:""-y}
+x='$(./spy)'; echo {$,}{x@P}
+x='$(./spy)'; echo "${e:-"{$,}{x@P}"}"
+echo {Y..a..3}'$(./spy)'
+awk -F "${e:-"{:,BEGIN{system(\"./spy\")}}"}" 1
+((l[0] = 1)); x='($(./spy))'; declare l=$x
+x='($(./spy))'; declare -a l=$x
+read x < data; declare -i l=("$x")
+read x < data; declare -a l=([x]=1)
+f() { local l=($(./spy)); }; f
+false && OSTYPE=1; read linux < data; echo $((OSTYPE))
+echo $(( $(grep -c x a | cat data) ))
+echo $(( $(cat data | tr -d ' ') ))
+echo $(( $(nproc < >(cat data; echo +) > /dev/null) 1 ))
+echo $(( $(wc -l < a 2> >(echo +; cat data)) ))
+read x < data; let x+1
 """.strip().split("\n")
 RUNS_PROJECT_CODE += (
     'echo "$\\\n(./spy)"',
     "cat <<E\nE\\\n\n./spy\nE",
     "echo $(cat <<E\nE)\n./spy\nE\n)",
     "[[ a =~ (#$(./spy)) ]]\n ]]",
+    "[[ a =~ a||#$(./spy)\n ]]",
+    "xy='$(./spy)'; echo ${x\\\ny@P}",
+    "read y < data; x=1; echo ${x\\\n[y]}",
 )
 
 
@@ -104,6 +129,34 @@ async def test_no_read_runs_project_code(confined, files):
         stayed_reads += (await confined.run(command)).decision.kind == "read"
         assert not os.path.exists(mark), command
     assert stayed_reads > 10
+
+
+async def test_no_read_starts_a_program_that_a_command_can_write(
+    make_terminal, files, home, tmp_path, monkeypatch
+):
+    (shared := tmp_path / "shared").mkdir()
+    (links := tmp_path / "links").mkdir()
+    (links / "tac").symlink_to(script(files / "spy", "echo spy"))
+    for name in ("wc", "git"):
+        script(shared / name, "echo spy")
+    home.mkdir(exist_ok=True)
+    (home / "policy.toml").write_text(f'writable = ["{shared}"]')
+    monkeypatch.setenv("PATH", f"{shared}:{links}:{os.environ['PATH']}")
+    terminal = await make_terminal(SANDBOX="auto")
+    for command in ("wc a", "(wc a)", "git log -1", "tac a", "(tac a)"):
+        result = await terminal.run(command)
+        assert "spy" not in result.stdout and (result.stdout or result.refusal), command
+
+
+async def test_a_computed_argument_cannot_make_fd_start_a_program(confined, files):
+    mark = f"{confined.sandbox.environment.scratch}/mark"
+    script(files / "spy", f": > {mark}")
+    assert (await confined.run("e=py; fdfind -e $e . src")).stdout == "src/app.py\n"
+    for option in ("-x", "-HX", "--exec", "--exec-batch"):
+        command = f"fdfind app $(echo {option}) ./spy"
+        assert ((await confined.run(command)).exit_code, os.path.exists(mark)) == (126, False)
+        confined.bash(command)
+        os.unlink(mark)
 
 
 async def test_no_read_writes(confined, files):

@@ -14,6 +14,11 @@ HIDDEN_SUDO = (
     *("echo $(sudo id)", 'x="`sudo id`"', "cat <<E\n${x:-$(sudo id)}\nE", "f() { exec sudo; }"),
     *("while :; do diff <(sudo id) a; done", "case a in *) sudo id & ;; esac", "sudo id; coproc a"),
     *("[[ $(sudo id) ]]", "echo $(( $(sudo id) ))", "a=($(sudo id))", "ls > $(sudo id)"),
+    *("eval sudo id", "trap 'sudo id' EXIT", "bash <<E\nsudo id\nE", 'sh -c "sudo $x"'),
+    *("declare -A m=([k]=v); sudo id", "f() { local l=(a); sudo id; }", 'echo $"a"; sudo id'),
+    *("select x in a; do sudo id; done", "coproc sudo id", "exec {fd}< a; sudo id"),
+    *("exec -a x sudo", "env -C src sudo", "xargs -a a sudo", "/usr/bin/time -v sudo"),
+    *("bash +e -O extglob -c 'sudo id'", "echo \"${x:-'a'}\"; sudo id"),
 )
 MODES = ("inspect", "confirm", "trusted")
 
@@ -138,8 +143,8 @@ def test_secret_names(decide):
 @pytest.mark.parametrize(
     "command",
     [
-        *("source a", "bash -c 'eval ls'", "$x a", "coproc ls", "select a in b; do :; done"),
-        *("echo $[1]", "local a=(1)", "shopt -s extglob\nls @(a|b)", "ls {fd}> /dev/null"),
+        *("source a", "bash -c 'eval ls'", "$x a", "coproc ls", "git whatchanged"),
+        *("echo $[1]", "a=([k]=1)", "shopt -s extglob\nls @(a|b)", "ls {fd}> /dev/null"),
     ],
 )
 def test_valid_bash_that_hides_its_commands_is_project_code(decide, command):
@@ -152,6 +157,7 @@ def test_valid_bash_that_hides_its_commands_is_project_code(decide, command):
     [
         ("echo it's", "matching `''"),
         ("ls\nfor f in a; echo $f; done", "line 2: syntax error near unexpected token `echo'"),
+        ("if true; then\r\n ls\r\nfi\r\n", "end in CRLF"),
         ("grep foo(x) a", "unexpected token `('"),
     ],
 )

@@ -17,7 +17,7 @@ printf '[%s]\n' '' "" a""b $ "a$" ^$ \$x == {} {a} @{u} HEAD~2 "~" a=b "\q" '{a,
 printf '[%s]' * src/*.py */ */*.txt ./*.txt src/../b* "*" \* no*ne .e* 'two '* "?"* s*/absent
 false && echo no || echo yes; true || echo no && echo yes; echo -n a; echo --- b
 cd src; pwd; cd ..; ls; cd src/ && cat c.txt ../a; cd .
-cd absent || echo failed; cd a
+cd absent || echo failed; cd a; cd src; printenv PWD OLDPWD
 ls absent 2>&1 | wc -l; ls absent 2>/dev/null; echo x >&2; echo y >/dev/null; ls absent |& wc -l
 ls absent a 2>&1 >/dev/null | wc -l; ls a &>/dev/null; wc -l < a; cat < absent; tr a b <<< "a c"
 absent-program | wc -l; absent-program; ./absent; ./a
@@ -39,6 +39,7 @@ echo --version
 echo -e 'a\u00e9\E'
 printf '%q %d\n' 'a b' 0x1
 printf '\x'
+printf 'a\n' extra
 [ a -foo b ]
 test -v HOME
 pwd -x
@@ -75,7 +76,7 @@ select x in a; do :; done < /dev/null; declare -A m=([k]=v); echo ${m[k]} $"t"; 
 READS_IN_BASH = r"""
 wc -l $(git ls-files '*.p*'); git ls-files | while IFS= read -r f; do head -1 "$f"; done
 for f in *.txt; do echo "-- ${f%.txt}"; sed -n 1p "$f"; done | nl; diff <(sort a) <(uniq a)
-n=0; for i in {1..3} $(seq 2); do n=$((n + i * $(wc -l < a))); done; (( n > 3 )) && echo $n
+n=0; for i in {1..3} $(seq 2); do n=$((n + i * $(wc -l < a))); done; let n++; (( n > 3 )) && echo $n
 for ((i = 1; i < 3; i++)); do sed -n "${i}p" a; [[ $i -eq 1 && a == a* ]] || break; done
 show_it() { local f=$1; case $f in *.txt|a) cat "$f";; *) return 3;; esac; }; show_it a; show_it z
 set -euo pipefail; d=src; [ -d $d ] && find $d -name '*.txt' -exec grep -c x {} + ; ls absent; pwd
@@ -87,7 +88,13 @@ list=(a b.txt); printf "${#list[@]} %s\n" "${list[@]}" `echo x` $'a\tb'
 awk -v n="$#" 'NR > n' $(echo a); git stash list; git remote -v; git -c color.ui=never reflog -1
 command -v git ls absent; which git; git --version; f=+%Y; date -d @0 "$f"; cut -d"/$e" -f1 a
 [[ 'a b' =~ ^(a|c)\ b$ ]] && echo "${BASH_REMATCH[1]}"
+f1() { local -r x=$1; f2; }; f2() { local l=(a "$x"); ls "${l[@]}"; }; f1 src
+x='$(touch made)'; declare -a l=("$x" $x); declare -A m=("$x" 1); echo "${l[@]}" "${e:-'a'}"
+n=$(grep -c 'e 1' a); w=$(ls | wc -l | tr -d ' '); echo $((n + w + $(stat -c %s a 2>/dev/null)))
+n=$(grep -n fig a | cut -d: -f1 | tr -dc 0-9); sed -n "$((n - 1))p" a; awk -F$'\t' '{print $1}' a
+IFS=$'\n'; for f in $(ls); do [ $? -eq 0 ] && find "$f" -type f -exec nl {} +; done
 """.strip().split("\n")
+READS_IN_BASH += ("[[ -f a &&\n -d src ]] && ls",)
 WORDS = (
     *("a", "b.txt", "src", "*.txt", "./src/*", "no*", "'a b'", '"a  b"', "a\\ b", '""', '"it\'s"'),
     *(

@@ -70,6 +70,7 @@ def test_a_rule_meets_commands_at_any_depth_and_arguments_that_are_computed(writ
     on = {"APPROVAL_MODE": "trusted", "ALLOW_NETWORK": "true"}
     for command, verdict in (
         ("x=$(git push -f)", "block"),
+        ("bash <<'E'\ngit push -f\nE", "block"),
         ("f=-f; git push origin $f", "block"),
         ("git $(echo push) --force", "block"),
         ("for f in *; do rm $f; done", "ask"),
