@@ -17,7 +17,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -36,10 +35,12 @@ from ledger.config.settings import Settings, check_workspace
 from ledger.consent.overlay import OverlayChanges, read_changes
 from ledger.consent.preview_run import Trial, TrialEnd
 from ledger.errors import Refusal
+from ledger.execution.execute import REFUSED
 from ledger.files import entries, within
 from ledger.plan.actions import Caller, Preview
 from ledger.plan.plan_events import Story
 from ledger.redaction.redactor import Redactor
+from ledger.sandbox.scratch import Scratch
 from ledger.store.home import Home
 from ledger.store.writer import Writer
 from ledger.text import original
@@ -94,16 +95,18 @@ async def run_preview(settings: Settings, story: Story, approval_id: str, by: Ca
     redactor = Redactor.for_workspace(settings, Home(settings.term_mcp_home).key_texts())
     timeout_s = min(draft.timeout_ms / 1000 or MAX_SECONDS, MAX_SECONDS)
     environment = Environment(settings, writable=boundary.writable)
-    folder = tempfile.TemporaryDirectory(prefix="term-mcp-preview-", dir=environment.temp.parent)
+    # If this process is killed, the next server removes its folder, as it would a server's.
+    scratch, folder = Scratch(environment, {}), f"{environment.temp}/preview"
     try:
-        enclosure = _enclosure(boundary, environment, folder.name)
+        scratch.prepare(writes=False)
+        enclosure = _enclosure(boundary, environment, folder)
         action = Preview(Caller(by.channel, redactor.command(by.actor)), approval_id)
         await to_thread.run_sync(_record, settings, story.plan.id, action)
         end = await _run(enclosure, Trial(settings, policy, draft, timeout_s))
-        changes = await to_thread.run_sync(read_changes, workspace, f"{folder.name}/upper0")
+        changes = await to_thread.run_sync(read_changes, workspace, f"{folder}/upper0")
     finally:
         with anyio.CancelScope(shield=True):
-            await to_thread.run_sync(folder.cleanup)
+            await to_thread.run_sync(scratch.remove)
     is_secret = partial(_is_secret, boundary)
     return Previewed(end, timeout_s, changes, redactor.text, is_secret)
 
@@ -128,7 +131,7 @@ def _enclosure(boundary: Boundary, environment: Environment, folder: str) -> lis
     own = environment.cache.parent
     own.parent.mkdir(exist_ok=True)
     for name in ("caches", "tmp"):
-        os.mkdir(f"{folder}/{name}")
+        os.makedirs(f"{folder}/{name}")
     words += ["--bind", f"{folder}/caches", str(own.parent)]
     for entry in entries(str(own.parent)):
         words += ["--ro-bind-try", entry.path, entry.path] * (entry.name != own.name)
@@ -163,9 +166,8 @@ async def _run(enclosure: list[str], trial: Trial) -> TrialEnd:
     )
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:1000].rstrip(".")
-        raise _no_preview(
-            f"{said}. It needs bubblewrap 0.11 or later, and a TMPDIR that can hold an overlay"
-        )
+        needs = ". It needs bubblewrap 0.11 or later, and a TMPDIR that can hold an overlay"
+        raise _no_preview(said + needs * (done.returncode != REFUSED))
     return msgspec.msgpack.decode(done.stdout, type=TrialEnd)
 
 
