@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 from contextlib import AsyncExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
 import pytest
 
-from ledger.config.policy_file import load_operator_policy
+from ledger.config.administrator import read_administrator_policy
+from ledger.config.policy_file import OperatorPolicy, load_operator_policy
 from ledger.engine.engine import open_engine
 from ledger.errors import BadInput
 from ledger.sandbox.connection import INTERPRETER
@@ -238,6 +240,12 @@ def test_writable_refuses_what_is_too_wide_or_no_folder(make_settings, home, use
     plant(home / "policy.toml", f'writable = ["{entry}"]')
     with pytest.raises(BadInput, match="`writable`"):
         load_operator_policy(make_settings())
+
+
+def test_the_administrator_caps_writable(tmp_path):
+    cap = Path(plant(tmp_path / "cap.toml", 'writable = ["/srv/data/open"]'))
+    asked = OperatorPolicy(writable=(Path("/srv/data"), Path("/srv/other")))
+    assert read_administrator_policy(cap).limit_policy(asked).writable == (Path("/srv/data/open"),)
 
 
 async def test_a_package_of_a_monorepo(serve, home, user_home):

@@ -217,6 +217,9 @@ def test_the_usual_commands(tool, uid, private_folders, tmp_path):
         "ALLOW_NETWORK": "true",
         "SANDBOX": "required",
         "LANG": "C.UTF-8",
+        # A JVM that lives for seconds spends most of them compiling, unless it is told not to.
+        "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+        "POLICY_FILE": plant(out / "etc" / "policy.toml", 'pass_variables = ["JAVA_TOOL_OPTIONS"]'),
         "HOME": home,
         "TMPDIR": temp,
         "OUT": out,
