@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _VERDICTS = {"run": "run unasked", "ask": "need approval", "block": "be blocked"}
 _RECORDED = {"run": "was cleared to run", "ask": "needed approval", "block": "was blocked"}
 _TYPES_LISTED = 8
+_STAGES_LISTED = 4
 _ONLY_POSSIBLE = "It possibly changed that path: 0.1.0 recorded only a count for the folder."
 
 # A label and a line.
@@ -119,7 +120,12 @@ def print_plans(
 def _difference(difference: "Difference", versions: int) -> str:
     subject = f"Version {difference.version}" if versions > 1 else "It"
     would, was = _VERDICTS[difference.would_be], _RECORDED[difference.was]
-    return f"{subject} would {would} under that policy; it {was}."
+    text = f"{subject} would {would} under that policy; it {was}."
+    if difference.stages in ([], [difference.command]):
+        return text
+    more = len(difference.stages) - _STAGES_LISTED
+    listed = "; ".join(difference.stages[:_STAGES_LISTED]) + f"; {more:,} more" * (more > 0)
+    return f"{text} Because of: {listed}"
 
 
 def _replay_facts(tally: Tally, hindsight: "PolicyReplay | None", at: int | None) -> Iterator[Fact]:

@@ -14,6 +14,7 @@ from ledger.format.vocabulary import Verdict
 from ledger.format.words import has_new_word
 from ledger.plan.plan_events import Story
 from ledger.policy.verdict import VerdictRules, only_reads, rejudge
+from projections.display.stages import stage_text
 from projections.query.replay import Replay
 
 _ENGINES_REMEMBERED = 256
@@ -26,6 +27,8 @@ class Difference(Struct, frozen=True):
     command: str
     was: Verdict
     would_be: Verdict
+    # The stages that would ask or be blocked, after the one that says if bash runs the line.
+    stages: list[str]
 
 
 class Counts(Struct):
@@ -82,7 +85,14 @@ class PolicyReplay:
         verdict = rejudge(ruling.stages, rules, draft.workspace, is_long=is_long)
         if verdict == decision.verdict:
             return None
-        return Difference(terms.version, decision.index, draft.command, decision.verdict, verdict)
+        stages = [
+            stage_text(stage)
+            for stage in (ruling.stages if verdict != "run" else ())
+            if stage.rule == "shell.bash"
+            or rejudge([stage], rules, draft.workspace, is_long=False) == verdict
+        ]
+        was = decision.verdict
+        return Difference(terms.version, decision.index, draft.command, was, verdict, stages)
 
     def _recorded_settings(self, engine: str) -> tuple[str, int] | None:
         """The choice of sandbox and the default timeout, which is 0 if it went by the class."""

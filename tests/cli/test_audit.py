@@ -98,7 +98,7 @@ def test_the_last_two_events_removed(home, plans):
 
 
 def test_another_policy_on_real_runs(workspace, tmp_path):
-    for command in ("cat README.md", "git log", "touch a", "cat /etc/hostname", "ls |"):
+    for command in ("cat README.md", "ls $(git log -0)", "touch a", "cat /etc/hostname", "ls |"):
         term_mcp("run", command)
     policy = tmp_path / "other.toml"
     policy.write_text("")
@@ -110,12 +110,13 @@ def test_another_policy_on_real_runs(workspace, tmp_path):
     found = records("--policy", policy)
     assert [(d["command"], d["was"], d["would_be"]) for r in found for d in r["rejudged"]] == [
         ("cat README.md", "run", "block"),
-        ("git log", "run", "ask"),
+        ("ls $(git log -0)", "run", "ask"),
         ("touch a", "block", "run"),
     ]
     term_mcp("ledger", "erase", found[0]["plan_id"], "--yes")
     text = term_mcp("ledger", "replay", "--policy", policy).stdout
     assert "It would need approval under that policy; it was cleared to run." in text
+    assert "Because of: (bash runs the whole line); git log -0\n" in text
     assert "2 of 4 commands would be judged differently" in text
     assert "1 more could not be judged" in text
     assert term_mcp("ledger", "replay", "--policy", tmp_path / "absent").returncode == 2
