@@ -215,7 +215,8 @@ class Policy:
         default_seconds = self._settings.default_timeout(is_read=is_read)
         if timeout_ms is None:
             timeout_ms = _milliseconds(default_seconds)
-        if timeout_ms > _milliseconds(default_seconds):
+        # An interactive run has the longest limit unasked, and a stricter class than that gives.
+        if timeout_ms > _milliseconds(default_seconds) and stages[-1].effects is not _INTERACTIVE:
             verdict = TABLE["long"][self.rules.mode]
             text = (
                 f"It asks for more than the default {default_seconds:g} s. {_BY_VERDICT[verdict]}"

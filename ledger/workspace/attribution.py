@@ -2,8 +2,8 @@
 
 The kernel does not say who wrote a file. All that is known is what was under way when a change was
 noticed, and which paths each command named. People work while a background run lasts, so it is
-given only the paths that it named, and rebuilt folders. The rest are outside changes, which say
-that it was running.
+given only the paths that it named, rebuilt folders, and what could make a nested repository run a
+program, which is vetted when the run ends. The rest are outside changes that say it was running.
 """
 
 from collections.abc import Sequence
@@ -59,15 +59,18 @@ def cause_of(
     under_way: Sequence[Cause],
     ending: str | None,
     *,
-    is_rebuilt: bool = False,
+    is_any_runs: bool = False,
 ) -> Cause | None:
-    """`under_way` is newest first, and holds the stream `ending`. None is an outside change."""
+    """`under_way` is newest first, and holds the stream `ending`. None is an outside change.
+
+    With `is_any_runs`, a background run need not have named the path.
+    """
     able = [
         cause
         for cause in under_way
         if cause.stream == ending or changed_ms <= cause.until_ms
         if cause.only is None or path in cause.only
-        if not cause.background or is_rebuilt or cause.names(path)
+        if not cause.background or is_any_runs or cause.names(path)
     ]
     if len(able) < 2:
         return able[0] if able else None

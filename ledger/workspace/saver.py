@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Sequence
 from msgspec import Struct
 
 from ledger.files import within
-from ledger.format.manifest import FileChange, FileState
+from ledger.format.manifest import OUTER_GIT, FileChange, FileState
 from ledger.ids import new_id
 from ledger.text import storable
 from ledger.workspace.attribution import NO_END_MS, Cause, cause_of
 from ledger.workspace.batches import Batch, Batches
 from ledger.workspace.index import KEYED, REBUILT, UNSAVED, Index, Seen, stamp_of
-from ledger.workspace.layout import OpenRoots, Roots
+from ledger.workspace.layout import OpenRoots, Roots, inside_git, is_git_data
 from ledger.workspace.store import FileStore, NotSaved
 from ledger.workspace.survey import Difference, DiskSurvey, NameDifference, over_byte_limit
 
@@ -192,11 +192,20 @@ class Saver:
                 ctime_ns // 1_000_000,
                 self._causes,
                 scan.ending,
-                is_rebuilt=is_rebuilt,
+                is_any_runs=is_rebuilt or self._may_steer_nested_repository(path, is_new),
             )
         if is_new and (path.startswith(scan.revealed) or not (cause or scan.was_walked)):
             return None
         return cause or self._outside
+
+    def _may_steer_nested_repository(self, path: str, is_new: bool) -> bool:
+        """It matters only beside a background run. A bare repository is known by its HEAD."""
+        if not self._outside.during or within(path, ".git") or within(path, OUTER_GIT):
+            return False
+        if inside_git(path) is not None:
+            return is_new or not is_git_data(path)
+        folder = os.path.dirname(self._scan.roots.locate(path)).removesuffix("/hooks")
+        return os.path.lexists(f"{folder}/HEAD")
 
     def _with_content(self, path: str, old: Seen | None, found: Seen) -> Seen | None:
         if not (stat.S_ISREG(found.mode) or stat.S_ISLNK(found.mode)):

@@ -33,6 +33,7 @@ def undo_outlook(
         return "NO: files are not being saved"
     exceptions = [_named(list(forecast.not_saved), draft.workspace)]
     exceptions += ["what it sends"] * decision.network
+    exceptions += ["with its own id, for files that it does not name"] * draft.background
     if decision.kind != "write" and terms.sandbox == "none" and not draft.undo:
         exceptions.append("what it does outside the workspace")
     if lost := "; ".join(filter(None, exceptions)):

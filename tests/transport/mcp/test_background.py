@@ -123,7 +123,7 @@ def test_live_output_reaches_other_processes_redacted(connect, workspace, tmp_pa
     )
     shows(other, plan, "one\n")
     assert "  one\n" in term_mcp("show", plan["plan_id"]).stdout
-    command = [TERM_MCP, "show", "--follow", plan["plan_id"][:8]]
+    command = ["timeout", "120", TERM_MCP, "show", "--follow", plan["plan_id"][:8]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
         assert "  one\n" in iter(follower.stdout.readline, "")
         (workspace / ".env").write_text("DB_PASSWORD=set-after-it-began-41\n")
@@ -185,3 +185,12 @@ def test_its_replies_say_what_became_of_protected_files(client, workspace):
     eventually((workspace / ".mcp.json.set-aside").exists)
     created, replaced = client.fields("run", **server, wait_seconds=0)["reasons"]
     assert ".mcp.json was set aside" in created and ".git/config was replaced" in replaced
+
+
+@pytest.mark.parametrize(("options", "folder"), [("", "lib/.git"), ("--bare", "lib")])
+def test_a_repository_that_it_makes_is_vetted(client, workspace, options, folder):
+    script = f"git init -q {options} lib; echo '[core] pager = planted' >> {folder}/config"
+    (workspace / "step.sh").write_text(script)
+    ended = client.fields("run", **started(client, "sh step.sh &"))
+    assert "core.pager" in ended["reasons"][0]
+    assert "planted" not in (workspace / folder / "config").read_text()
