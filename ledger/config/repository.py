@@ -1,7 +1,7 @@
 """The workspace's repository: its git folders, its worktrees, its tracked files."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -77,10 +77,13 @@ def linked_worktrees(repository: Repository) -> dict[str, str | None]:
     return found
 
 
-def files_of_other_worktrees(git_folder: str, workspace: str) -> list[str]:
+def files_of_other_worktrees(
+    git_folder: str, workspace: str, changed: Collection[str]
+) -> list[str]:
     """The index, HEAD and branch of each worktree that neither lies in `workspace` nor holds it.
 
-    They are given relative to the git folder that all share.
+    A branch counts only if that worktree's own log has `changed`, which shows that it was moved
+    from there. All paths are relative to the git folder that the worktrees share.
     """
     linked = linked_worktrees(Repository(workspace, (git_folder,)))
     found: list[str] = []
@@ -90,7 +93,8 @@ def files_of_other_worktrees(git_folder: str, workspace: str) -> list[str]:
             continue
         found += _MAIN_WORKTREE_FILES if own == git_folder else [os.path.relpath(own, git_folder)]
         head = os.fsdecode(read_config(f"{own}/HEAD")).strip()
-        if (branch := head.removeprefix("ref: ")) != head:
+        has_moved = os.path.relpath(f"{own}/logs/HEAD", git_folder) in changed
+        if has_moved and (branch := head.removeprefix("ref: ")) != head:
             found += [branch, f"logs/{branch}"]
     return found
 

@@ -1,4 +1,4 @@
-"""The Linux system calls that Python does not wrap: inotify, and renames that lose nothing."""
+"""The Linux system calls that Python does not wrap: inotify, safe renames and write-back."""
 
 import errno
 import os
@@ -16,6 +16,7 @@ ONLY_FOLDER, DO_NOT_FOLLOW, IS_FOLDER = 0x1000000, 0x2000000, 0x40000000
 NAMES_CHANGE = MOVED_FROM | MOVED_TO | CREATE | DELETE
 CONTENT_CHANGES = MODIFY | ATTRIBUTES | CLOSED_AFTER_WRITE
 NO_REPLACE, EXCHANGE = 1, 2
+_START_WRITING = 2
 _EVENT = struct.Struct("iIII")
 
 
@@ -70,6 +71,15 @@ class Inotify:
         import termios
 
         return int(struct.unpack("i", fcntl.ioctl(self._descriptor, termios.FIONREAD, bytes(4)))[0])
+
+
+def start_writing_to_disk(path: str) -> None:
+    """Returns without waiting for the disk, and makes nothing durable."""
+    if sys.platform == "linux":
+        from ctypes import c_int64
+
+        with open(path, "rb", buffering=0) as file:
+            _library().sync_file_range(file.fileno(), c_int64(0), c_int64(0), _START_WRITING)
 
 
 def rename_with(flag: int, folder: int, source: str, target: str) -> bool:

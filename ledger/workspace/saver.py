@@ -21,9 +21,12 @@ from ledger.workspace.store import FileStore, NotSaved
 from ledger.workspace.survey import Difference, DiskSurvey, NameDifference, over_byte_limit
 
 # Other workspaces wait while one commit is written, so none is much larger than this.
-_COMMIT_BYTES = 16 << 20
-_COMMIT_ROWS = 20_000
-_WAL_BYTES = 128 << 20
+_COMMIT_BYTES = 4 << 20
+_COMMIT_ROWS = 4_000
+# A scan that saves more than the first empties the WAL as it goes, each time it holds the second.
+# One large checkpoint would hold up every other commit on the same disk.
+_WAL_BYTES, _CHECKPOINT_BYTES = 96 << 20, 16 << 20
+_SECRET_COPY_BYTES = 64 << 10
 # Saving leaves this much of the disk free, or a twentieth of a small one.
 _RESERVE_BYTES = 1 << 30
 # File times advance in ticks of at most 10 ms, or on a file system that keeps no fractions, 2 s.
@@ -79,7 +82,7 @@ class Saver:
         self, store: FileStore, scan: Scan, limits: SaveLimits, is_secret: Callable[[str], bool]
     ) -> None:
         self.written_bytes = 0
-        self._has_committed = False
+        self._has_committed = self._empties_wal = False
         self._store = store
         self._scan = scan
         self._limits = limits
@@ -108,8 +111,10 @@ class Saver:
     def take(self, survey: DiskSurvey, check_stop: Callable[[], None]) -> None:
         """Commits as it goes. The rest waits for `write`, in a transaction of the caller's."""
         differences = survey.differences
+        needed_bytes = self._bytes_to_save(differences)
+        self._empties_wal = needed_bytes > _WAL_BYTES
         if self._scan.must_save:
-            self._require_room(differences)
+            self._require_room(needed_bytes)
         newest_unsaved_ns = self._scan.looked_ns
         for names in survey.name_differences:
             self._take_names(names)
@@ -153,7 +158,8 @@ class Saver:
         with self._store.transaction(durable=False):
             self.write()
         self._has_committed = True
-        if self.written_bytes > _WAL_BYTES:
+        self._store.start_flush()
+        if self._empties_wal and self.written_bytes > _CHECKPOINT_BYTES:
             self._store.checkpoint()
             self.written_bytes = 0
 
@@ -228,12 +234,17 @@ class Saver:
         keyed = bool(old and old.flags & KEYED)
         digest = self._store.digest(data, keyed=keyed)
         if not (old and old.digest == digest):
-            if keyed != self._is_secret(self._scan.roots.locate(path)):
+            if keyed != (self._is_secret(self._scan.roots.locate(path)) or self._was_secret(data)):
                 keyed = not keyed
                 digest = self._store.digest(data, keyed=keyed)
             self._contents[digest] = data
             self._content_bytes += len(data)
         return found._replace(size=len(data), digest=digest, flags=KEYED if keyed else 0)
+
+    def _was_secret(self, data: bytes) -> bool:
+        """A secret file that is moved or copied to an ordinary name is still secret."""
+        may_be = self._scan.was_walked and 0 < len(data) <= _SECRET_COPY_BYTES
+        return may_be and self._store.holds(self._store.digest(data, keyed=True))
 
     def _read(self, path: str, found: Seen) -> tuple[Seen, bytes]:
         folder, _, name = path.rpartition("/")
@@ -272,14 +283,16 @@ class Saver:
         self._room_bytes = self._room() - found.size
         return True
 
-    def _require_room(self, differences: Sequence[Difference]) -> None:
-        """Refuses before anything is written, not once the disk is nearly full."""
-        needed = sum(
+    def _bytes_to_save(self, differences: Sequence[Difference]) -> int:
+        return sum(
             new.size
             for _, old, new in differences
             if new and not new.flags and new.size <= self._limits.max_file_bytes
             if not _looks_saved(old, new)
         )
+
+    def _require_room(self, needed: int) -> None:
+        """Refuses before anything is written, not once the disk is nearly full."""
         if needed and needed > self._room():
             raise NotSaved(
                 f"saving {needed:,} bytes would nearly fill the disk of {self._store.home.path}. "

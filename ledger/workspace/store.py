@@ -19,6 +19,7 @@ from ledger.format.manifest import FileState
 from ledger.store.home import FileLock, Home
 from ledger.store.reader import connect
 from ledger.text import storable
+from ledger.workspace import libc
 
 _SCHEMA = """
 BEGIN;
@@ -123,12 +124,20 @@ class FileStore:
         with self.lock:
             self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
+    def start_flush(self) -> None:
+        """One large flush at the end would hold up every other commit on the same disk."""
+        # Closing a file drops this process's locks on it, but SQLite takes none on the WAL.
+        libc.start_writing_to_disk(f"{self.home.saved_files}-wal")
+
     def digest(self, data: bytes, *, keyed: bool) -> bytes:
         return (blake3(data, key=self._key) if keyed else blake3(data)).digest()
 
     def has(self, state: FileState) -> bool:
+        return self.holds(bytes.fromhex(state.blake3))
+
+    def holds(self, digest: bytes) -> bool:
         query = "SELECT 1 FROM contents WHERE digest = ?"
-        return bool(self.db.execute(query, (bytes.fromhex(state.blake3),)).fetchone())
+        return bool(self.db.execute(query, (digest,)).fetchone())
 
     def read(self, digest: str, *, keyed: bool) -> bytes:
         """The content, checked against its digest."""

@@ -42,7 +42,7 @@ from ledger.text import original, storable
 from ledger.workspace.attribution import Cause
 from ledger.workspace.batches import Batch, Batches, mark_recorded, recorded_event
 from ledger.workspace.index import Index
-from ledger.workspace.layout import Roots, inside_git
+from ledger.workspace.layout import OUTER_GIT_PREFIX, Roots
 from ledger.workspace.manifests import Record, make_record, with_redacted_paths
 from ledger.workspace.saver import SaveLimits, Saver, Scan
 from ledger.workspace.store import (
@@ -335,8 +335,8 @@ class Tracker:
         )
         survey = DiskSurvey(self.root, index, watcher, check_stop, scope)
         survey.look(scan.open_roots, tree)
-        if needs_modified and any(inside_git(path) for path, _, _ in survey.differences):
-            scan.foreign = _foreign_paths(scan.roots)
+        if needs_modified:
+            scan.foreign = _foreign_paths(scan.roots, survey)
         if survey.has_seen_rebuilt and only is None:
             scan.looked_ns = time.time_ns()
         scan.revealed, scan.newest_ms = tuple(survey.revealed), survey.newest_ns // 1_000_000
@@ -427,6 +427,10 @@ class Tracker:
         return digest.hex()
 
 
-def _foreign_paths(roots: Roots) -> list[str]:
-    top = OUTER_GIT if roots.git_folder else ".git"
-    return [f"{top}/{p}" for p in files_of_other_worktrees(roots.locate(top), roots.workspace)]
+def _foreign_paths(roots: Roots, survey: DiskSurvey) -> list[str]:
+    prefix = OUTER_GIT_PREFIX if roots.git_folder else ".git/"
+    changed = {p.removeprefix(prefix) for p, _, _ in survey.differences if p.startswith(prefix)}
+    if not changed:
+        return []
+    found = files_of_other_worktrees(roots.locate(prefix[:-1]), roots.workspace, changed)
+    return [prefix + path for path in found]

@@ -29,8 +29,8 @@ class UndoInterrupted(Problem):
 
     def __init__(self, path: str, cause: object) -> None:
         super().__init__(
-            f"The undo stopped at {path}: {cause}. No content was lost. Run it again to finish it, "
-            "or undo this undo."
+            f"The undo stopped at {path}: {cause}. No content was lost. To finish it, undo the "
+            "same id again. `term-mcp undo` with no id takes back the part that was done."
         )
 
 

@@ -71,6 +71,7 @@ def test_a_range_leaves_outside_changes_alone_and_a_conflict_changes_nothing(wor
     assert "changed outside: mine.txt" in ok(
         "log", "--writes", cwd=workspace / "src", WORKSPACE_ROOT=""
     )
+    assert "mine.txt" in ok("show", log()[1]["id"][:8])
     write(workspace, "a.txt", text="a person's\n")
     before = picture(workspace)
     refused = term_mcp("undo", "--since", "1h", "--yes")

@@ -10,10 +10,12 @@ from contextlib import closing
 import pytest
 
 from ledger.clock import wall_clock_ms
+from ledger.engine.personal_undo import recover
 from ledger.ids import new_id
 from ledger.workspace import retention, saver, survey, undo_apply
 from ledger.workspace.attribution import Cause
 from ledger.workspace.git_index import has_same_entries
+from ledger.workspace.lost import has_lost_changes
 from ledger.workspace.store import NotSaved
 from ledger.workspace.watcher import ChangeWatcher
 from projections.display.status import ending_reasons
@@ -290,6 +292,10 @@ def test_work_in_another_worktree_is_not_undone(workspace, make_recorded, tmp_pa
     assert recorded.undo(plan_id).plan.status == "succeeded"
     assert [git(root, "rev-parse", "HEAD") for root in (here, there)] == [head, theirs]
     assert git(here, "status", "--short") == git(there, "status", "--short") == ""
+    with recorded.run() as plan_id:
+        git(here, "update-ref", git(there, "symbolic-ref", "HEAD").strip(), head.strip())
+    recorded.undo(plan_id)
+    assert git(there, "rev-parse", "HEAD") == theirs
 
 
 def test_an_outer_git_folder_that_was_wrecked_or_is_no_longer_ours(workspace, make_recorded):
@@ -302,6 +308,17 @@ def test_an_outer_git_folder_that_was_wrecked_or_is_no_longer_ours(workspace, ma
     git(workspace / "src", "init", "--quiet")
     preview = recorded.preview(undone.plan.id)
     assert (preview.plan.steps, preview.former_git_folder) == ((), str(workspace / ".git"))
+
+
+def test_a_run_that_a_living_owner_lost_is_recorded_by_the_next_reader(workspace, recorded):
+    plan_id, writer = recorded.begin(), recorded.writer
+    write(workspace, "made")
+    assert not has_lost_changes(writer.home, str(workspace))
+    writer.transact(lambda t: writer.close_lost_runs(t, lambda _: False))
+    assert has_lost_changes(writer.home, str(workspace))
+    recover(recorded.settings)
+    recorded.undo(plan_id)
+    assert not (workspace / "made").exists()
 
 
 def test_past_the_size_limit_the_oldest_contents_go(workspace, make_recorded):
@@ -330,3 +347,12 @@ def test_a_diff_for_others_is_redacted_and_only_names_secret_files(workspace, re
     concealment = Concealment(lambda text: text.replace("hunter2", "[REDACTED]"), lambda _: False)
     secret, source = (patch_of(change, store, concealment) for change in changes.files)
     assert secret == "secret" and b"+token = [REDACTED]\n" in source.text
+
+
+def test_a_secret_file_stays_secret_under_another_name(workspace, recorded):
+    write(workspace, ".env", text="PIN=4711\n")
+    with recorded.run():
+        shutil.copy(workspace / ".env", workspace / "copy")
+        (workspace / ".env").rename(workspace / "moved")
+    assert paths(recorded.last) == [".env", "copy", "moved"]
+    assert all((change.before or change.after).keyed for change in recorded.last.manifest.files)
