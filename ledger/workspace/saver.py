@@ -276,7 +276,7 @@ class Saver:
         limit = self._limits.max_bytes
         if self._scan.size + found.size - (old.saved_bytes if old else 0) > limit:
             if self._scan.must_save:
-                raise over_byte_limit(self._scan.roots.workspace, limit)
+                raise over_byte_limit(self._scan.roots, limit)
             return False
         if found.size > self._room():
             return False

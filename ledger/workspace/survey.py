@@ -22,6 +22,7 @@ from ledger.workspace.layout import (
     OPEN_FOLDER,
     OUTER_GIT_PREFIX,
     OpenRoots,
+    Roots,
     inside_git,
     is_git_object,
 )
@@ -63,9 +64,10 @@ class Scope(Struct, frozen=True, kw_only=True):
 
 
 class TooLarge(NotSaved):
-    def __init__(self, root: str, amount: str, other_fix: str = "") -> None:
+    def __init__(self, roots: Roots, amount: str, other_fix: str = "") -> None:
+        counting = f", counting {roots.git_folder}" if roots.git_folder else ""
         super().__init__(
-            f"the workspace {root} is too large to save, with over {amount}. "
+            f"the workspace {roots.workspace} is too large to save, with over {amount}{counting}. "
             f"Set WORKSPACE_ROOT to a project's folder{other_fix}."
         )
 
@@ -96,7 +98,7 @@ class _Folder(NamedTuple):
 class DiskSurvey:
     def __init__(
         self,
-        root: str,
+        roots: Roots,
         index: Index,
         watcher: ChangeWatcher | None,
         check_stop: Callable[[], None],
@@ -111,7 +113,7 @@ class DiskSurvey:
         self.revealed: list[str] = []
         # No change that was found is later than this.
         self.newest_ns = 0
-        self._root = root
+        self._roots = roots
         self._index = index
         self._watcher = watcher
         self._check_stop = check_stop
@@ -171,7 +173,7 @@ class DiskSurvey:
             names = os.listdir(folder.descriptor)
             self._source_entries += len(names)
             if self._source_entries > MAX_SOURCE_ENTRIES:
-                raise TooLarge(self._root, f"{MAX_SOURCE_ENTRIES:,} files outside rebuilt folders")
+                raise TooLarge(self._roots, f"{MAX_SOURCE_ENTRIES:,} files outside rebuilt folders")
             return names, set()
         names, files = [], set()
         with os.scandir(folder.descriptor) as entries:
@@ -212,7 +214,7 @@ class DiskSurvey:
         is_savable = status.st_size <= self._scope.max_file_bytes
         self._source_bytes += status.st_size * is_savable
         if self._source_bytes > self._scope.max_bytes:
-            raise over_byte_limit(self._root, self._scope.max_bytes)
+            raise over_byte_limit(self._roots, self._scope.max_bytes)
         if watcher and stat.S_ISREG(status.st_mode):
             watcher.watch_file(folder.prefix + name)
             if status.st_nlink > 1:
@@ -280,8 +282,8 @@ class DiskSurvey:
         self.differences.append((path, old, new))
 
 
-def over_byte_limit(root: str, max_bytes: int) -> TooLarge:
-    return TooLarge(root, f"{max_bytes:,} bytes of files", ", or raise MAX_SAVED_BYTES")
+def over_byte_limit(roots: Roots, max_bytes: int) -> TooLarge:
+    return TooLarge(roots, f"{max_bytes:,} bytes of files", ", or raise MAX_SAVED_BYTES")
 
 
 def _seen(status: os.stat_result) -> Seen:

@@ -16,6 +16,7 @@ later scan has seen its event in the ledger, and until then any process offers i
 Every method blocks. From an event loop, use a thread.
 """
 
+import os
 import sqlite3
 import threading
 import time
@@ -221,7 +222,7 @@ class Tracker:
 
     def _follow_git_folder(self, workspace_id: int) -> None:
         """Find the git folder anew. One that a command has wrecked stays known, for the undo."""
-        repository = find_repository(Path(self.root), Path.home())
+        repository = find_repository(Path(self.root), Path(os.path.expanduser("~")))
         if not repository.git_folders:
             return
         (folder,) = repository.git_folders
@@ -333,7 +334,7 @@ class Tracker:
             max_file_bytes=self.limits.max_file_bytes,
             max_bytes=self.limits.max_bytes if scan.must_save else 1 << 62,
         )
-        survey = DiskSurvey(self.root, index, watcher, check_stop, scope)
+        survey = DiskSurvey(scan.roots, index, watcher, check_stop, scope)
         survey.look(scan.open_roots, tree)
         if needs_modified:
             scan.foreign = _foreign_paths(scan.roots, survey)

@@ -18,6 +18,9 @@ _LOCAL_FILE_SYSTEMS = frozenset(
 _FILE_MASK = libc.CONTENT_CHANGES | libc.DO_NOT_FOLLOW
 _FOLDER_MASK = _FILE_MASK | libc.NAMES_CHANGE | libc.ONLY_FOLDER
 
+# The size of a process's address space in pages, and the files that it had mapped at that size.
+_Mappings = tuple[int, list[str]]
+
 
 class ChangeWatcher:
     def __init__(self, root: str, max_watches: int | None = None) -> None:
@@ -111,24 +114,27 @@ class MappedFiles:
         # The kernel's list writes a line break in a name as an octal escape.
         prefix = re.escape(os.fsencode(f"{root}/").replace(b"\n", rb"\012"))
         self._pattern = rb" rw.s \w+ \S+ \d+ +" + prefix + rb"(.*)"
-        # By process: the size of its address space, and the files that it had mapped then.
-        self._known: dict[str, tuple[bytes, list[str]]] = {}
+        self._known: dict[str, _Mappings] = {}
 
     def find(self) -> set[str]:
         """Relative to the root. It can take milliseconds on a machine with many processes."""
         earlier, self._known = self._known, {}
         for process in (entry.name for entry in entries("/proc") if entry.name.isdigit()):
-            with suppress(OSError):
-                size = _read(f"/proc/{process}/statm").partition(b" ")[0]
-                known = earlier.get(process)
-                if known is None or known[0] != size:
-                    known = size, self._of_process(process)
-                self._known[process] = known
+            try:
+                self._known[process] = self._look_at(process, earlier.get(process))
+            except OSError:
+                self._known[process] = 0, []
         return {path for _, paths in self._known.values() for path in paths}
 
-    def _of_process(self, process: str) -> list[str]:
+    def _look_at(self, process: str, known: _Mappings | None) -> _Mappings:
+        # A kernel thread has a size of 0, and so has a process that is closed to us.
+        if known and not known[0]:
+            return known
+        pages = int(_read(f"/proc/{process}/statm").partition(b" ")[0] or 0)
+        if known and known[0] == pages:
+            return known
         names = re.findall(self._pattern, _read(f"/proc/{process}/maps"))
-        return [os.fsdecode(name.replace(rb"\012", b"\n")) for name in names]
+        return pages, [os.fsdecode(name.replace(rb"\012", b"\n")) for name in names]
 
 
 def _read(path: str) -> bytes:
