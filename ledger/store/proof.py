@@ -17,7 +17,7 @@ from ledger.errors import LedgerDamaged
 from ledger.format import merkle
 from ledger.format.checkpoint import VerifierKey
 from ledger.format.codec import ZERO_HASH, Event, decode_public, event_hash
-from ledger.format.events import GrantCreated, only_annotates
+from ledger.format.events import GrantEvent, only_annotates
 from ledger.format.merkle import TILE_LEVEL, TILE_SIZE
 from ledger.store import signing
 from ledger.store.home import Home
@@ -105,7 +105,7 @@ class ProvingReader(Reader):
                 if decode_public(row[3]) != public:
                     raise damaged(f"Event {public.index} changed while it was read")
         last = next((e.public for e in reversed(events) if not only_annotates(e.public)), None)
-        if isinstance(last, GrantCreated) and limit < 0 and last.expires_at_ms > wall_clock_ms():
+        if isinstance(last, GrantEvent) and limit < 0 and last.expires_at_ms > wall_clock_ms():
             self.require_no_later_event(name, events[-1].public.index)
         return events
 

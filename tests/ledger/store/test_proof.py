@@ -58,13 +58,14 @@ def test_an_edited_plan_does_not_start(home, monkeypatch, edit, is_rechained, is
     assert indexes(home, "run.started", plan_id) == []
 
 
-def test_a_revoked_grant_cannot_be_brought_back(home, workspace):
+@pytest.mark.parametrize("prefix", [(), ("--prefix", "touch")])
+def test_a_revoked_grant_cannot_be_brought_back(home, workspace, prefix):
     with closing(Stdio(APPROVAL_MODE="confirm")) as client:
         asked = client.fields("run", command="touch a", wait_seconds=0)
-        assert term_mcp("approve", asked["approval_id"], "--remember", "1h").returncode == 0
+        term_mcp("approve", asked["approval_id"], "--remember", "1h", *prefix).check_returncode()
         assert client.fields("run", command="touch a")["status"] == "succeeded"
         (workspace / "a").unlink()
-        (created,) = indexes(home, "grant.created")
+        (created,) = indexes(home, "grant.prefix_granted" if prefix else "grant.created")
         ((grant,),) = sql(home, "SELECT stream FROM events WHERE idx = ?", created)
         assert term_mcp("revoke", grant.decode()).returncode == 0
         file_elsewhere(home, "grant.revoked")
