@@ -9,7 +9,7 @@ from typing import Any
 
 from cli.terminal.relay import Relay
 from ledger.engine.engine import Engine
-from ledger.engine.jobs.inputs import MAX_LINE_BYTES, Keys
+from ledger.engine.jobs.inputs import MAX_LINE_BYTES, Keys, prompts_for_password
 from ledger.errors import Refusal
 from ledger.format.output import Output
 from ledger.plan.actions import Caller
@@ -36,11 +36,12 @@ class Conversation:
         with _restoring_modes(self._is_by_hand) as modes:
             while not story.plan.end:
                 story = await self._engine.follow(story, self._by, POLL_S)
-                await self.show_new_output(story)
+                output = await self.show_new_output(story)
                 # While a question is open, the keys belong to its answer.
                 if story.plan.status != "running" or story.plan.awaited:
                     continue
                 is_secret = self._engine.is_asked_for_secret(story.plan.id)
+                is_secret |= prompts_for_password(output)
                 if modes:
                     _set_modes(modes, echo=not is_secret)
                 if keys := self._read():
@@ -51,7 +52,8 @@ class Conversation:
                         if keys.text:
                             self._relay.write("stderr", f"term-mcp: {refusal}\n".encode())
 
-    async def show_new_output(self, story: Story) -> None:
+    async def show_new_output(self, story: Story) -> Output:
+        """Returns all of the output so far."""
         output = await self._engine.output(story) or Output()
         new = output.since(self._shown)
         self._shown = max(self._shown, (output.stdout.total_bytes, output.stderr.total_bytes))
@@ -63,6 +65,7 @@ class Conversation:
             self._has_sent_end &= text.endswith("\n")
         if text := new.stderr.text():
             self._relay.write("stderr", text.encode())
+        return output
 
     def _read(self) -> Keys | None:
         if self._has_sent_end or not select.select([_STDIN], [], [], 0)[0]:

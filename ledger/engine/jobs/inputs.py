@@ -6,6 +6,7 @@ is on disk before the program sees it, whichever process and channel it came thr
 """
 
 import os
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -35,6 +36,12 @@ MAX_PLAN_EVENTS = 20_000
 _MAX_UNREDACTED = 256
 _PROMPT_CHARACTERS = 200
 _END_OF_INPUT = b"\x04"
+# As in `Password:`, `Enter passphrase for key 'id':` or `PIN (again): **`.
+_PASSWORD_PROMPT = re.compile(
+    r"(?<![a-z])(pass ?(word|phrase|code)|pin|token|secret|api key)"
+    r"( for .*| \((?!y(es)?/n).*\)| again)? ?[:\u203a][ *]*\Z",
+    re.IGNORECASE,
+)
 
 
 class Keys(Struct, frozen=True):
@@ -89,9 +96,7 @@ def offer(
 ) -> Offer:
     """`typist` is None where another process owns the run."""
     redactor.refresh()
-    text = redactor.command(keys.text)
-    if keys.by_hand and typist and typist.is_asked_for_secret and text.strip():
-        text = MARKER.decode() + "\n" * text.endswith("\n")
+    text = redactor.command(_without_password(keys, printed, typist))
     is_redacted = text != keys.text
     _check_size(keys.text, MAX_SECRET_LINE_BYTES if is_redacted else MAX_LINE_BYTES)
     given = Input(
@@ -107,6 +112,22 @@ def offer(
             )
         typist.keep_unredacted(made.id, keys.text)
     return made
+
+
+def prompts_for_password(printed: Output) -> bool:
+    """Many such prompts read key by key, so the terminal's modes look like a line editor's."""
+    return bool(_PASSWORD_PROMPT.search(_ending(printed)[-_PROMPT_CHARACTERS:]))
+
+
+def _without_password(keys: Keys, printed: Output, typist: Typist | None) -> str:
+    is_unechoed = typist is not None and typist.is_asked_for_secret
+    # An agent's text stays on record where a program has only turned the echo off.
+    is_asked = keys.by_hand or _last_line(printed).endswith(":")
+    line = re.split(r"[\r\n]", keys.text, maxsplit=1)[0]
+    has_words = any(key.isprintable() for key in line.strip())
+    if has_words and ((is_unechoed and is_asked) or prompts_for_password(printed)):
+        return MARKER.decode() + keys.text.removeprefix(line)
+    return keys.text
 
 
 def record(transaction: Transaction, plan_id: str, offered: Offer, settings: Settings) -> Story:
@@ -176,7 +197,11 @@ def _check_size(text: str, most_line_bytes: int) -> None:
         )
 
 
-def _last_line(printed: Output) -> str:
+def _ending(printed: Output) -> str:
     ending = printed.stdout.stored()[-16 * _PROMPT_CHARACTERS :].decode(errors="ignore")
-    lines = without_terminal_escapes(ending).rstrip().splitlines()
+    return without_terminal_escapes(ending)
+
+
+def _last_line(printed: Output) -> str:
+    lines = _ending(printed).rstrip().splitlines()
     return lines[-1][-_PROMPT_CHARACTERS:] if lines else ""

@@ -79,6 +79,24 @@ def test_secrets_stay_out_of_prompts_and_of_the_record(connect, workspace, home)
     assert not any(secret.encode() in path.read_bytes() for path in home.glob("ledger.db*"))
 
 
+def test_what_answers_a_password_prompt_is_not_recorded(connect, workspace, home):
+    (workspace / "ask.sh").write_text(
+        "read -rsp 'Kennwort: ' a; echo\n"
+        # Many prompts read key by key, which the terminal's modes do not tell from a line editor.
+        """read -rsn 20 -p "Enter passphrase for key 'id': " b; echo\n"""
+        "read -rp 'Save the password (y/n): ' c; echo ${#a} ${#b} $c\n"
+    )
+    client, other = connect(APPROVAL_MODE="trusted"), connect(APPROVAL_MODE="trusted")
+    fields, type_in = begin(client, "bash ask.sh")
+    type_in(text="plain words\n")
+    assert "holds a secret" in other.refusal("input", plan_id=fields["plan_id"], text="a words\n")
+    type_in(text="other plain words\n")
+    assert type_in(text="y\n")["stdout"] == "y\n11 17 y\n"
+    told = term_mcp("show", fields["plan_id"]).stdout
+    assert told.count("[REDACTED]⏎") == 2 and "y⏎" in told
+    assert not any(b"plain words" in path.read_bytes() for path in home.glob("ledger.db*"))
+
+
 def test_much_input_arrives_whole_and_too_much_is_refused(connect):
     client = connect(APPROVAL_MODE="trusted")
     fields, type_in = begin(client, "stty -echo; printf '> '; sleep 0.2; wc -c")
