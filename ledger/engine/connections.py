@@ -65,12 +65,14 @@ class RunConnections:
         services, subject = self._services, str(target)
         while True:
             story, now_ms = self._watch.story, services.clock()
-            if result := _answer_in(story, subject):
+            result = _answer_in(story, subject)
+            if result in ("connected", "denied"):
                 return result
+            # A server whose question expired may run on for hours, so a later grant still counts.
             if grant := grants.for_connection(services.reader, services.settings, subject, now_ms):
                 self._grant_ids[target] = grant.stream
                 return "connected"
-            if story.plan.status not in ("running", "paused"):
+            if result or story.plan.status not in ("running", "paused"):
                 return "unanswered"
             if story.plan.question and not story.plan.is_overdue(now_ms):
                 # The wall clock jumps when a laptop sleeps, so never trust it for long.

@@ -25,6 +25,8 @@ def form_for(shown: Review, client: str) -> Json | None:
         lines = _essentials(shown)
         if len(lines) > _SMALL_FORM_LINES:
             return None
+        if shown.network and shown.allowed_hosts and not shown.is_question:
+            approve["title"] = _title_with_hosts(shown.allowed_hosts)
         # The intent is only the agent's claim, so it may be cut.
         approve["description"] = f"Intent: {visible(shown.intent) or '(none stated)'}"
     else:
@@ -40,6 +42,16 @@ def form_for(shown: Review, client: str) -> Json | None:
         properties["remember"] = {"type": "boolean", "title": offer, "description": reach}
     schema = {"type": "object", "properties": properties, "required": ["approve"]}
     return {"message": message, "requestedSchema": schema}
+
+
+def _title_with_hosts(hosts: tuple[str, ...]) -> str:
+    """A small form has no row to spare, so its title names as many hosts as fit."""
+    for count in range(min(len(hosts), _SMALL_FORM_COLUMNS), 0, -1):
+        more = f" and {len(hosts) - count} more" * (count < len(hosts))
+        title = visible(f"Run it, with access to {', '.join(hosts[:count])}{more}")
+        if len(title) <= _SMALL_FORM_COLUMNS:
+            return title
+    return f"Run it, with access to the listed hosts ({len(hosts)})"
 
 
 def _essentials(shown: Review) -> list[str]:

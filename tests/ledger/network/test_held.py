@@ -2,14 +2,15 @@
 
 import json
 import subprocess
+import tempfile
 
 import pytest
 
 from tests import serving, support
 from tests.cli import terminal as screens
-from tests.ledger.network.outcomes import destinations, run
+from tests.ledger.network.outcomes import destinations, run, until_printed
 from tests.support import eventually, term_mcp
-from tests.transport.mcp.harness import FORMS, YES, approve, event_names, story
+from tests.transport.mcp.harness import CLIENT, FORMS, YES, approve, event_names, story
 from tests.transport.mcp.test_approval import through_form
 from tests.transport.mcp.wire_types import LEGACY, MODERN
 
@@ -89,6 +90,33 @@ def test_a_remembered_host_serves_any_command_of_the_workspace_until_it_is_revok
     ]
     term_mcp("revoke", grant["grant_id"])
     assert held(client, f"{GET} other.test/hello")["approval_id"]
+
+
+def test_a_grant_serves_a_run_whose_question_expired_and_ends_with_its_plan(start, workspace):
+    hasty, client = start("ask", APPROVAL_TIMEOUT=0.05), start("ask")
+    get = f"{GET} other.test/hello"
+    again = f"{get}; until [ -e granted ]; do sleep 0.05; done; {get}"
+    job = until_printed(hasty, hasty.fields("run", command=again, wait_seconds=0), "none came")
+    fields = held(client, get)
+    term_mcp("approve", fields["approval_id"], "--remember", "1h")
+    (workspace / "granted").touch()
+    assert outcome(client, fields)["stdout"] == HELLO
+    assert outcome(hasty, job)["stdout"].endswith(HELLO)
+    term_mcp("ledger", "erase", fields["plan_id"], "--yes").check_returncode()
+    assert json.loads(term_mcp("grants", "--json").stdout) == []
+    assert held(client, get)["approval_id"]
+    assert term_mcp("ledger", "verify").returncode == 0
+
+
+def test_claude_codes_short_form_names_the_hosts(start, monkeypatch):
+    monkeypatch.setitem(CLIENT, "name", "claude-code")
+    hosts = ["listed.test", *(f"mirror-{number}.listed.test" for number in range(9))]
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        settings = {"APPROVAL_MODE": "confirm", "WORKSPACE_ROOT": folder}
+        client = start("listed", LEGACY, FORMS, allowed_hosts=hosts, **settings)
+        form, _ = through_form(client, LEGACY, YES, command="curl listed.test/hello")
+    title = form["requestedSchema"]["properties"]["approve"]["title"]
+    assert title == "Run it, with access to listed.test, mirror-0.listed.test and 8 more"
 
 
 @pytest.mark.parametrize("era", [LEGACY, MODERN])
