@@ -8,7 +8,7 @@ from blake3 import blake3
 
 from ledger.config.settings import PARSERS, Settings
 from ledger.files import within
-from ledger.network.hosts import PROXY_VARIABLES
+from ledger.network.hosts import proxy_variables
 
 TMP = "/tmp"
 TEMP_PREFIX = "term-mcp-tmp-"
@@ -103,7 +103,7 @@ class Environment:
             # Python holds back what it prints into a pipe, and loses it when it is stopped.
             "PYTHONUNBUFFERED": "1",
             **common,
-            **(PROXY_VARIABLES if settings.network_limit else {}),
+            **(proxy_variables(common) if settings.network_limit else {}),
         }
         if f"{self.user_home}/.local/bin" in self._path:
             self._project["PYTHONUSERBASE"] = f"{self.user_home}/.local"

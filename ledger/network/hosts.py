@@ -1,7 +1,7 @@
 """Hosts and ports, and the patterns of `allowed_hosts`. Pure: nothing here looks a name up."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
@@ -11,7 +11,7 @@ LOCALHOST = "localhost"
 WEB_PORTS = (80, 443)
 # On the private loopback, and above the range from which Linux picks a port for a client.
 PROXY_PORT = 61080
-PROXY_VARIABLES = {
+_PROXY_VARIABLES = {
     **dict.fromkeys(
         (
             *("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"),
@@ -25,6 +25,12 @@ PROXY_VARIABLES = {
     # Without this, Node's own `fetch` ignores the others.
     "NODE_USE_ENV_PROXY": "1",
 }
+# A JVM reads no proxy from the environment. From 3.9 on, Maven needs the last of these too.
+_JVM_OPTIONS = (
+    f"-Dhttp.proxyHost=127.0.0.1 -Dhttp.proxyPort={PROXY_PORT} "
+    f"-Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={PROXY_PORT} "
+    "-Daether.connector.http.useSystemProperties=true"
+)
 _MAX_NAME_CHARACTERS = 253
 _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]+))(?::([0-9]{1,5}))?")
 # A resolver reads a name that ends in a number, such as 0x7f.1, as an address.
@@ -58,6 +64,12 @@ class HostPattern(Struct, frozen=True):
 
     def names(self, host: str) -> bool:
         return host.endswith(self.host[1:]) if self.host.startswith("*") else host == self.host
+
+
+def proxy_variables(passed: Mapping[str, str]) -> dict[str, str]:
+    """What sends a command's tools to the proxy. The user's own JVM options in `passed` stay."""
+    options = f"{passed.get('JAVA_TOOL_OPTIONS', '')} {_JVM_OPTIONS}".lstrip()
+    return _PROXY_VARIABLES | {"JAVA_TOOL_OPTIONS": options}
 
 
 def local_ports(patterns: Iterable[HostPattern]) -> list[int]:

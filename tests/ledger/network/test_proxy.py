@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 import tarfile
 import zipfile
@@ -12,7 +13,8 @@ from ledger.network.private_network import MAX_CONNECTIONS
 from ledger.network.traffic import MAX_DESTINATIONS
 from tests.ledger.network.outcomes import destinations, python, run, until_printed
 from tests.ledger.sandbox.harness import lacking
-from tests.support import git, term_mcp
+from tests.support import eventually, git, term_mcp
+from tests.transport.mcp.harness import event_names
 
 CURL = "curl -sS --max-time 60 --cacert ca.crt"
 LISTED = ["listed.test", "*.listed.test", "listed.test:7000"]
@@ -228,6 +230,44 @@ def test_each_connection_goes_to_the_run_that_made_it(start):
         {"other.test:80 connected": 5, "localhost:8080 connected": 5},
     ]
     assert not any(to.uncertain for f in (first, second) for to in destinations(f).values())
+
+
+def test_a_connection_that_closed_before_it_was_seen_is_uncertain_for_each_run(start, workspace):
+    client = start("listed", allowed_hosts=["localhost:7000"])
+    wait = "echo ready; until [ -e {} ]; do sleep 0.05; done"
+    send = python("import socket; socket.create_connection(('127.0.0.1', 7000)).send(b'0')")
+    (workspace / "send").write_text(f"{wait.format('go')}; {send}; touch sent")
+    lines = [f"{first}{wait.format('stop')}" for first in ("sh send; ", "sh /dev/null; ")]
+    runs = [client.fields("run", command=line, wait_seconds=0) for line in lines]
+    plans = [until_printed(client, fields, "ready")["plan_id"] for fields in runs]
+    client.process.send_signal(signal.SIGSTOP)
+    try:
+        (workspace / "go").touch()
+        eventually((workspace / "sent").exists)
+    finally:
+        client.process.send_signal(signal.SIGCONT)
+    eventually(lambda: all("ConnectionAllowed" in event_names(plan_id) for plan_id in plans))
+    (workspace / "stop").touch()
+    for plan_id in plans:
+        (to,) = destinations(client.fields("run", plan_id=plan_id)).values()
+        assert (to.host, to.connections, to.uncertain) == ("localhost", 1, True)
+
+
+def test_a_jvm_uses_the_proxy_and_keeps_the_users_own_options(start, world, workspace):
+    if not shutil.which("mvn"):
+        lacking("mvn")
+    place = "<groupId>a</groupId><artifactId>b</artifactId><version>1</version>"
+    (workspace / "pom.xml").write_text(
+        f"<project><modelVersion>4.0.0</modelVersion><parent>{place}</parent>"
+        "<artifactId>c</artifactId><repositories><repository><id>central</id>"
+        "<url>https://listed.test</url></repository></repositories></project>"
+    )
+    quick = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+    passed = {"pass_variables": ["JAVA_TOOL_OPTIONS"], "JAVA_TOOL_OPTIONS": quick}
+    client = start("listed", allowed_hosts=LISTED, **passed)
+    # It gets as far as the certificate, which it does not trust.
+    fields = run(client, "mvn -B -Dmaven.repo.local=repository validate", "failed")
+    assert list(destinations(fields)) == ["listed.test:443 connected"] and quick in fields["stderr"]
 
 
 def test_it_goes_through_the_users_proxy_and_keeps_the_credentials_to_itself(start, world):
