@@ -168,15 +168,14 @@ def run_by_prefixes(t, engine, session):
 
 def run_with_questions(t, engine, session):
     held = ask()
-    steps(
+    story = steps(
         t,
         add_plan(t, engine, "curl example.org", session=session),
         *(start(engine), ask("late.example.org:443", timeout_ms=0), c.Expire(), held),
         c.LeaveUnanswered(AGENT, held.approval_id, "decline"),
-        c.Approve(PERSON, held.approval_id),
-        c.Connect(Endpoint(host="example.org", port=443)),
-        finish(engine),
     )
+    story = grants.approve(t, story.plan.id, c.Approve(PERSON, held.approval_id), 1000)
+    steps(t, story, c.Connect(Endpoint(host="example.org", port=443)), finish(engine))
 
 
 def run_with_input(t, engine, session):

@@ -7,7 +7,7 @@ text: they point at the plan that was approved, so erasing that plan leaves none
 
 import hmac
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -217,26 +217,20 @@ def _grants_for(
             f"Plan {story.plan.id} holds a redacted secret, so a later one cannot be shown to be "
             "the same"
         )
-    grant = e.GrantCreated(
-        plan_id=story.plan.id,
-        channel=command.by.channel,
-        expires_at_ms=transaction.now_ms + remember_ms,
-    )
+    common: dict[str, Any] = {
+        "plan_id": story.plan.id,
+        "channel": command.by.channel,
+        "expires_at_ms": transaction.now_ms + remember_ms,
+    }
     if question:
         name = _connection_id(terms.key, draft.workspace, question.subject)
-        return {name: replace(grant, approval_id=command.approval_id)}
+        return {name: e.ConnectionGranted(**common, approval_id=command.approval_id)}
     if not command.prefixes:
-        return {terms.command_id(): grant}
+        return {terms.command_id(): e.GrantCreated(**common)}
     stages = terms.ruling.stages
     chosen = (prefixes.chosen(storable(text), stages, draft.workspace) for text in command.prefixes)
     return {
-        terms.prefix_id(prefix): e.PrefixGranted(
-            plan_id=grant.plan_id,
-            channel=grant.channel,
-            expires_at_ms=grant.expires_at_ms,
-            stage=prefix.stage,
-            words=prefix.length,
-        )
+        terms.prefix_id(prefix): e.PrefixGranted(**common, stage=prefix.stage, words=prefix.length)
         for prefix in chosen
     }
 

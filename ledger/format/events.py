@@ -117,8 +117,6 @@ class GrantCreated(Public[Act], frozen=True, kw_only=True, tag="grant.created.v1
     plan_id: str
     channel: Channel
     expires_at_ms: int
-    # Set where it remembers the answer to this question of the plan's run, and not the plan.
-    approval_id: str = ""
 
 
 class PrefixGranted(Public[Act], frozen=True, kw_only=True, tag="grant.prefix_granted.v1"):
@@ -132,6 +130,15 @@ class PrefixGranted(Public[Act], frozen=True, kw_only=True, tag="grant.prefix_gr
     expires_at_ms: int
     stage: int
     words: int
+
+
+class ConnectionGranted(Public[Act], frozen=True, kw_only=True, tag="grant.connection_granted.v1"):
+    """Remembers the answer to a question of the plan's run. It approves no plan."""
+
+    plan_id: str
+    channel: Channel
+    expires_at_ms: int
+    approval_id: str
 
 
 class GrantRevoked(Public[Act], frozen=True, kw_only=True, tag="grant.revoked.v1"):
@@ -339,7 +346,7 @@ class Unknown(Public[Private], frozen=True, kw_only=True, tag="unknown"):
 
 
 # An event that puts a grant in force.
-GrantEvent = GrantCreated | PrefixGranted
+GrantEvent = GrantCreated | PrefixGranted | ConnectionGranted
 # An event whose private body is a manifest.
 ChangeEvent = FilesChanged | ChangeObserved
 # An event before it is appended.

@@ -37,7 +37,8 @@ FOLLOWS: dict[type, tuple[type | None, ...]] = {
     e.ReceiptRead: (e.SessionOpened, e.ReceiptRead),
     e.GrantCreated: (None, e.GrantCreated, e.GrantRevoked),
     e.PrefixGranted: (None, e.PrefixGranted, e.GrantRevoked),
-    e.GrantRevoked: (e.GrantCreated, e.PrefixGranted),
+    e.ConnectionGranted: (None, e.ConnectionGranted, e.GrantRevoked),
+    e.GrantRevoked: (e.GrantCreated, e.PrefixGranted, e.ConnectionGranted),
     e.ChangeObserved: (None,),
     # A kind of stream can be erased once its last type is listed here.
     e.PlanErased: (e.ChangeObserved,),

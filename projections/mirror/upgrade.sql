@@ -9,8 +9,8 @@ CREATE OR REPLACE FUNCTION term_mcp.erased(ledger uuid, from_idx bigint, to_idx 
 RETURNS SETOF bigint STABLE BEGIN ATOMIC
     SELECT listed.idx FROM term_mcp.events erasure, LATERAL (
         SELECT e.idx, bool_or(e.type IN (
-            'ledger.created.v1', 'settings.recorded.v1', 'session.opened.v1', 'grant.created.v1'
-        )) OVER () AS is_kept
+            'ledger.created.v1', 'settings.recorded.v1', 'session.opened.v1'
+        ) OR starts_with(e.type, 'grant.')) OVER () AS is_kept
         FROM term_mcp.events e
         WHERE e.stream = erasure.stream AND e.ledger = erasure.ledger AND e.idx < erasure.idx
     ) listed

@@ -10,7 +10,13 @@ from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
 from ledger.errors import BadInput, NotFound
-from ledger.format.events import ChangeObserved, GrantEvent, IntentStated, PrefixGranted
+from ledger.format.events import (
+    ChangeObserved,
+    ConnectionGranted,
+    GrantEvent,
+    IntentStated,
+    PrefixGranted,
+)
 from ledger.plan.plan_events import Story
 from ledger.store.reader import Reader
 from ledger.text import storable
@@ -39,8 +45,9 @@ class Grant(Struct, frozen=True):
         if isinstance(self.created, PrefixGranted):
             prefix = grants.prefix_of(self.created, story)
             wider = f"{prefix.text} …" if prefix else ""
-        elif question := story.private(story.question(self.created.approval_id)):
-            wider = f"(any connection to {question.subject})"
+        elif isinstance(self.created, ConnectionGranted):
+            question = story.private(story.question(self.created.approval_id))
+            wider = f"(any connection to {question.subject})" if question else ""
         draft = story.private(story.plan.terms)
         if draft and wider:
             draft = replace(draft, command=wider, cwd=draft.workspace)

@@ -264,7 +264,7 @@ def _hash_rows(rows: list[Row], first: int, head: bytes) -> tuple[list[str | Non
 def _covers(grant: Public[Any] | None, plan: State, approval: e.ApprovalGranted) -> bool:
     request = None if isinstance(plan, Stream) else plan.request
     return (
-        isinstance(grant, e.GrantEvent)
+        isinstance(grant, e.GrantCreated | e.PrefixGranted)
         and approval.at_ms < approval.expires_at_ms <= grant.expires_at_ms
         and (request is None or grant.channel in request.channels)
     )

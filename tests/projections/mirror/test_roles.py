@@ -142,6 +142,13 @@ def test_a_forged_erasure_reaches_only_its_plan_and_stays_as_evidence(mirror, le
     assert [(report.ok, report.index) for report in mirror.reports()] == [(False, 13)]
 
 
+def test_a_forged_erasure_reaches_no_kind_of_grant(mirror, ledger):
+    announce(mirror, ledger, 15)
+    append(mirror, ledger, 13, type="grant.prefix_granted.v1", stream="grant")
+    append(mirror, ledger, 14, type="plan.erased.v1", indexes=[13], stream="grant")
+    assert mirror.sql("SELECT * FROM term_mcp.erased(%s, 0, 15)", ledger.id) == []
+
+
 def test_an_erased_body_cannot_come_back(mirror, home, story):
     erase(home, story)
     mirror.push()

@@ -417,6 +417,13 @@ def test_a_remembered_approval_needs_a_grant_in_force(home, plans, grant, is_in_
         assert_fails(home, index, "cites grant g, which was not in force")
 
 
+def test_a_grant_for_a_connection_approves_no_plan(home, plans):
+    terms = {"plan_id": "p", "channel": "cli", "expires_at_ms": BEGAN_MS + 5000}
+    forge(home, "g", e.ConnectionGranted(**terms, approval_id="q"), ACT)
+    approval = granted(home, plans["pending"], channel="grant", grant_id="g")
+    assert_fails(home, forge(home, plans["pending"], approval, ACT), "cites grant g")
+
+
 def test_unknown_types_verify_by_their_envelope_and_are_reported(home, plans):
     for stream in (plans["running"], plans["denied"], "ledger", "new", "new"):
         forge_unknown(home, stream)
