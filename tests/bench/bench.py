@@ -19,7 +19,7 @@ from tests.bench.fill import fill
 from tests.support import git
 
 _WORKERS = Path(__file__).parent / "workers"
-_PROGRAMS = "pwd,grep,git,cat,cut,sort,uniq,head,tee"
+_PROGRAMS = "pwd,grep,git,cat,cut,sort,uniq,head,tee,cp,mkdir,./check.sh"
 _MEMORY_SAMPLE_S = 0.05
 
 
@@ -31,6 +31,7 @@ class Bench:
             "PATH": os.environ["PATH"],
             "LANG": "C.UTF-8",
             "HOME": str(self.folder("user")),
+            "DESKTOP_NOTIFICATIONS": "false",
         }
 
     def count(self, full):

@@ -1,5 +1,6 @@
 """Calls over stdio, beside the two MCP shell servers."""
 
+import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -66,9 +67,19 @@ def startup(bench):
         samplers = {name: partial(launch_ms, one, *then) for name, one in launchers.items()}
         return interleaved(samplers, bench.count(21))
 
-    yield versus("launch to the tools/list reply", medians(), "ms", at_most=0.4)
+    yield versus("launch to the tools/list reply", medians(), "ms", at_most=0.25)
     first_call = medians(lambda server: server.run("pwd", str(bench.repository)))
     yield versus("launch to the first call's reply", first_call, "ms")
+
+    def later_call_ms(launch):
+        with launch() as server:
+            server.handshake()
+            time.sleep(1)
+            return timed(server.run, "pwd", str(bench.repository))
+
+    samplers = {name: partial(later_call_ms, one) for name, one in launchers.items()}
+    later = interleaved(samplers, bench.count(11), warm_up=0)
+    yield versus("a first call, a second after start-up", later, "ms", at_most=1)
 
 
 def memory(bench):

@@ -121,9 +121,7 @@ def http(bench):
 def approval(bench):
     """By the ledger's own times: a second process approves while the server waits."""
     home, delays_ms = bench.folder("home"), []
-    with bench.stdio(
-        home, bench.folder("project"), APPROVAL_MODE="confirm", DESKTOP_NOTIFICATIONS="false"
-    ) as server:
+    with bench.stdio(home, bench.folder("project"), APPROVAL_MODE="confirm") as server:
         server.handshake()
         for number in range(bench.count(30)):
             server.call(command=f"mkdir -v folder{number}", wait_seconds=0)

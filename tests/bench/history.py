@@ -55,13 +55,13 @@ def _in_project(bench, name, scale):
     nono = bench.worker("nono-py", "snapshots", bench.folder("nono"), project)
     first = {
         "ours": lambda: _first_save_ms(bench, project),
-        "shadow git": lambda: timed(_ShadowGit(bench, project).snapshot),
+        "shadow git": lambda: timed(ShadowGit(bench, project).snapshot),
     }
     firsts = interleaved(first, 3 if scale <= 1 else 1, warm_up=0)
     note = f"nono-py, which skips ignored files, {nono['first']:,.0f} ms"
     yield versus(f"the first save, {name}", firsts, "ms", at_most=0.5, note=note)
 
-    start, shadow = partial(bench.stdio, APPROVAL_MODE="trusted"), _ShadowGit(bench, project)
+    start, shadow = partial(bench.stdio, APPROVAL_MODE="trusted"), ShadowGit(bench, project)
     with (
         start(home, project) as ours,
         start(None, bench.folder("tiny")) as tiny,
@@ -135,7 +135,7 @@ def _slowest_read_during_a_write(server, project):
     return slowest_s * 1000
 
 
-class _ShadowGit:
+class ShadowGit:
     """A second repository over the same files, which is how hosts make their checkpoints."""
 
     def __init__(self, bench, project):

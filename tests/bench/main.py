@@ -16,6 +16,7 @@ from tests.bench import calls, console, features, history, hosts, jobs, network,
 from tests.bench.bench import Bench
 from tests.bench.environments import CACHE
 from tests.bench.fill import fill
+from tests.bench.session import session
 
 
 def team_mirror(bench):
@@ -33,6 +34,7 @@ SECTIONS = {
     "startup": calls.startup,
     "memory": calls.memory,
     "large": calls.large,
+    "session": session,
     "append": storage.append,
     "verify": storage.verify,
     "replay": storage.replay,

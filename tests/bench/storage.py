@@ -70,7 +70,7 @@ def replay(bench):
     def check(printed):
         expect(str(bench.events), printed.replace(",", ""))
 
-    yield from _against_peer(bench, ("ledger", "replay", "--quiet"), check, "eventsourcing", 2)
+    yield from _against_peer(bench, ("ledger", "replay", "--quiet"), check, "eventsourcing", 4)
     yield from _heavy(bench, ("ledger", "replay", "--since", "7d", "--grep", "pytest"), "pytest")
 
 
