@@ -94,9 +94,8 @@ def _confirm_quoted(secret: bytes, match: Any) -> bool:
     if b"token" in name or b"credential" in name or b"auth" in name:
         return _looks_generated(secret)
     # A constant that spells a name, as in RESET_PASSWORD = "reset_password", is no credential.
-    spells_name = secret.lower().endswith(name) and re.fullmatch(
-        rb"[a-z]+[A-Z]\D*|\D*[_.-]\D*", secret
-    )
+    ends_in_name = secret.lower().replace(b"-", b"_").endswith(name.replace(b"-", b"_"))
+    spells_name = ends_in_name and re.fullmatch(rb"[a-z]+[A-Z]\D*|\D*[_.-]\D*", secret)
     return not (spells_name or is_placeholder(secret))
 
 

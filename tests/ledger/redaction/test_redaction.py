@@ -115,6 +115,8 @@ def test_literal_credentials_go_and_their_context_stays(redactor, template, secr
         "private_key: ed25519.Ed25519PrivateKey,",
         'token = "identifier"',
         'RESET_PASSWORD = "reset_password"',
+        'Signer(secret_key="secret-key")',
+        'api_key: "test-api-key"',
         '"password": "Enter your password"',
         'print("password: ", value, "and", other)',
         'url = "password="+password+"&x"',
