@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from anyio import to_thread
+from anyio import move_on_after, to_thread
 from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from ledger.engine.connections import RunConnections
 from ledger.engine.file_history import changes_after, save_before
+from ledger.engine.jobs.hidden_processes import hidden_processes_note
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.jobs.leftovers import leftovers_note
 from ledger.engine.planning import Runnable
@@ -36,6 +37,7 @@ from ledger.sandbox.launcher.wire import GRACE_SECONDS
 Listener = Callable[[OutputStream, bytes], bool | None]
 StopCause = Literal["timeout", "cancelled", "server_stopped"]
 _BYTES_TO_EXPLAIN = 8192
+_LEFTOVER_GRACE_S = 0.5
 
 
 class Run:
@@ -145,8 +147,8 @@ class Run:
             execution = await execute(self._script, self._job)
             if self._decision.background:
                 await self._job.linger()
-            elif self._job.leftovers:
-                self._notes |= leftovers_note(self._job.leftovers)
+            elif (note := leftovers_note(self._job.leftovers)) and not await self._leftovers_end():
+                self._notes |= note
             if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
                 # We were suspended, and the launcher kept the limit for us.
                 self.stop("timeout")
@@ -167,6 +169,14 @@ class Run:
                 await checkpoint()
             self._pass_on("stdout", self._captures["stdout"].finish())
             self._pass_on("stderr", self._captures["stderr"].finish())
+
+    async def _leftovers_end(self) -> bool:
+        """A child such as the `tee` of `> >(tee log)` ends by itself, just after its parent."""
+        if self._decision.writes and not self._job.stopped:
+            with move_on_after(_LEFTOVER_GRACE_S):
+                await self._job.linger()
+                return True
+        return False
 
     async def _note_changes_elsewhere(self, began_ns: int) -> bool:
         """Whether the run may have changed files of the user's that were not saved."""
@@ -263,6 +273,8 @@ class Run:
             self._notes["stage_refused"] = " ".join(execution.refusal.reasons)
             return "failed"
         self._note_denial(output, has_succeeded=execution.exit_code == 0)
+        if self._services.sandbox.backend == "bubblewrap":
+            self._notes |= hidden_processes_note(decision.stages, output.stderr)
         return "failed" if execution.exit_code else "succeeded"
 
     def _note_denial(self, output: Output, *, has_succeeded: bool) -> None:
