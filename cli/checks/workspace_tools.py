@@ -7,12 +7,14 @@ import tempfile
 
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
+from ledger.config.git_config import as_settings, ask_git
 from ledger.config.known_tools import KNOWN_TOOLS, KnownTool
-from ledger.config.repository import find_repository
+from ledger.config.repository import find_repository, local_remote
 from ledger.config.settings import Settings
 from ledger.files import within
 from ledger.sandbox.home.overlays import Overlays, ShownCache, kernel_has_overlays
 from ledger.sandbox.home.tool_settings import ToolSettings
+from ledger.text import visible
 
 
 def layout_faults(boundary: Boundary, environment: Environment) -> list[str]:
@@ -29,6 +31,11 @@ def layout_faults(boundary: Boundary, environment: Environment) -> list[str]:
                 f"The workspace is part of {root}, which is read-only, so {what} that changes it "
                 "fails. Add it to `writable`, or make it the workspace."
             )
+    query = ("config", "-z", "--get-regexp", r"^remote\..*\.(push)?url$")
+    remotes = as_settings(ask_git(boundary.workspace, environment.read["PATH"], *query))
+    for path in dict.fromkeys(local_remote(url or "", repository.root) for _, url in remotes):
+        if path and not environment.is_writable(path):
+            faults.append(f"git cannot push to the remote {visible(path)}. Add it to `writable`.")
     if not repository.is_writable:
         faults.append("The repository tracks your home, so git cannot commit. Run `git init` here.")
     if environment.kept_in_tmp is None:

@@ -33,7 +33,9 @@ class Boundary:
         if (self.workspace / ".git").is_file():
             in_git.append(self.workspace / ".git")
         hosts = [top / name for top in (self.workspace, *self.writable) for name in HOST_FILES]
-        repositories = (top / ".git" for top in self.writable if (top / ".git").is_dir())
+        repositories = [top / ".git" for top in self.writable if (top / ".git").is_dir()]
+        # A bare repository's hooks run when the user pushes to it.
+        repositories += (top for top in self.writable if git_folders_at(top))
         hosts += [folder / name for folder in repositories for name in GIT_FILES]
         others = (*hosts, *settings.env_files, settings.policy_file)
         # As far as names alone tell. `protected_now` also asks the disk.

@@ -132,7 +132,10 @@ KNOWN_TOOLS = (
                 ".config/pip/pip.conf", "PIP_CONFIG_FILE", syntax="ini", keys=rf"\w+\.({_PIP_KEYS})"
             ),
         ),
-        variables={"PIP_": _PIP_KEYS},
+        variables={
+            "PIP_": _PIP_KEYS,
+            "PYTHON": "DONTWRITEBYTECODE|HASHSEED|UTF8|IOENCODING|WARNINGS|DEVMODE|FAULTHANDLER",
+        },
         withheld=(".netrc",),
     ),
     KnownTool(

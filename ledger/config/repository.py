@@ -46,6 +46,15 @@ def find_repository(workspace: Path, user_home: Path) -> Repository:
     return Repository(str(top), tuple(map(str, trusted)), is_writable=top == root)
 
 
+def local_remote(address: str, top: str) -> str | None:
+    """The repository that a remote's address names, if it is a folder of this machine."""
+    path = os.path.normpath(os.path.join(top, address.removeprefix("file://")))
+    for folder in (path, f"{path}.git"):
+        if os.path.exists(f"{folder}/HEAD") or os.path.exists(f"{folder}/.git"):
+            return folder
+    return None
+
+
 def by_repository(paths: Iterable[str]) -> dict[Path | None, list[str]]:
     groups: dict[Path | None, list[str]] = {}
     for path in paths:

@@ -160,7 +160,8 @@ class Paths:
         if not within(real, self.workspace) and not (
             any(within(real, f) for f in self._writable) if writes else self.may_read(real)
         ):
-            raise self.outside(text, "writable" if writes else "readable")
+            key = "`writable`" if writes else "`readable`"
+            raise self.outside(text, "`readable` or `writable`" if access == "guess" else key)
         reads = access in ("read", "send") or (access == "list" and named)
         # A link can have a secret file's name, or lead to one.
         spellings = (real,) if real.endswith("/" + text) else (real, text)
@@ -184,7 +185,7 @@ class Paths:
         is_read = access in ("read", "list", *_GUESSES) and not self._is_protected(real, access)
         return is_read and not secret_by_other_means
 
-    def outside(self, text: str, key: str = "readable") -> Refused:
+    def outside(self, text: str, key: str = "`readable`") -> Refused:
         is_ours = within(text, self.workspace) or within(text, os.path.dirname(self._scratch))
         in_temp = None if is_ours else _SYSTEM_TEMP.match(text)
         scratch = quoted("$TMPDIR" + (text[in_temp.end() :] if in_temp else ""))
@@ -192,7 +193,7 @@ class Paths:
             "outside_workspace",
             f"{quoted(text)} leads outside the workspace ({self.workspace}). Use a path inside "
             f"it, or {scratch} for scratch files; quote it if it is a pattern. "
-            f"The operator can list more `{key}` paths in policy.toml.",
+            f"The operator can list more {key} paths in policy.toml.",
         )
 
     def _is_protected(self, real: str, access: Access) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from ledger.config.environment import Environment
+from ledger.config.repository import local_remote
 from ledger.config.settings import PARSERS, Settings
 from ledger.files import within
 from ledger.sandbox.covers import covers_of
@@ -31,7 +32,9 @@ _DENIED = (
     r"|(?-i:EROFS|EACCES|EPERM|EBUSY|ENOENT.{0,30}mkdir)"
 )
 _SOCKET_CALL = r"\w*socket\w*|listen|connect|bind"
-_MISSING = r"no such file|(?-i:ENOENT)|not found|cannot open|can't open"
+_MISSING = r"no such file|(?-i:ENOENT)|not found|cannot open|can't open|non-existing path"
+_NO_REMOTE = r"does not appear to be a git repository|repository '.+' does not exist"
+_PUSH_NOT_STORED = r"unable to create temporary object directory|failed to (?:update|lock) ref"
 _NO_GIT_LOGIN = (
     r"could not read (?:username|password)|denied \(publickey|host key verification failed"
 )
@@ -50,7 +53,7 @@ _OTHER_OWNER = (
 def may_concern_sandbox(text: str) -> bool:
     """A first look, which is all that most output needs."""
     signs = (_NO_NETWORK, _LOCAL_REFUSAL, _DENIED, _MISSING, _NO_GIT_LOGIN, _NO_LOGIN, _UNSET)
-    return _says("|".join(signs), text)
+    return _says("|".join((*signs, _NO_REMOTE, _PUSH_NOT_STORED)), text)
 
 
 class Explainer(Struct, frozen=True, kw_only=True):
@@ -67,6 +70,8 @@ class Explainer(Struct, frozen=True, kw_only=True):
 
     def explain(self, printed: str, spec: SandboxSpec) -> str | None:
         text = printed.replace("\0", "")
+        if cause := self._remote_cause(text, spec):
+            return cause
         for line in reversed(text.splitlines()):
             denied = _says(_DENIED, line)
             if denied or _says(_MISSING, line):
@@ -83,6 +88,21 @@ class Explainer(Struct, frozen=True, kw_only=True):
         if _says("read-only file system|(?-i:EROFS)", text):
             return f"The sandbox denied a write. {self._what_is_writable(spec)}"
         return self._variable_cause(text, spec)
+
+    def _remote_cause(self, text: str, spec: SandboxSpec) -> str | None:
+        """For a git remote that is a folder of this machine."""
+        lines = [line for line in text.splitlines() if _says(_NO_REMOTE, line)]
+        if _says(_PUSH_NOT_STORED, text):
+            lines += re.findall(r"failed to push some refs to .*", text)
+        for address in re.findall(r"'(.+)'", "\n".join(lines)):
+            path = local_remote(address, spec.workspace)
+            if path and not any(within(path, own) for own in (spec.workspace, *spec.writable)):
+                return (
+                    f"The repository {visible(path)} is outside the workspace. The operator can "
+                    "add it to `readable` to fetch, or `writable` to push, in "
+                    f"{self.settings.policy_file}."
+                )
+        return None
 
     def _login_cause(self, text: str) -> str | None:
         if _says(_NO_GIT_LOGIN, text):

@@ -162,7 +162,17 @@ def _worktree(git: GitCommand) -> set[str]:
     lines = git.ask("worktree", "list", "--porcelain").splitlines()
     trees = [line.removeprefix("worktree ") for line in lines if line.startswith("worktree ")]
     full = os.path.realpath(os.path.join(here, named))
-    return {t for t in trees if (t == full or t.endswith(f"/{named}")) and os.path.exists(t)}
+    meant = (tree for tree in trees if tree == full or tree.endswith(f"/{named}"))
+    return {tree for tree in meant if os.path.exists(tree) and not _is_in_private_tmp(tree)}
+
+
+def _is_in_private_tmp(tree: str) -> bool:
+    """The sandbox's /tmp is $TMPDIR under another name, but can also show the user's folders."""
+    stored = os.environ.get("TMPDIR", "") + tree.removeprefix("/tmp")
+    try:
+        return stored != tree and os.path.samefile(f"{tree}/.git", f"{stored}/.git")
+    except OSError:
+        return False
 
 
 # By subcommand: what it would change, relative to the top, and its options that take a value.

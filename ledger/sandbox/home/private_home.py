@@ -61,6 +61,8 @@ class PrivateHome:
         for place, content in tools.files.items():
             self._put(place, content)
         variables, caches, readable = dict(tools.variables), [], list(tools.certificates)
+        # Commands see their own folders anyway, and could turn one into a link to elsewhere.
+        readable += (f for f in tools.package_folders if not environment.is_writable(f))
         for name, index, cache in _CACHES:
             if shown := self._show(cache, tools.caches[name][index], variables, readable):
                 caches.append(shown)

@@ -9,6 +9,7 @@ from ledger.config.git_config import read_config
 from ledger.config.known_tools import COMMON_VARIABLES, KNOWN_TOOLS, KnownTool, SettingsFile
 from ledger.config.secret_files import KEY_HEADER
 from ledger.config.settings import Settings
+from ledger.files import entries
 
 _LOGIN = re.compile(r"(?<=://)(?!git@)(?:[^\s/,|]*|[^\s/:,|]*:(?!\d+/)(?:(?!://)\S)*)@")
 _QUERY = re.compile(r"(://[^\s?,|]*)\?[^\s,|]*")
@@ -17,6 +18,8 @@ _SECRET_NAME = re.compile(
 )
 _VARIABLE = re.compile(r"\$\{(?:env\.)?(\w+)\}")
 _TRUST_NAME = re.compile(r"(?i)cert$|ca_?(file|info|bundle)|truststore$")
+_FIND_LINKS = re.compile(r"(?i)find[-_]links$")
+_PACKAGE_FILE = re.compile(r".+\.whl|.+-\d[\w.+!]*\.tar\.gz|index\.html")
 _UNREADABLE = "term-mcp could not read the user's {}, so its settings are missing here.\n"
 
 
@@ -36,6 +39,8 @@ class ToolSettings:
         self.caches: dict[str, list[str]] = {}
         # The files of trusted certificates that the settings name.
         self.certificates: list[str] = []
+        # The local folders in which the settings tell pip or uv to look for packages.
+        self.package_folders: list[str] = []
         # By tool, the files and variables that hold something that commands do not get.
         self.withheld: dict[str, list[str]] = {}
         self.faulty: list[str] = []
@@ -135,7 +140,16 @@ class ToolSettings:
             if not re.search(KEY_HEADER, read_config(path)):
                 self.certificates.append(path)
             return path
+        if _FIND_LINKS.search(name):
+            places = (place.removeprefix("file://") for place in re.split(r"[\s,]+", path))
+            self.package_folders += filter(_holds_only_packages, places)
         return without_login(name, value)
+
+
+def _holds_only_packages(folder: str) -> bool:
+    """A folder such as ~/Downloads also holds what commands must not read."""
+    found = list(entries(folder)) if os.path.isabs(folder) else []
+    return bool(found) and all(e.is_file() and _PACKAGE_FILE.fullmatch(e.name) for e in found)
 
 
 def _is_proxy(name: str) -> bool:

@@ -18,7 +18,7 @@ from ledger.errors import BadInput
 from ledger.sandbox.connection import INTERPRETER
 from tests.ledger.engine.test_engine import run
 from tests.ledger.sandbox.harness import open_sandbox, plant, until
-from tests.support import TERM_MCP
+from tests.support import TERM_MCP, git
 
 pytestmark = pytest.mark.anyio
 
@@ -290,4 +290,59 @@ async def test_a_denial_is_explained_whatever_the_exit_code(
     ):
         assert setting in (await agent(command)).notes["sandbox_denied"], command
     for command in ("cat log", script("echo ${ABSENT?not set}"), script("echo 401 Unauthorized")):
+        assert (await agent(command)).notes == {}, command
+
+
+async def test_a_remote_on_this_machine(serve, home, user_home, workspace):
+    remote = user_home / "my remote.git"
+    git(workspace, "clone", "--bare", ".", remote)
+    git(workspace, "remote", "add", "origin", f"file://{remote}")
+    doctor = subprocess.run([TERM_MCP, "doctor"], capture_output=True, text=True)
+    assert f"push to the remote {remote}" in " ".join(doctor.stdout.split())
+    push, agent = "git push origin main:topic", await serve(ALLOW_NETWORK=True)
+    for command in (push, "git ls-remote origin | wc -l", script(f"git clone '{remote}' copy")):
+        notes = (await agent(command)).notes
+        assert list(notes) == ["sandbox_denied"] and str(remote) in notes["sandbox_denied"], command
+    assert (await agent(script("git push absent main; git fetch /usr"))).notes == {}
+    plant(home / "policy.toml", f'readable = ["{remote}"]')
+    assert "`writable`" in (await (await serve(ALLOW_NETWORK=True))(push)).notes["sandbox_denied"]
+    plant(home / "policy.toml", f'writable = ["{remote}"]')
+    agent = await serve(ALLOW_NETWORK=True)
+    assert (await agent(push)).status == "succeeded" and "topic" in git(remote, "branch")
+    # The user's next push would run these outside the sandbox.
+    await agent(script(f"cd '{remote}'; echo id > hooks/update; git config core.hooksPath refs"))
+    assert not (remote / "hooks/update").exists() and "refs" not in git(remote, "config", "-l")
+
+
+async def test_a_worktree_in_tmp_can_be_removed(serve, workspace):
+    name, agent = f"/tmp/tree-{os.urandom(6).hex()}", await serve()
+    await agent(f"git worktree add --detach {name}")
+    removed = await agent(f"git worktree move {name} {name}2 && git worktree remove {name}2")
+    assert (removed.status, removed.notes) == ("succeeded", {})
+    assert name not in git(workspace, "worktree", "list")
+
+
+async def test_a_folder_of_wheels_is_shown_and_no_other(serve, user_home, monkeypatch):
+    wheel, mixed = plant(user_home / "wheels/a-1-py3-none-any.whl", "wheel"), user_home / "mixed"
+    plant(mixed / "b-1-py3-none-any.whl")
+    private = plant(mixed / "letter.txt", "canary")
+    monkeypatch.setenv("PIP_FIND_LINKS", f"file://{user_home}/wheels {mixed}")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    agent = await serve(ALLOW_NETWORK=True)
+    shown = await agent(script(f"cat {wheel} {private}; echo $PYTHONDONTWRITEBYTECODE"))
+    assert shown.out == "wheel1\n"
+    missed = await agent(script(f"{INTERPRETER} -m pip download --no-index b"))
+    assert f"{mixed}, which is outside" in missed.notes["sandbox_denied"]
+
+
+async def test_a_child_that_is_about_to_end_may_finish(serve, workspace):
+    done = await (await serve())("echo text > >(sleep 0.02; cat > log)")
+    assert (done.notes, (workspace / "log").read_text()) == ({}, "text\n")
+
+
+async def test_a_search_for_processes_says_what_it_cannot_see(serve):
+    agent = await serve()
+    for command in ("ps aux | grep '[v]ite'", "pgrep vite", f"kill -0 {os.getpid() + 99999}"):
+        assert "terminal_jobs" in (await agent(command)).notes["processes_hidden"], command
+    for command in ("sleep 9 & kill $!; wait", "echo ps"):
         assert (await agent(command)).notes == {}, command
