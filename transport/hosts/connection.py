@@ -2,9 +2,10 @@
 
 `connect` keeps each file's earlier text in TERM_MCP_HOME. A file that nobody has changed since gets
 that text back. From any other, `disconnect` takes out our additions one by one, and the earlier
-text tells it what they replaced.
+text tells it what they replaced. One record serves every profile of a host, by its files' paths.
 """
 
+import errno
 import json
 import os
 import stat
@@ -59,7 +60,16 @@ class HostFiles:
     def __init__(self, name: str, home: Path, environ: Mapping[str, str] = os.environ) -> None:
         self._name, self._home = name, Home(home)
         self._files = own_files(name, environ)
-        self._record = home / "hosts" / f"{name}.json"
+        # The host may have been connected with another TERM_MCP_HOME than is in force now.
+        homes = (*_homes_named_in(name, self._files), home)
+        records = (_record_of(name, each) for each in homes)
+        self._record = next(filter(os.path.exists, records), _record_of(name, home))
+        # A file that `connect` changed stays the one, even if another now goes before it.
+        known = _read_record(self._record)
+        self._files = {
+            next((p for p in HOSTS[name].paths_of(file, environ) if str(p) in known), path): file
+            for path, file in self._files.items()
+        }
 
     def to_connect(self, invocation: Invocation) -> list[Rewrite]:
         rewrites = []
@@ -68,6 +78,7 @@ class HostFiles:
             after = _connected_text(self._name, path, file, before, additions, invocation)
             if after != before and (file.plugin or additions):
                 rewrites.append(Rewrite(path, before, after))
+        self._check_unshared(rewrites)
         return _writable(rewrites)
 
     def to_disconnect(self) -> list[Rewrite]:
@@ -78,20 +89,25 @@ class HostFiles:
             original = originals.get(str(path))
             if file.plugin:
                 rewrites.append(Rewrite(path, text, None))
-            elif original and original.connected == _digest(text):
+            elif original and original.connected == _digest(text) and not _is_moved(path, original):
                 rewrites.append(Rewrite(path, text, original.text))
             else:
                 earlier = original.text if original else None
                 rewrites.append(Rewrite(path, text, _without(path, file, text, additions, earlier)))
         if not originals and not is_ours(self._name, self._files):
             return []
+        if not originals:
+            self._check_unshared(rewrites)
         # A settings file stops naming the plugin before that goes.
         return _writable([each for each in reversed(rewrites) if each.after != each.before])
 
     def connect(self, rewrites: Sequence[Rewrite]) -> None:
         """The earlier texts are on disk first, so `disconnect` can take back a half-done change."""
-        originals = self._originals() if is_ours(self._name, self._files) else {}
-        for rewrite in rewrites:
+        was_connected = is_ours(self._name, self._files)
+        originals = self._originals() if was_connected else {}
+        # Where the record is lost, or stayed on another machine, the text holds our additions.
+        lost_record = was_connected and not originals and HOSTS[self._name].hooks
+        for rewrite in () if lost_record else rewrites:
             missing = tuple(str(f) for f in rewrite.path.parents if not os.path.lexists(f))
             first = originals.get(str(rewrite.path))
             is_untouched = first is None or first.connected == _digest(rewrite.before)
@@ -101,9 +117,10 @@ class HostFiles:
                 first.folders if first else missing,
             )
         self._home.create()
-        self._record.parent.mkdir(exist_ok=True)
-        with atomic_file(self._record) as record:
-            record.write(msgspec.json.encode(originals))
+        record = _record_of(self._name, self._home.path)
+        self._keep(record, originals)
+        if os.path.realpath(record) != os.path.realpath(self._record):
+            self._keep(self._record, {})
         for rewrite in rewrites:
             _write(rewrite)
 
@@ -115,13 +132,65 @@ class HostFiles:
             # One that the host has used since is not empty, and stays.
             with suppress(OSError):
                 os.rmdir(folder)
-        self._record.unlink(missing_ok=True)
+        self._keep(self._record, {})
 
     def _originals(self) -> dict[str, _EarlierText]:
-        try:
-            return msgspec.json.decode(self._record.read_bytes(), type=dict[str, _EarlierText])
-        except (FileNotFoundError, msgspec.DecodeError):
-            return {}
+        known = _read_record(self._record).items()
+        return {path: earlier for path, earlier in known if Path(path) in self._files}
+
+    def _keep(self, record: Path, originals: dict[str, _EarlierText]) -> None:
+        """Replace this profile's part of the record."""
+        known = _read_record(record).items()
+        kept = {path: earlier for path, earlier in known if Path(path) not in self._files}
+        if not (kept := kept | originals):
+            record.unlink(missing_ok=True)
+            return
+        record.parent.mkdir(exist_ok=True)
+        with atomic_file(record) as file:
+            file.write(msgspec.json.encode(kept))
+
+    def _check_unshared(self, rewrites: list[Rewrite]) -> None:
+        """Each host needs its own entry and hook under the same key, so one would undo another."""
+        changed = {os.path.realpath(rewrite.path): rewrite.path for rewrite in rewrites}
+        for other in HOSTS.keys() - {self._name}:
+            for path in _read_record(_record_of(other, self._home.path)):
+                if shared := changed.get(os.path.realpath(path)):
+                    raise BadInput(
+                        f"{HOSTS[other].title} is connected through {path}, which is the same file "
+                        f"as {shared}. Nothing was changed. Give each host a file of its own."
+                    )
+
+
+def _record_of(name: str, home: Path) -> Path:
+    return home / "hosts" / f"{name}.json"
+
+
+def _read_record(record: Path) -> dict[str, _EarlierText]:
+    try:
+        return msgspec.json.decode(record.read_bytes(), type=dict[str, _EarlierText])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return {}
+
+
+def _homes_named_in(name: str, places: Mapping[Path, HostSettings]) -> Iterator[Path]:
+    for path, _, additions in with_additions_for(name, places, ANY_INVOCATION):
+        for addition in (each for each in additions if each.role == "server"):
+            document = Document(path, read_settings(path))
+            if place := document.find(addition):
+                yield from map(Path, _texts_under("TERM_MCP_HOME", document.found_at(place)))
+
+
+def _texts_under(key: str, value: object) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get(key), str):
+        yield value[key]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_under(key, item)
+
+
+def _is_moved(path: Path, original: _EarlierText) -> bool:
+    """A file that `connect` made, and that is now a link, is the user's to keep."""
+    return original.text is None and path.is_symlink()
 
 
 def own_files(name: str, environ: Mapping[str, str]) -> dict[Path, HostSettings]:
@@ -229,13 +298,25 @@ def _write(rewrite: Rewrite) -> None:
         path.unlink(missing_ok=True)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
+    data, status = rewrite.after.encode(), None if rewrite.before is None else path.stat()
+    if status is None or status.st_nlink == 1:
+        try:
+            _replace(path, data, status)
+            return
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+    # A file that has a second name, or is mounted into a container, can only be written in place.
+    path.write_bytes(data)
+
+
+def _replace(path: Path, data: bytes, status: os.stat_result | None) -> None:
     with atomic_file(path) as file:
-        if rewrite.before is not None:
-            status = path.stat()
+        if status:
             os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
             with suppress(PermissionError):
                 os.fchown(file.fileno(), status.st_uid, status.st_gid)
-        file.write(rewrite.after.encode())
+        file.write(data)
 
 
 def _digest(text: str | None) -> str:

@@ -63,12 +63,16 @@ class Document:
                     raise ValueError("one item holds both term-mcp's entry and another; part them")
         return None
 
+    def found_at(self, place: Place) -> Any:
+        """The value at a place that `find` gave."""
+        return reduce(getitem, place, self.data)
+
     def add(self, addition: Addition) -> None:
         with self._naming_the_file():
             place, value = self.find(addition), addition.value
             if place is None:
                 place, value = self._nearest(addition)
-            elif reduce(getitem, place, self.data) == value:
+            elif self.found_at(place) == value:
                 return
             self._change(place, value)
 
@@ -79,10 +83,10 @@ class Document:
             if place is None:
                 return
             if addition.is_item:
-                value = reduce(getitem, earlier, original.data) if earlier else ABSENT
+                value = original.found_at(earlier) if earlier else ABSENT
             else:
                 value = original.at(place)
-            if value != reduce(getitem, place, self.data):
+            if value != self.found_at(place):
                 self._change(place, value)
             # The tables and lists that were made only to hold it go too.
             while (place := place[:-1]) and original.at(place) is ABSENT:

@@ -48,6 +48,8 @@ class HostSettings(Struct, frozen=True):
 class Hooks(Struct, frozen=True, kw_only=True):
     # The names of the tools of each kind, with spaces between them.
     tools: Mapping[ToolKind, str]
+    # By search tool, the argument that says where it looks, if that is not `path`.
+    search_keys: Mapping[str, str] = {}
     # Matches the name of a tool that comes from an MCP server.
     mcp_tool: str = "mcp__"
     # The answer that stops a tool, and the one that leaves the choice to the host.
@@ -71,6 +73,10 @@ class Host(Struct, frozen=True, kw_only=True):
     folder: str
     moved_by: tuple[str, str] | None = None
     files: tuple[HostSettings, ...]
+    # Matches, from its folder, the files in which it tells its agent to keep work in progress.
+    scratch: str | None = None
+    # Matches the end of a path that holds its credentials, other than directly in its folder.
+    credentials: str | None = None
     # By absolute path.
     managed: tuple[HostSettings, ...] = ()
     hooks: Hooks | None = None
@@ -103,11 +109,14 @@ class Host(Struct, frozen=True, kw_only=True):
             return Path(os.path.expanduser(moved), self.moved_by[1]).absolute()
         return Path(environ.get("HOME") or Path.home(), self.folder)
 
-    def path_of(self, file: HostSettings, environ: Mapping[str, str]) -> Path:
+    def paths_of(self, file: HostSettings, environ: Mapping[str, str]) -> list[Path]:
         folder = self.own_folder(environ)
         # A name that starts with ../ lies in the home folder, or in the host's if that was moved.
         beside = folder if self.moved_by and environ.get(self.moved_by[0]) else folder.parent
-        paths = [beside / n[3:] if n.startswith("../") else folder / n for n in file.names]
+        return [beside / n[3:] if n.startswith("../") else folder / n for n in file.names]
+
+    def path_of(self, file: HostSettings, environ: Mapping[str, str]) -> Path:
+        paths = self.paths_of(file, environ)
         return next(filter(os.path.lexists, paths), paths[-1])
 
 
@@ -154,6 +163,7 @@ _CLAUDE_CODE = Host(
     title="Claude Code",
     folder=".claude",
     moved_by=("CLAUDE_CONFIG_DIR", ""),
+    credentials=r"/\.claude\.json\.[^/]+",
     files=(
         HostSettings(("../.claude.json",), (_server("mcpServers"),)),
         HostSettings(("settings.json",), _CLAUDE_SETTINGS, hooks_off=(("disableAllHooks",), True)),
@@ -242,6 +252,8 @@ _GEMINI = Host(
     title="Gemini CLI",
     folder=".gemini",
     moved_by=("GEMINI_CLI_HOME", ".gemini"),
+    # It runs the programs in tmp/bin.
+    scratch="tmp/(?!bin/)[^/]+/.+",
     files=(
         HostSettings(
             ("settings.json",), _GEMINI_SETTINGS, hooks_off=(("hooksConfig", "enabled"), False)
@@ -261,6 +273,11 @@ _GEMINI = Host(
             "read": "read_file",
             "search": "grep_search search_file_content read_many_files",
             "edit": "write_file replace",
+        },
+        search_keys={
+            "grep_search": "dir_path",
+            "search_file_content": "dir_path",
+            "read_many_files": "include",
         },
         mcp_tool="mcp_",
         denial={"decision": "deny", "reason": REASON},
@@ -316,6 +333,7 @@ _OPENCODE = Host(
     title="OpenCode",
     folder=".config/opencode",
     moved_by=("XDG_CONFIG_HOME", "opencode"),
+    credentials=r"/opencode/(mcp-)?auth\.json",
     files=(
         HostSettings(("term-mcp.mjs",), plugin="opencode.mjs"),
         HostSettings(("opencode.jsonc", "opencode.json"), _OPENCODE_SETTINGS),
@@ -354,6 +372,7 @@ _COPILOT = Host(
     title="Copilot CLI",
     folder=".copilot",
     moved_by=("COPILOT_HOME", ""),
+    scratch="session-state/[^/]+/files/.+",
     files=(
         HostSettings(("mcp-config.json",), (_server("mcpServers"),)),
         HostSettings(("hooks/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
@@ -373,6 +392,7 @@ _COPILOT = Host(
             "edit": "create edit str_replace_editor",
             "patch": "apply_patch",
         },
+        search_keys={"grep": "paths", "rg": "paths"},
         mcp_tool=".*-",
         denial=_PERMISSION_DENIED,
         own_tools=(f"{SERVER_NAME}-terminal_", {"permissionDecision": "allow"}),

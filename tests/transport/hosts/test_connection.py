@@ -6,7 +6,10 @@ import shutil
 
 import pytest
 
+from ledger.errors import BadInput
 from tests.support import term_mcp
+from transport.hosts.connection import HostFiles
+from transport.hosts.entries import Invocation
 from transport.hosts.known import HOSTS
 
 THEIR_HOOK = {"matcher": "Edit", "hooks": [{"type": "command", "command": "prettier"}]}
@@ -83,8 +86,80 @@ def test_later_changes_of_the_users_stay_and_what_was_replaced_comes_back(user):
         assert json.loads((user / name).read_text()) == {**json.loads(THEIRS[name]), "new": 1}
 
 
+OWN_DENIAL = '{"permissions": {"deny": ["Bash"]}}'
+
+
+@pytest.fixture
+def act(user, home):
+    """As the commands act, without a process for each step."""
+
+    def acted(verb, name="claude-code", home=home, **variables):
+        files = HostFiles(name, home, {"HOME": str(user), **variables})
+        if verb == "disconnect":
+            return files.disconnect(files.to_disconnect())
+        given = {"APPROVAL_MODE": "confirm", "TERM_MCP_HOME": str(home)}
+        return files.connect(files.to_connect(Invocation("term-mcp", given, workspace="/w")))
+
+    return acted
+
+
+def test_each_profile_of_a_host_gets_its_own_files_back(user, act):
+    write(user, {f"{name}/settings.json": OWN_DENIAL for name in "abc"})
+    before = contents(user)
+    for verb, names in (("connect", "ab"), ("disconnect", "cab")):
+        for name in names:
+            act(verb, CLAUDE_CONFIG_DIR=str(user / name))
+    assert contents(user) == before
+
+
+def test_the_earlier_texts_are_found_under_another_home(user, act, tmp_path):
+    write(user, {**THEIRS, ".claude/settings.json": OWN_DENIAL})
+    before = contents(user)
+    act("connect")
+    act("connect", home=tmp_path / "second")
+    act("disconnect", home=tmp_path / "third")
+    assert contents(user) == before
+
+
+def test_settings_that_came_connected_from_another_machine_are_disconnected(user, act, tmp_path):
+    act("connect", home=tmp_path / "other")
+    shutil.rmtree(tmp_path / "other")
+    act("connect")
+    act("disconnect")
+    assert [path for path in user.rglob("*") if path.is_file()] == []
+
+
+def test_a_file_that_two_hosts_share_is_left_to_the_one_that_is_connected(user, act):
+    write(user, {".cursor/mcp.json": "{}", ".copilot/config.json": "{}"})
+    (user / ".copilot/mcp-config.json").symlink_to("../.cursor/mcp.json")
+    act("connect", "cursor")
+    connected = contents(user)
+    with pytest.raises(BadInput, match="Cursor is connected through"):
+        act("connect", "copilot")
+    assert contents(user) == connected
+
+
+def test_a_hard_link_stays_one_file(user, act):
+    write(user, {"dotfile": "{}"})
+    os.link(user / "dotfile", user / ".claude.json")
+    act("connect")
+    assert (user / "dotfile").samefile(user / ".claude.json")
+    assert "mcpServers" in (user / "dotfile").read_text()
+
+
+def test_files_that_were_added_or_linked_since_do_not_mislead_disconnect(user, act):
+    act("connect", "opencode")
+    folder, theirs = user / ".config/opencode", '{"permission": {"bash": "deny"}}'
+    write(folder, {"opencode.jsonc": theirs})
+    (folder / "opencode.json").rename(user / "dotfile")
+    (folder / "opencode.json").symlink_to(user / "dotfile")
+    act("disconnect", "opencode")
+    assert json.loads((folder / "opencode.json").read_text()) == {}
+    assert (folder / "opencode.jsonc").read_text() == theirs
+
+
 def test_disconnect_leaves_a_host_that_was_never_connected(user):
-    write(user, {".claude/settings.json": '{"permissions": {"deny": ["Bash"]}}', **THEIRS})
+    write(user, {**THEIRS, ".claude/settings.json": OWN_DENIAL})
     before = contents(user)
     assert "is not connected" in succeeds("disconnect", "claude-code", "--yes").stderr
     assert contents(user) == before
