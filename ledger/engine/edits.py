@@ -4,7 +4,8 @@ An edit is the host's word: no policy cleared it, no sandbox held it, and it has
 proven is each file's content when the host said it would begin, and when it said it was done.
 
 The two reports may reach different processes, and the second never comes if a person refuses the
-edit. They meet in the store of saved files, by the paths that they name.
+edit. They meet in the store of saved files, by the paths and the call that they name. An edit that
+is never reported as done becomes an outside change.
 """
 
 import os
@@ -35,6 +36,8 @@ from ledger.workspace.tracker import Tracker
 
 # How long a person may take over the host's prompt. A later change counts as an outside one.
 PROMPT_MS = 30 * 60_000
+# Edits that a model asked for in one turn begin within this time of each other.
+_AT_ONCE_MS = 10_000
 
 
 class Edit(Struct, frozen=True):
@@ -45,6 +48,7 @@ class Edit(Struct, frozen=True):
     paths: tuple[str, ...]
     session: Session
     is_done: bool
+    call: str = ""
 
 
 def save_edit(tracker: Tracker, edit: Edit) -> list[Record]:
@@ -75,10 +79,11 @@ def _batches(tracker: Tracker, root: Path | str) -> Batches:
     return Batches(tracker.store.db, find_workspace(tracker.store, str(root)))
 
 
-def _begun(batches: Batches, edit: Edit, paths: list[str]) -> Batch | None:
+def _begun(batches: Batches, edit: Edit, paths: list[str]) -> list[Batch]:
+    """The host's edits of just those paths that have not ended, oldest first."""
     wanted = ("edit", edit.host, _reach(paths))
     opened = (batch for batch in batches.unrecorded() if batch.is_open)
-    return next((b for b in opened if (b.cause.kind, b.cause.actor, b.cause.only) == wanted), None)
+    return [b for b in opened if (b.cause.kind, b.cause.actor, b.cause.only) == wanted]
 
 
 def _reach(paths: list[str]) -> frozenset[str]:
@@ -88,17 +93,11 @@ def _reach(paths: list[str]) -> frozenset[str]:
 
 def _save(tracker: Tracker, edit: Edit, paths: list[str]) -> list[Record]:
     with tracker.turn():
-        batches = _batches(tracker, tracker.root)
-        begun = _begun(batches, edit, paths)
-        if edit.is_done and begun and wall_clock_ms() <= begun.cause.until_ms:
-            ended = tracker.end(begun.cause.stream, paths)
-            return [ended] if ended and (ended.manifest.files or ended.manifest.rebuilt) else []
+        begun = _begun(_batches(tracker, tracker.root), edit, paths)
         if edit.is_done:
-            return tracker.catch_up(paths)
-        if begun:
-            # That one was refused, so whatever has changed since is not the host's doing.
-            with tracker.store.transaction(durable=False):
-                batches.update(begun._replace(cause=replace(begun.cause, until_ms=0)))
+            return _end(tracker, edit, paths, begun)
+        # The same call comes again after a refusal. Another may be running beside this one.
+        _give_up(tracker, [batch for batch in begun if batch.cause.call == edit.call])
         cause = Cause(
             stream=new_id(),
             kind="edit",
@@ -107,6 +106,7 @@ def _save(tracker: Tracker, edit: Edit, paths: list[str]) -> list[Record]:
             actor=edit.host,
             tool=edit.tool,
             session_id=edit.session.id,
+            call=edit.call,
         )
         try:
             return tracker.begin(cause, paths)
@@ -115,6 +115,31 @@ def _save(tracker: Tracker, edit: Edit, paths: list[str]) -> list[Record]:
                 f"The edit was stopped, since it could not have been undone: {failure} "
                 "The user can also set SAVE_FILES=false, to write without undo."
             ) from failure
+
+
+def _end(tracker: Tracker, edit: Edit, paths: list[str], begun: list[Batch]) -> list[Record]:
+    # A person may have changed the arguments at the host's prompt, and so the call.
+    own = ([batch for batch in begun if batch.cause.call == edit.call] or begun)[-1:]
+    if not own or wall_clock_ms() > own[0].cause.until_ms:
+        return tracker.catch_up(paths)
+    # An earlier edit may still be to come only if it began with this one and holds no change yet.
+    refused = [
+        batch
+        for batch in begun[: begun.index(own[0])]
+        if batch.cause.until_ms < own[0].cause.until_ms - _AT_ONCE_MS
+        or tracker.batches().changes(batch, rebuilt=False)
+    ]
+    _give_up(tracker, refused)
+    due = tracker.catch_up(paths) if refused else []
+    ended = tracker.end(own[0].cause.stream, paths)
+    return [*due, ended] if ended and (ended.manifest.files or ended.manifest.rebuilt) else due
+
+
+def _give_up(tracker: Tracker, refused: list[Batch]) -> None:
+    """The next scan turns their changes into outside ones."""
+    for batch in refused:
+        with tracker.store.transaction(durable=False):
+            tracker.batches().update(batch._replace(cause=replace(batch.cause, until_ms=0)))
 
 
 def record_edit(transaction: Transaction, edit: Edit, workspace: str, due: list[Record]) -> None:

@@ -45,6 +45,8 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     actor: str = ""
     tool: str = ""
     session_id: str = ""
+    # For an edit: what pairs the host's two reports of it.
+    call: str = ""
 
     def names(self, path: str) -> bool:
         """A command that writes a path may also make the folders above it."""

@@ -93,6 +93,7 @@ def test_secret_files_are_denied_in_every_spelling(workspace, home, user):
         f"{home}/ledger.db",
     ]
     secret += ["~/.claude.json", "~/.codex/auth.json", "/proc/self/environ", "a\0"]
+    secret += ["@/link", "~/.local/share/opencode/auth.json", "~/.claude/backups/.claude.json.1"]
     plain = ["README.md", ".env.example", ".git/config", "/etc/hosts", "~/.claude/skills/a/b.py"]
     denied = [p for p in secret + plain if denial(payload("Read", {"file_path": p}))]
     assert denied == secret
@@ -111,12 +112,43 @@ def test_protected_paths_and_the_hosts_settings_cannot_be_edited(workspace, home
         "/etc/term-mcp/policy.toml",
         "/etc/codex/requirements.toml",
     ]
-    protected += [f"{sys.prefix}/lib/a.pth", ".env"]
+    protected += [f"{sys.prefix}/lib/a.pth", ".env", "@/scripts/pre-push", ".mcp.j\u017fon"]
+    protected += [f"{tmp_path}/moved/agents/a.md", "~/.config/opencode/command/a.md"]
+    protected += [
+        "~/.gemini/tmp/bin/rg",
+        f"{user}/.copilot/hooks/a.json",
+        f"{user}/.copilot/agents/a.md",
+    ]
     plain = [".gitignore", "src/new.py", "CLAUDE.md", "~/.claude/plans/a.md", f"{tmp_path}/a"]
+    plain += ["~/.claude/projects/p/memory/MEMORY.md", "~/.gemini/tmp/p/try.py"]
+    plain += [f"{user}/.copilot/session-state/s/{name}" for name in ("plan.md", "files/a.json")]
     moved = {"CODEX_HOME": f"{tmp_path}/moved"}
     assert [
         p for p in protected + plain if denial(payload("Write", {"file_path": p}), **moved)
     ] == protected
+
+
+def test_a_host_that_is_started_in_the_home_folder_reads_no_credentials(user):
+    text = payload("Read", {"file_path": str(user / ".codex/auth.json")})
+    assert "credentials" in denial(text, WORKSPACE_ROOT=str(user))
+    (tree := user / ".codex/worktrees/a").mkdir(parents=True)
+    text = payload("Write", {"file_path": str(tree / "a.py")})
+    assert not denial(text, WORKSPACE_ROOT=str(tree))
+
+
+def test_an_argument_that_the_host_ignores_does_not_change_the_judgement(workspace):
+    (workspace / ".env").touch()
+    write = {"file_path": ".mcp.json", "command": "view"}
+    assert "protected" in denial(payload("write_file", write), "gemini")
+    view = {"path": ".mcp.json", "command": "view"}
+    assert not denial(payload("str_replace_editor", view), "dsh")
+    for host, tool, ignored, used in [
+        ("gemini", "grep_search", "path", "dir_path"),
+        ("opencode", "grep", "filePath", "path"),
+    ]:
+        assert "secret file" in denial(payload(tool, {ignored: "src"}), host)
+        assert not denial(payload(tool, {used: "src"}), host)
+    assert denial(payload("read_many_files", {"include": ["*"], "dir_path": "src"}), "gemini")
 
 
 def test_a_patch_is_judged_by_every_file_that_it_names():
@@ -135,7 +167,11 @@ def test_a_search_is_denied_only_where_it_could_show_a_secret(workspace):
     assert "prod.env. Search with terminal_run" in denial(payload("Grep", {"pattern": "."}))
     assert not denial(payload("Grep", {"pattern": ".", "path": "src/app.py"}))
     assert not denial(payload("Glob", {"pattern": "*", "path": "src"}))
-    assert "too large" in denial(payload("Grep", {"pattern": ".", "path": "/usr/lib"}))
+    assert "smaller folder" in denial(payload("Grep", {"pattern": ".", "path": "/usr/lib"}))
+    (workspace / "src/prod.env").rename(workspace.parent / "prod.env")
+    assert denial(payload("read_many_files", {"include": ["../*"]}), "gemini")
+    (workspace / "src/link").symlink_to("../../prod.env")
+    assert "prod.env" in denial(payload("read_many_files", {"include": ["src/*"]}), "gemini")
 
 
 def test_a_file_is_not_written_back_with_marks_for_its_values(workspace):
@@ -155,6 +191,9 @@ def test_a_file_is_not_written_back_with_marks_for_its_values(workspace):
         ('{"tool_name": "Edit", "tool_input": {"file_path": 3}}', "names no file for Edit"),
         ('{"tool_name": "Scribe", "tool_input": {"path": "a", "text": "b"}}', "Scribe is new"),
         ('{"tool_name": "DeleteFiles", "tool_input": []}', "DeleteFiles is new"),
+        ('{"tool_name": "Launch", "tool_input": {"cmd": ["rm", "a"]}}', "Launch is new"),
+        ('{"tool_name": "REPL", "tool_input": {"code": "a"}}', "REPL is new"),
+        ('{"tool_name": "SlashCommand", "tool_input": {"command": "/a"}}', None),
         ('{"tool_name": "Peek", "tool_input": {"path": ".env"}}', "secret file"),
         ('{"tool_name": "Monitor", "tool_input": {"command": "ls"}}', "Use terminal_run"),
         ('{"tool_name": "TodoWrite", "tool_input": {"todos": ["\\ud83d"]}}', None),
@@ -194,6 +233,9 @@ def test_a_hook_that_fails_stops_the_tool_and_says_how_to_disconnect(home):
     done = term_mcp("hook", "gemini", stdin=payload("read_file", {"file_path": "a"}))
     assert done.returncode == 2
     assert "SANDBOX='maybe'" in done.stderr and "term-mcp disconnect gemini" in done.stderr
+    (home / ".env").rename(home / "policy.toml")
+    said = denial(payload("Read", {"file_path": "a"}))
+    assert "policy.toml" in said and "term-mcp disconnect claude-code" in said
 
 
 @pytest.mark.parametrize("has_server", [True, False])
@@ -241,6 +283,27 @@ def test_what_changes_after_a_refused_edit_is_not_the_hosts(start, workspace, ho
     assert changes(home) == [("outside", ["README.md"]), ("edit", ["README.md"])]
     assert term_mcp("undo", "--yes").returncode == 0
     assert (workspace / "README.md").read_text() == "by a person\n"
+
+
+@pytest.mark.parametrize(
+    ("order", "has_ids"),
+    [("<a <b a >a b >b", False), ("<a a <b >a b >b", True), ("<a <b b >b a >a", True)],
+)
+def test_two_edits_of_one_file_at_once_are_both_the_hosts(order, has_ids, workspace, home):
+    """`<` is the report before an edit, and `>` the one after it."""
+    readme = workspace / "README.md"
+    before = readme.read_text()
+    for step in order.split():
+        given = {"file_path": "README.md", "content": "" if has_ids else step[-1]}
+        more = {"tool_use_id": step[-1]} if has_ids else {}
+        if event := {"<": "PreToolUse", ">": "PostToolUse"}.get(step[0]):
+            assert not denial(payload("Write", given, event, **more))
+        else:
+            readme.write_text(readme.read_text() + step)
+    assert changes(home) == [("edit", ["README.md"])] * 2
+    if order.startswith("<a a"):
+        assert term_mcp("undo", "--since", "1h", "--yes").returncode == 0
+        assert readme.read_text() == before
 
 
 def test_an_edit_that_a_users_and_a_managed_hook_both_report_is_recorded_once(workspace, home):

@@ -9,10 +9,10 @@ from msgspec import Struct
 from ledger.config.settings import Settings, load_settings
 from ledger.engine.edits import Edit
 from ledger.engine.sessions import Session
-from ledger.errors import BadInput, Problem
+from ledger.errors import BadInput, Problem, Refusal
 from ledger.store.home import Home
 from transport.hosts.entries import NOT_CARRIED
-from transport.hosts.hooks.client import failure_text
+from transport.hosts.hooks.client import failure_text, way_out
 from transport.hosts.hooks.guard import ToolGuard
 from transport.hosts.hooks.payload import ToolUse, read_payload
 from transport.hosts.known import HOSTS, REASON, host_name, session_at_launch, with_values
@@ -79,7 +79,7 @@ class HookCall:
             connection = Session.of_host(use.session, workspace)
         elif variable and (at_launch := session_at_launch(variable[0])):
             connection = Session.of_host(at_launch, workspace)
-        return Edit(self._name, use.tool, self._paths, connection, is_done=use.is_done)
+        return Edit(self._name, use.tool, self._paths, connection, use.is_done, use.call)
 
     def reply(self, problem: Problem | None = None) -> HookReply:
         if problem is None:
@@ -87,7 +87,10 @@ class HookCall:
         if self._use and self._use.is_done:
             cause = f"The edit was made, but is not on record as this host's. {problem}"
             return HookReply(failure=failure_text(self._name, cause))
-        return HookReply(with_values(self._hooks.denial, {REASON: f"term-mcp: {problem}"}))
+        reason = f"term-mcp: {problem}"
+        if not isinstance(problem, Refusal):
+            reason += f" {way_out(self._name)}"
+        return HookReply(with_values(self._hooks.denial, {REASON: reason}))
 
 
 def call_mark(home: Path, name: str) -> Path:

@@ -57,9 +57,13 @@ def run(host: str, env_file: str | None) -> int:
 
 
 def failure_text(host: str, cause: str) -> str:
+    return f"term-mcp's hook failed. {cause} {way_out(host)}\n"
+
+
+def way_out(host: str) -> str:
     return (
-        f"term-mcp's hook failed. {cause} The user can run `term-mcp doctor` to find the fault, "
-        f"or `term-mcp disconnect {host}` to work without term-mcp.\n"
+        "The user can run `term-mcp doctor` to find the fault, "
+        f"or `term-mcp disconnect {host}` to work without term-mcp."
     )
 
 

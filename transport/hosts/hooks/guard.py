@@ -1,9 +1,11 @@
 """What a host's own tools may not do. All else is left to the host's prompts."""
 
 import os
+import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from urllib.parse import unquote
 
 from ledger.config.boundary import Boundary
@@ -18,17 +20,21 @@ from ledger.policy.paths import resolve
 from ledger.redaction.rules import MARKER
 from ledger.text import visible
 from transport.hosts.hooks.payload import ToolUse
-from transport.hosts.known import HOSTS
+from transport.hosts.known import HOSTS, Host
 from transport.hosts.project import check_project
 
 # A search of more than this is left to a sandboxed command, which needs no look beforehand.
 MAX_SEARCHED_ENTRIES = 500
 _USE_A_COMMAND = "Search with terminal_run (grep -rn, rg or git grep), which hides secret files."
+_NARROW_IT = "Search a smaller folder or one file."
+# Markdown in these folders of a host can set hooks, grant tools or run a shell.
+_DEFINITIONS = re.compile(r"(agent|command|extension|hook|mode|skill|(installed-)?plugin)s?/")
+_CREDENTIALS = re.compile("|".join(f"{h.credentials}$" for h in HOSTS.values() if h.credentials))
 _OUR_CODE = os.path.realpath(f"{__file__}/../../../..")
 
 
 class ToolGuard:
-    """Paths are compared in lower case, as macOS compares names."""
+    """Paths are compared without regard to case, as macOS compares names."""
 
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._settings, self._environ = settings, environ
@@ -46,8 +52,7 @@ class ToolGuard:
                     "--mode confirm.",
                 )
             check_project(self._settings)
-        # Only a search can name no path.
-        for text in use.paths or (".",):
+        for text in use.paths:
             # A host may follow links before `..` or after, and read a path as a URL or a mention.
             for named in self._readings(use, text):
                 for path in {os.path.normpath(named), resolve("/", named)}:
@@ -71,7 +76,11 @@ class ToolGuard:
         if "\0" in unquote(text):
             raise _refused(text, "holds a NUL, which no path can.")
         bare = text.strip().removeprefix("@").removeprefix("file://")
-        forms = {text, bare, unquote(bare)}
+        forms = {text, bare}
+        if text.startswith(("@/", "@\\")):
+            # Gemini CLI takes this from the project's folder.
+            forms.add(text[1:].lstrip("/\\"))
+        forms |= set(map(unquote, forms))
         return {self._at(use, form) for form in forms | set(map(os.path.expanduser, forms))}
 
     def _at(self, use: ToolUse, path: str) -> str:
@@ -82,11 +91,11 @@ class ToolGuard:
             raise _refused(text, "is a process or a device, not a file.")
         if _is_under(path, [self._settings.term_mcp_home]):
             raise _refused(text, "is in term-mcp's own folder, with its ledger, keys and policy.")
-        if self._boundary.is_secret(path) or is_private_key(path):
+        if self._is_secret(path):
             raise _refused(
                 text, "is a secret file. Ask the user, or use its template, such as .env.example."
             )
-        if self._is_hosts_own(path, at_any_depth=use.kind == "edit"):
+        if self._is_hosts_own(path, is_edit=use.kind == "edit"):
             raise _refused(text, "holds a host's own settings or credentials. Ask the user.")
         if use.kind == "edit" and self._is_protected(path):
             raise _refused(
@@ -114,28 +123,48 @@ class ToolGuard:
 
     def _check_contents(self, text: str, top: str) -> None:
         """A search prints lines of any file below `top`, and no host says beforehand which."""
+        # Commands reach little outside the workspace.
+        advice = _USE_A_COMMAND if within(top, self._workspace) or text == "/" else _NARROW_IT
         if (files := _searched_files(top)) is None:
-            raise _refused(text, f"is too large to check for secret files. {_USE_A_COMMAND}")
-        is_hosts_own = partial(self._is_hosts_own, at_any_depth=False)
-        for is_secret in (self._boundary.is_secret, is_hosts_own, is_private_key):
-            if found := next(filter(is_secret, files), None):
-                name = os.path.basename(found)
-                raise _refused(text, f"holds the secret file {name}. {_USE_A_COMMAND}")
+            raise _refused(text, f"is too large to check for secret files. {advice}")
+        for file in files:
+            is_ours = _is_under(file, [self._settings.term_mcp_home])
+            if is_ours or self._is_secret(file) or self._is_hosts_own(file, is_edit=False):
+                raise _refused(text, f"holds the secret file {os.path.basename(file)}. {advice}")
 
-    def _is_hosts_own(self, path: str, *, at_any_depth: bool) -> bool:
+    def _is_secret(self, path: str) -> bool:
+        return any(map(self._boundary.is_secret, {path, _folded(path)})) or is_private_key(path)
+
+    def _is_hosts_own(self, path: str, *, is_edit: bool) -> bool:
         """Agents keep plans and notes in a host's folder, and read skills from folders within."""
-        lowered = path.lower()
-        if lowered in self._hosts_files:
+        if (folded := _folded(path)) in self._hosts_files or _CREDENTIALS.search(folded):
             return True
-        if lowered.endswith(".md") or within(path, self._workspace):
+        if not (found := self._in_hosts_folder(path)):
             return False
-        if at_any_depth:
-            return any(within(lowered, folder) for folder in self._hosts_folders)
-        return os.path.dirname(lowered) in self._hosts_folders and not os.path.isdir(path)
+        host, name = found
+        if not is_edit:
+            return "/" not in name and not name.endswith(".md") and not os.path.isdir(path)
+        is_note = name.endswith(".md") and not _DEFINITIONS.match(name)
+        return not (is_note or (host.scratch and re.fullmatch(host.scratch, name)))
+
+    def _in_hosts_folder(self, path: str) -> tuple[Host, str] | None:
+        """The host, and the path from its folder. A work tree that it keeps there is exempt."""
+        folded = _folded(path)
+        for folder, host in self._hosts_folders.items():
+            if within(folded, folder):
+                is_work_tree = _folded(self._workspace).startswith(f"{folder}/")
+                if not (is_work_tree and within(path, self._workspace)):
+                    return host, folded[len(folder) + 1 :]
+        return None
 
     def _is_protected(self, path: str) -> bool:
+        if found := self._in_hosts_folder(path):
+            # The name of the host's folder itself does not count, or no plan could be written.
+            names = f"/{found[1]}"
+        else:
+            inside = within(path, self._workspace)
+            names = _folded(path.removeprefix(self._workspace) if inside else path)
         # A host that is started in another folder obeys the same names there.
-        names = path.removeprefix(self._workspace if within(path, self._workspace) else "").lower()
         if any(f"/{name}/" in f"{names}/" for name in (".git", *HOST_FILES)):
             return True
         return _is_under(path, self._protected)
@@ -156,14 +185,17 @@ class ToolGuard:
         return _with_real_paths([*listed, *managed, *elsewhere, str(ADMINISTRATOR_FILE.parent)])
 
     @cached_property
-    def _hosts_folders(self) -> set[str]:
-        folders = (str(host.own_folder(self._environ)) for host in HOSTS.values())
-        return set(map(str.lower, _with_real_paths(folders)))
+    def _hosts_folders(self) -> dict[str, Host]:
+        return {
+            _folded(folder): host
+            for host in HOSTS.values()
+            for folder in _with_real_paths([str(host.own_folder(self._environ))])
+        }
 
     @cached_property
     def _hosts_files(self) -> set[str]:
         files = (host.path_of(f, self._environ) for host in HOSTS.values() for f in host.files)
-        return set(map(str.lower, _with_real_paths(map(str, files))))
+        return set(map(_folded, _with_real_paths(map(str, files))))
 
 
 def _searched_files(top: str) -> list[str] | None:
@@ -171,7 +203,10 @@ def _searched_files(top: str) -> list[str] | None:
     files: list[str] = []
     folders = 0
     for folder in source_folders(top, may_be_source):
-        files += (file.path for file in folder.files(MAX_SEARCHED_ENTRIES + 1))
+        listed = folder.files(MAX_SEARCHED_ENTRIES + 1)
+        files += (file.path for file in listed)
+        # Some search tools read a link's target.
+        files += (resolve("/", file.path) for file in listed if file.is_symlink())
         folders += len(folder.subfolders)
         if folders + len(files) > MAX_SEARCHED_ENTRIES:
             return None
@@ -184,7 +219,12 @@ def _with_real_paths(paths: Iterable[str]) -> list[str]:
 
 
 def _is_under(path: str, folders: Iterable[object]) -> bool:
-    return any(within(path.lower(), str(folder).lower()) for folder in folders)
+    folded = _folded(path)
+    return any(within(folded, _folded(str(folder))) for folder in folders)
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFC", path.casefold())
 
 
 def _refused(text: str, why: str) -> Refusal:

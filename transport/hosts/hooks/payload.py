@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, Literal
 
+from blake3 import blake3
 from msgspec import Struct
 
 from ledger.errors import Refusal
@@ -24,6 +25,9 @@ _WRITING_NAME = re.compile(
     r"(?i)(?!.*(?:todo|agent))(?:.*(?:write|edit|patch|replace)|(?=.*file).*(?:create|delete|move))"
 )
 _CONTENT_KEY = re.compile(r"(?i)content|^new|text$|edit|patch|diff|^dest|^data$")
+# Signs that it runs a program. Skills and subagents take a `command` that is only a name.
+_PROGRAM_KEYS = ("command", "cmd", "code")
+_DELEGATING_NAME = re.compile(r"(?i)skill|slash|task|agent")
 _LISTING_NAME = re.compile(r"(?i)glob|list|^ls$")
 
 
@@ -40,6 +44,8 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     whole_text: str = ""
     cwd: str = ""
     session: str = ""
+    # The same before and after one call of an edit.
+    call: str = ""
 
 
 def read_payload(hooks: Hooks, payload: bytes) -> ToolUse | None:
@@ -65,10 +71,9 @@ def read_payload(hooks: Hooks, payload: bytes) -> ToolUse | None:
     arguments = given if isinstance(given, dict) else {"input": given}
     kind = _kind(hooks, tool, arguments)
     patch = "\n".join(_text(arguments, key) for key in _PATCH_KEYS) if kind == "patch" else ""
-    paths = _patched_paths(patch) if kind == "patch" else _named_paths(arguments)
-    if kind == "search" and any(".." in _text(arguments, key) for key in _FILTER_KEYS):
-        # Given to git, such a filter can lead anywhere.
-        paths = (*paths, "/")
+    paths = _patched_paths(patch) if kind == "patch" else _texts(arguments, *_PATH_KEYS)
+    if kind == "search":
+        paths = _searched_paths(hooks.search_keys.get(tool, "path"), arguments)
     if kind in ("edit", "patch", "read") and not paths:
         raise _unknown(f"it names no file for {tool[:80]}")
     if len(paths) > MAX_PATHS:
@@ -82,26 +87,45 @@ def read_payload(hooks: Hooks, payload: bytes) -> ToolUse | None:
         whole_text=patch if "*** Add File:" in patch else _text(arguments, "content", "file_text"),
         cwd=_text(fields, "cwd"),
         session=_text(fields, "session_id", "sessionId", "conversation_id"),
+        call=_call(fields, arguments) if kind in ("edit", "patch") else "",
     )
+
+
+def _call(fields: dict[str, Any], arguments: dict[str, Any]) -> str:
+    """Where a host gives its calls no id, their arguments tell them apart."""
+    text = json.dumps(_text(fields, "tool_use_id") or arguments, sort_keys=True)
+    return blake3(text.encode()).hexdigest(16)
+
+
+def _searched_paths(key: str, arguments: dict[str, Any]) -> tuple[str, ...]:
+    """A host ignores an argument that it does not know, and then searches the whole project."""
+    named = () if key in _FILTER_KEYS else _texts(arguments, key)
+    # Given to git or to a glob, such a filter can lead anywhere.
+    leaves = any(".." in text or text[0] == "/" for text in _texts(arguments, *_FILTER_KEYS))
+    paths = (*(named or (".",)), *_texts(arguments, *_PATH_KEYS), *(("/",) if leaves else ()))
+    return tuple(dict.fromkeys(paths))
 
 
 def _kind(hooks: Hooks, tool: str, arguments: dict[str, Any]) -> ToolKind | None:
     for kind, names in hooks.tools.items():
         if tool in names.split():
-            # One tool of some hosts both shows files and edits them.
-            return "read" if kind == "edit" and arguments.get("command") == "view" else kind
+            # This one both shows files and edits them. Any other would ignore the `command`.
+            only_shows = tool == "str_replace_editor" and arguments.get("command") == "view"
+            return "read" if only_shows else kind
     if re.match(hooks.mcp_tool, tool):
         return None
-    has_path = bool(_named_paths(arguments))
-    if _WRITING_NAME.match(tool) or (has_path and any(map(_CONTENT_KEY.search, arguments))):
+    has_path = bool(_texts(arguments, *_PATH_KEYS))
+    writes = _WRITING_NAME.match(tool) or (has_path and any(map(_CONTENT_KEY.search, arguments)))
+    if writes or (_texts(arguments, *_PROGRAM_KEYS) and not _DELEGATING_NAME.search(tool)):
         raise _unknown(f"the tool {tool[:80]} is new to it")
     return "read" if has_path and not _LISTING_NAME.search(tool) else None
 
 
-def _named_paths(arguments: dict[str, Any]) -> tuple[str, ...]:
-    values = (arguments.get(key) for key in _PATH_KEYS)
-    paths = (path for value in values for path in (value if isinstance(value, list) else [value]))
-    return tuple(path for path in paths if isinstance(path, str) and path)
+def _texts(arguments: dict[str, Any], *keys: str) -> tuple[str, ...]:
+    """Every text under those keys, alone or in a list."""
+    values = (arguments.get(key) for key in keys)
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return tuple(item for item in items if isinstance(item, str) and item)
 
 
 def _patched_paths(patch: str) -> tuple[str, ...]:

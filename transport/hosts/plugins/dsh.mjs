@@ -6,6 +6,7 @@ function described(execution) {
   return {
     session_id: session?.id,
     cwd: session?.cwd ?? process.cwd(),
+    tool_use_id: execution.callId,
     tool_name: execution.name,
     tool_input: execution.arguments,
   };

@@ -2,6 +2,7 @@ export const TermMcpHooks = async ({ directory }) => {
   const described = (call, input) => ({
     session_id: call.sessionID,
     cwd: directory,
+    tool_use_id: call.callID,
     tool_name: call.tool,
     tool_input: input,
   });
