@@ -72,6 +72,8 @@ class Job:
                 self._protection = self._protect(self._cut_short)
             self._connection = await self._connect()
             self._connection.listeners[self._id] = self
+            if self._protection:
+                self._protection.leader = self._connection.pid
             if self.stopped:
                 await self.close()
         while self._resumed:

@@ -1,5 +1,6 @@
 """Picks a back end, proves its level, and gives each job a launcher inside it."""
 
+import os
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
@@ -57,6 +58,7 @@ class Sandbox:
         self.stand_ins = self._launchers.stand_ins
         self.home = self._launchers.home
         self.writable = tuple(map(str, boundary.writable))
+        self._env_files = tuple(map(os.path.realpath, settings.env_files))
         self._last_job_id = 0
         self._protections: list[Protection] = []
 
@@ -137,7 +139,7 @@ class Sandbox:
         for other in self._protections:
             other.check()
         git = self._launchers.begin_git_run(is_alone=not self._protections)
-        self._protections.append(Protection(git, stop, read_only))
+        self._protections.append(Protection(git, stop, read_only, self._env_files))
         return self._protections[-1]
 
     async def _choose_backend(self) -> None:

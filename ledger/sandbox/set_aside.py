@@ -9,12 +9,29 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from msgspec.structs import replace
+
 from ledger.config.protected import Survey, survey
 from ledger.files import within
 from ledger.text import visible
 
 SUFFIX = ".set-aside"
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
+
+
+class Outcomes:
+    """What became of each path that had to be put right, each time that it was."""
+
+    def __init__(self) -> None:
+        self.has_recurred = False
+        self._by_path: dict[str, dict[str, None]] = {}
+
+    def add(self, path: str, outcome: str) -> None:
+        self.has_recurred |= path in self._by_path
+        self._by_path.setdefault(path, {})[outcome] = None
+
+    def told(self) -> list[str]:
+        return [f"{visible(path)} {', then '.join(each)}" for path, each in self._by_path.items()]
 
 
 class OpenPaths:
@@ -31,9 +48,13 @@ class OpenPaths:
         self._may_stay = may_stay
         self._writable = writable
         self._before = before
-        # What became of each path that had to be put right.
-        self.outcomes: dict[str, str] = {}
-        self.has_recurred = False
+        self.outcomes = Outcomes()
+
+    def adopt(self, path: str) -> None:
+        """From now on, count a path that the user has removed as one that was never there."""
+        before = self._before
+        absent, first_missing = (*before.absent, path), (*before.first_missing, path)
+        self._before = replace(before, absent=absent, first_missing=first_missing)
 
     def restore(self) -> None:
         before = self._before
@@ -42,11 +63,11 @@ class OpenPaths:
         for path in _strays(before, survey(self._protected, before.links)):
             if self._may_stay(path) or not self._is_writable(path):
                 continue
-            self.has_recurred |= path in self.outcomes
             try:
-                self.outcomes[path] = _put_right(path, before.links.get(path))
+                outcome = _put_right(path, before.links.get(path))
             except OSError as error:
-                self.outcomes[path] = f"could not be set aside ({error.strerror}), so review it now"
+                outcome = f"could not be set aside ({error.strerror}), so review it now"
+            self.outcomes.add(path, outcome)
 
     def _is_writable(self, path: str) -> bool:
         return any(within(path, folder) and path != folder for folder in self._writable)

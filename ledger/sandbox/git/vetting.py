@@ -21,7 +21,7 @@ from ledger.config.git_keys import is_harmless
 from ledger.config.protected import GIT_CONFIG_FILES, GIT_FILES
 from ledger.files import Stamp, entries, file_stamp, within
 from ledger.sandbox.git.private_config import link_text
-from ledger.sandbox.set_aside import SUFFIX, replace_file, set_aside
+from ledger.sandbox.set_aside import SUFFIX, Outcomes, replace_file, set_aside
 from ledger.text import visible
 
 MAX_NAMED_KEYS = 8
@@ -58,9 +58,13 @@ class Vetting:
         self._stamps: dict[str, Stamp] = {path: file_stamp(path) for path in open_paths}
         self._open = frozenset(self._stamps)
         self._earlier = {path: read_config(path) for path, stamp in self._stamps.items() if stamp}
-        # What became of each path that had to be put right.
-        self.outcomes: dict[str, str] = {}
-        self.has_recurred = False
+        self.outcomes = Outcomes()
+
+    def adopt(self, path: str) -> bool:
+        """Vet what comes in the place of a mounted path, if that lay in a git folder."""
+        if is_ours := os.path.dirname(path) in self._known:
+            self._open |= {path}
+        return is_ours
 
     def covers(self, path: str) -> bool:
         return path in self._open and path.endswith(GIT_CONFIG_FILES)
@@ -100,7 +104,7 @@ class Vetting:
         folders = [os.path.realpath(path), *map(str, git_folders_at(Path(path)))]
         if any(within(folder, own) for folder in folders for own in self._private):
             with suppress(OSError):
-                self._record(path, f"was set aside as {visible(set_aside(path))}")
+                self.outcomes.add(path, f"was set aside as {visible(set_aside(path))}")
 
     def _is_writable(self, path: str) -> bool:
         return any(within(path, folder) for folder in self._writable)
@@ -120,11 +124,11 @@ class Vetting:
             if name in GIT_CONFIG_FILES:
                 self._vet_config(path)
             elif not _is_inert(folder, name) and not self._is_as_before(path):
-                self._record(path, f"was set aside as {visible(set_aside(path))}")
+                self.outcomes.add(path, f"was set aside as {visible(set_aside(path))}")
         except FileNotFoundError:
             return
         except OSError as error:
-            self._record(path, f"could not be set aside ({error.strerror}), so review it now")
+            self.outcomes.add(path, f"could not be set aside ({error.strerror}), so review it now")
         else:
             # The stamp from before the look, so that a change made during it is seen next time.
             self._stamps[path] = stamp
@@ -148,11 +152,7 @@ class Vetting:
         replace_file(path, config_text(kept))
         lost = named_keys(key for key, value in settings if (key, value) not in kept)
         without = f" without {lost}" if lost else ""
-        self._record(path, f"was set aside as {visible(aside)}, and written again{without}")
-
-    def _record(self, path: str, outcome: str) -> None:
-        self.has_recurred |= path in self.outcomes
-        self.outcomes[path] = outcome
+        self.outcomes.add(path, f"was set aside as {visible(aside)}, and written again{without}")
 
     def _is_harmless(self, path: str, setting: Setting) -> bool:
         key, value = setting

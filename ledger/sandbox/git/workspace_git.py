@@ -214,6 +214,7 @@ class GitRun:
     def __init__(self, git: WorkspaceGit, *, is_alone: bool) -> None:
         self._git = git
         self.view = view = git.view(writes=True)
+        self.has_mounts = git.backend == "bubblewrap"
         environment = git.environment
         private = (environment.scratch, environment.private_home)
         self.writable = (git.workspace, *view.writable, *git.more_writable, *private)
@@ -242,6 +243,11 @@ class GitRun:
         if self._front is None:
             return spawn
         return self._front.placed_before(spawn, self._git.environment.project["PATH"])
+
+    def synchronise(self) -> None:
+        """Let the run see what the user has changed in git's configuration."""
+        for config in self._configs:
+            config.synchronise()
 
     def is_as_found(self) -> bool:
         """Whether the repository's layout and every protected path are as the run found them."""

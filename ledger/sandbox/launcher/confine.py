@@ -140,14 +140,18 @@ def _apply(nono: Any, setup: dict[str, Any]) -> None:
     (nono.apply_seccomp if sys.platform == "linux" else nono.apply)(capabilities)
 
 
+def mount_points(process: str) -> set[str]:
+    with open(f"/proc/{process}/mountinfo", "rb") as file:
+        names = b"\0".join([line.split(b" ")[4] for line in file])
+    for byte in b" \t\n\\":
+        names = names.replace(b"\\%03o" % byte, bytes([byte]))
+    return set(os.fsdecode(names).split("\0")) - {""}
+
+
 def _check_pins(pinned: dict[str, tuple[int, int]]) -> None:
     """bubblewrap mounts by name, so a running command could swap in a link while it does."""
-    with open("/proc/self/mountinfo", "rb") as file:
-        mounted = {line.split(b" ")[4] for line in file}
+    mounted = mount_points("self")
     for path, identity in pinned.items():
-        name = os.fsencode(path)
-        for byte in b"\\ \t\n":
-            name = name.replace(bytes([byte]), b"\\%03o" % byte)
         status = os.lstat(path)
-        if name not in mounted or (status.st_dev, status.st_ino) != identity:
+        if path not in mounted or (status.st_dev, status.st_ino) != identity:
             raise OSError(f"{path} was replaced while the sandbox was being built")

@@ -1,0 +1,1 @@
+"""Protecting a file again that was replaced under a running sandbox."""
