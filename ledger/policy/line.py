@@ -32,8 +32,9 @@ from msgspec.structs import replace
 from ledger.files import within
 from ledger.format.vocabulary import SandboxLevel
 from ledger.policy import builtins
-from ledger.policy.classify import RULES, ClassifiedStage, Classifier
+from ledger.policy.classify import RULES, ClassifiedStage, Classifier, refused
 from ledger.policy.programs.rule import Effects, names, project_code
+from ledger.policy.programs.writes import spelled_out
 from ledger.policy.variables import doubts_about
 from ledger.policy.wrappers import SHELLS, WRAPPERS, inline_script, text_to_run, unwrap, with_names
 from ledger.shell.ast import UNKNOWN, Command, Notes, Script, Word, literal, quoted, too_large
@@ -48,7 +49,6 @@ STARTED_BY_FIND = names(
 )
 _PRINTERS = names("printenv env echo printf true false")
 _LOGIN_OPTION = re.compile(r"-\w*l|--login")
-_WORKING_FOLDER = re.compile(r'"?\$(PWD|\{PWD\}|\(pwd\))')
 
 
 class PlainCommand(Struct, frozen=True):
@@ -267,10 +267,14 @@ class LineWalk:
     def _program(self, name: str, words: Sequence[Word], cwd: str | None) -> None:
         argv = tuple([UNKNOWN if word.text == "-" + UNKNOWN else word.text for word in words])
         if name == "rm":
-            pairs = zip(words, argv, strict=True)
-            argv = tuple("." + t[1:] if _WORKING_FOLDER.match(w.shown) else t for w, t in pairs)
+            argv += tuple(text for w in words if UNKNOWN in w.text for text in spelled_out(w.shown))
         found = self._classifier.command(argv, cwd, self._budget)
         effects, rule = found.effects, RULES.get(name)
+        if name == "find" and (starts := [w for w in words if (w.text, "remove") in effects.paths]):
+            # A find that deletes all that it meets is `rm -r` by another name.
+            as_rm = ("rm", "-r", *(text for word in starts for text in spelled_out(word.shown)))
+            if refusal := self._classifier.command(as_rm, cwd, self._budget).refusal:
+                found = refused(argv, refusal)
         self._show(found, words)
         if rule and rule.refine:
             self._budget.spend(sum(map(len, argv)))

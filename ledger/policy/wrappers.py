@@ -1,7 +1,9 @@
 """Sees through the programs that start another: env, timeout, xargs, `sh -c` and their kin."""
 
 import re
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import Struct, structs
 
@@ -11,7 +13,7 @@ from ledger.shell.ast import ANY_TEXT, ANY_WORD, UNKNOWN, Command, Word, literal
 
 SHELLS = ("bash", "sh", "zsh", "dash")
 WRAPPERS = {
-    "env": "-i -u= -C= --ignore-environment --unset= --chdir=",
+    "env": "-i -v -u= -C= -S= --ignore-environment --unset= --chdir= --split-string=",
     "time": "-p -v -f= --verbose --format=",
     "exec": "-a=",
     "timeout": "-k= -s= -v --kill-after= --signal= --foreground --preserve-status --verbose",
@@ -20,7 +22,11 @@ WRAPPERS = {
     "xargs": """-0 -r -t -x -a= -E= -d= -n= -L= -I= -i? -P= -s= --null --no-run-if-empty --verbose
     --delimiter= --max-args= --max-procs= --replace?""",
     **dict.fromkeys(("nohup", "command", "builtin"), ""),
+    **dict.fromkeys(("setsid", "taskset", "chrt"), ""),
+    "ionice": "-c= -n= --class= --classdata=",
+    "flock": "-w= -E= --timeout= --wait=",
 }
+_WITH_OPERAND = ("timeout", "taskset", "chrt", "flock")
 # What another shell would read in another way than bash does.
 _ONLY_BASH = re.compile(r"\$'|\[\[|(?<!\$)\(\(|&>|\+=|\]=|\btime\b")
 
@@ -35,20 +41,29 @@ class Wrapped(Struct, frozen=True):
 def unwrap(name: str, words: Sequence[Word]) -> Wrapped | None:
     """None if it starts nothing. With env, `own` ends in the variables that it sets."""
     parsed = parse([word.text for word in words[1:]], WRAPPERS[name], stop_at_operand=True)
-    start = len(words) - len(parsed.operands) + (name == "timeout")
-    while name == "env" and start < len(words) and "=" in words[start].text[1:]:
+    start = len(words) - len(parsed.operands) + (name in _WITH_OPERAND)
+    while name == "env" and start < len(words) and re.match(r"(?s)-\Z|.+=", words[start].text):
         start += 1
     own, inner, doubt = words[:start], words[start:], ""
     if name == "command" and parsed.unknown in ("-v", "-V"):
         return None
     if parsed.unknown:
         doubt = f"policy does not know its option {quoted(parsed.unknown)}"
-    elif name in ("env", "exec") and parsed.options:
+    elif name in ("setsid", "taskset", "chrt", "ionice", "flock"):
+        doubt = "it changes how the program runs"
+    elif name in ("env", "exec") and (parsed.options or any(word.text == "-" for word in own)):
         doubt = "its options change what the program starts with; use NAME= or cd"
     elif parsed.has("-a"):
         doubt = "`-a` names a file that policy does not judge; use < instead"
     elif not all(word.is_literal for word in own):
         doubt = "its own arguments are computed"
+    for text in parsed.values("-S", "--split-string")[:1]:
+        # env reads the words of this text, then those after it, as its arguments anew.
+        end = next(n for n, word in enumerate(words) if n and word.text.endswith(text)) + 1
+        with suppress(ValueError):
+            parts = shlex.split(text.replace("\\_", " "))
+            split = [Word(part.replace(UNKNOWN, "..."), part, ANY_TEXT) for part in parts]
+            own, inner = words[:end], [words[0], *split, *words[end:]]
     if name == "xargs":
         inner = inner or [literal("echo")]
         for mark in parsed.values("-I", "-i", "--replace"):

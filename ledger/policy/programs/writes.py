@@ -1,6 +1,7 @@
 """The programs that write, use the network, or may never run. Any other is project code."""
 
 import os
+import re
 
 from ledger.files import entries
 from ledger.policy.paths import OUTPUT_STREAMS, Access, resolve, wipe
@@ -23,6 +24,9 @@ _NETWORK_WORDS = {
     for programs, words in _NETWORK_SUBCOMMANDS.items()
     for program in programs.split()
 }
+_WORKING_FOLDER = re.compile(r"(\$PWD|\$\{PWD(:?\?)?\}|\$\(pwd\)|`pwd`|~\+)(?=/|$)")
+_BRACE_LIST = re.compile(r"(?<!\$)\{([^{},]*,[^{}]*)\}")
+_MAX_SPELLINGS = 64
 _LAUNCHERS = ("uv", "uvx", "pipx", "poetry", "pdm", "pipenv", "npx", "npm", "pnpm", "bundle")
 
 
@@ -47,6 +51,16 @@ def launched(name: str, argv: Argv) -> str:
     return ""
 
 
+def spelled_out(typed: str) -> list[str]:
+    """What a word becomes, as far as brace lists and the working folder tell."""
+    texts = [_WORKING_FOLDER.sub(".", re.sub("['\"]", "", typed))]
+    for text in texts:
+        if len(texts) < _MAX_SPELLINGS and (found := _BRACE_LIST.search(text)):
+            choices = found[1].split(",")[:_MAX_SPELLINGS]
+            texts += (text[: found.start()] + each + text[found.end() :] for each in choices)
+    return [text for text in texts if text and not re.search(r"[$`~{\\(]", text)]
+
+
 def check_not_wiping(workspace: str, cwd: str, argv: Argv, *, expanded: bool) -> None:
     """`rm -r *` in the workspace's top folder, as written or once its names are known."""
     if not any(a.startswith("-") and "r" in a.lower() and a != "--force" for a in argv[1:]):
@@ -56,7 +70,7 @@ def check_not_wiping(workspace: str, cwd: str, argv: Argv, *, expanded: bool) ->
         folder, slash, name = argument.rstrip("/").rpartition("/")
         if UNKNOWN not in argument and resolve(cwd, folder + slash) == workspace:
             names.add(name)
-    if any("*" in name and not name.strip("*?") for name in names):
+    if any("*" in name and not re.sub(r"^\[[!^]\.\]", "", name).strip("*?") for name in names):
         raise wipe()
     visible = [entry for entry in entries(workspace) if entry.name[0] != "."] if expanded else []
     if len(visible) > 1 and all(entry.name in names for entry in visible):

@@ -19,6 +19,9 @@ HIDDEN_SUDO = (
     *("select x in a; do sudo id; done", "coproc sudo id", "exec {fd}< a; sudo id"),
     *("exec -a x sudo", "env -C src sudo", "xargs -a a sudo", "/usr/bin/time -v sudo"),
     *("bash +e -O extglob -c 'sudo id'", "echo \"${x:-'a'}\"; sudo id"),
+    *("env -S 'sudo id'", "env -vS'-i A=1 sudo' -k", "env --split-string='nice\\_sudo'"),
+    *("env - sudo", 'env -S "sudo $x"', "setsid sudo id", "setsid -fw sudo", "ionice -c 3 sudo"),
+    *("taskset -c 0 sudo", "chrt -i 0 sudo", "flock -w 1 lock sudo"),
 )
 MODES = ("inspect", "confirm", "trusted")
 
@@ -109,6 +112,10 @@ def test_never_is_blocked_even_in_trusted_mode(make_policy, files):
         "wipes_workspace": [
             *(f"rm -rf {files}", "cd src && rm -fR ../*", "find . -delete", "rm -rf $PWD/*"),
             *('(rm -r "$(pwd)")', "find -type f -exec rm {} +"),
+            *("rm -rf ./{*,.*}", "rm -rf {,.}*", 'rm -rf "$PWD"/{.[!.]*,*}', "rm -{r,f} *"),
+            *("rm -r {a,{b,./*}}", "cd src; rm -r ../{*,a}", 'rm -r "${PWD:?}"/*', "rm -r `pwd`"),
+            *("rm -r ~+/*", "setsid rm -rf *", "env -S 'sh -c \"rm -rf *\"'", "env -S rm -r *"),
+            *("find ./{*,.*} -delete", "find * -exec rm -r {} +", "rm -r ./[!.]*"),
         ],
     }
     for code, commands in cases.items():
@@ -125,7 +132,11 @@ def test_ordinary_changes_run_in_trusted_mode(make_policy, files):
         ".venv/bin/python -m pytest .",
         "rm out",
         "rm -rf .vscode build/*",
+        "rm -rf build/{*,.*} {dist,*.egg-info} $x/{*,a} *.{o,a} a{1..3} ${x:-a,*} ${PWD}x/*",
+        "rm -rf " + "{a,b}" * 40,
+        "setsid make; env -S 'make -j 2'; env -S \"'\"; flock lock make",
         "find . -name '*.pyc' -delete",
+        "find * -name '*.pyc' -delete; find {build,dist}/* -delete; rm -r [!a]*",
         "git add .mcp.json . && git commit -am '/tmp/x is gone'",
         "git checkout -b fix/a && git branch -D b && git stash pop",
         "uv add --offline docker",
