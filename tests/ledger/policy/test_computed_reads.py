@@ -131,6 +131,14 @@ async def test_no_read_runs_project_code(confined, files):
     assert stayed_reads > 10
 
 
+async def test_a_computed_output_reaches_only_the_scratch_folder(confined, files):
+    for target in ("made", "~/made", "/dev/shm/made", "/tmp/made"):
+        result = await confined.run(f"uniq $(echo a {target}) && echo wrote > /dev/stderr")
+        assert result.decision.kind == "read"
+        assert ("wrote" in result.stderr) == (target == "/tmp/made"), target
+    assert os.path.exists(f"{confined.sandbox.environment.scratch}/made")
+
+
 async def test_no_read_starts_a_program_that_a_command_can_write(
     make_terminal, files, home, tmp_path, monkeypatch
 ):

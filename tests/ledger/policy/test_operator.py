@@ -56,6 +56,12 @@ def test_rules_in_inspect_mode(write_policy, decide):
     assert decide("npm test -u").reasons[0].endswith("Keep snapshots.")
 
 
+def test_a_deny_holds_behind_a_wrapper(write_policy, decide):
+    write_policy(RULES)
+    for command in ("setsid npm test -u", "env -S 'npm test' -u", "flock a npm test -u"):
+        assert "operator_deny" in decide(command).codes, command
+
+
 def test_a_deny_holds_in_any_spelling(write_policy, make_policy):
     write_policy(RULES)
     judge = make_policy(APPROVAL_MODE="trusted", ALLOW_NETWORK="true").judge
