@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from cli import context
 from cli.terminal import event_loop
-from cli.terminal.conversation import Conversation
+from cli.terminal.conversation import InteractiveTerminal
 from cli.terminal.output import print_json, say
 from cli.terminal.relay import Relay, relaying
 from cli.terminal.review import named
@@ -151,7 +151,7 @@ class _Terminal:
     async def _follow(self, request: Request, stop: asyncio.Event, relay: Relay) -> Story:
         engine, by = self._engine, self._by
         listener = None if self._wants_receipt or request.interactive else relay.write
-        conversation = Conversation(engine, by, relay) if request.interactive else None
+        conversation = InteractiveTerminal(engine, by, relay) if request.interactive else None
         story = await engine.submit(request, by, Session.mint(), listener=listener)
 
         async def cancel_when_stopped() -> None:

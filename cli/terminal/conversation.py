@@ -21,7 +21,7 @@ _LOCAL_FLAGS, _KEYS = 3, 6
 _CTRL_C = b"\x03"
 
 
-class Conversation:
+class InteractiveTerminal:
     def __init__(self, engine: Engine, by: Caller, relay: Relay) -> None:
         self._engine, self._by, self._relay = engine, by, relay
         self._is_by_hand = os.isatty(_STDIN)

@@ -99,6 +99,6 @@ class Forwarder:
             with client, suppress(OSError):
                 server = await sockets.connect(LOOPBACKS, self._port, self._loopback.make)
                 with server:
-                    await sockets.relay(client, server, sockets.Meter())
+                    await sockets.relay(client, server, sockets.ByteCounts())
         finally:
             self._connections -= 1

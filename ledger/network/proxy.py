@@ -35,7 +35,7 @@ class _Addresses(Struct, frozen=True):
     outside: list[str]
 
 
-class _Refused(Exception):
+class _ConnectionRefused(Exception):
     def __init__(self, result: ConnectionResult) -> None:
         self.result = result
 
@@ -74,10 +74,10 @@ class Proxy:
                 link.target = self._as_recorded(request)
                 await self._admit(target, link, client)
                 server = await self._open(target, upstream, request.is_tunnel)
-        except (_Refused, OSError, Problem) as error:
+        except (_ConnectionRefused, OSError, Problem) as error:
             _note_failure(link, error)
             why = explain(link.result, str(link.target or target), self._policy_file, link.cause)
-            is_refusal = isinstance(error, _Refused)
+            is_refusal = isinstance(error, _ConnectionRefused)
             status = HTTPStatus.FORBIDDEN if is_refusal else HTTPStatus.BAD_GATEWAY
             return http.refuse(client, status, why)
         with server:
@@ -94,7 +94,7 @@ class Proxy:
         try:
             await self._admit(target, link, client)
             server = await connect(LOOPBACKS, port)
-        except (_Refused, OSError, Problem) as error:
+        except (_ConnectionRefused, OSError, Problem) as error:
             return _note_failure(link, error)
         with server:
             link.result = "connected"
@@ -113,17 +113,17 @@ class Proxy:
         """Raises _Refused, or returns once the ledger has the destination."""
         gates = [run.gate for run in link.runs if run.gate]
         if not gates or len(gates) < len(link.runs):
-            raise _Refused("no_network")
+            raise _ConnectionRefused("no_network")
         if not self._lists(target):
             if target.host == LOCALHOST or is_local(target.host):
-                raise _Refused("local_address")
+                raise _ConnectionRefused("local_address")
             # An approval is for one run, and for a name that the person can be shown in full.
             if not self._asks or link.uncertain or link.target != target:
-                raise _Refused("not_listed")
+                raise _ConnectionRefused("not_listed")
             link.result = "unanswered"
             answer = await first_of(partial(gates[0].ask, target), partial(_gives_up, client))
             if answer != "connected":
-                raise _Refused(answer)
+                raise _ConnectionRefused(answer)
             link.result = "unreachable"
         assert link.target
         for gate in gates:
@@ -151,7 +151,7 @@ class Proxy:
             return LOOPBACKS
         if addresses := (await self._look_up(host)).outside:
             return addresses
-        raise _Refused("local_address")
+        raise _ConnectionRefused("local_address")
 
     async def _look_up(self, host: str) -> _Addresses:
         now_s = anyio.current_time()
@@ -172,5 +172,5 @@ async def _gives_up(client: socket.socket) -> ConnectionResult:
 
 
 def _note_failure(link: Link, error: Exception) -> None:
-    link.result = error.result if isinstance(error, _Refused) else "unreachable"
+    link.result = error.result if isinstance(error, _ConnectionRefused) else "unreachable"
     link.cause = str(getattr(error, "strerror", None) or error).rstrip(".") or "it timed out"

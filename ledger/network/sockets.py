@@ -28,7 +28,7 @@ LOOPBACKS = ("127.0.0.1", "::1")
 MakeSocket = Callable[[socket.AddressFamily], socket.socket]
 
 
-class Meter:
+class ByteCounts:
     """What one connection has carried. Each count has one thread that writes it."""
 
     def __init__(self) -> None:
@@ -126,7 +126,7 @@ async def hang_up_of(sock: socket.socket) -> None:
 async def relay(
     client: socket.socket,
     server: socket.socket,
-    meter: Meter,
+    meter: ByteCounts,
     upload: Iterable[bytes] | None = None,
 ) -> None:
     """Carry both ways until both have ended. `upload` stands in for all that the client writes."""
@@ -153,7 +153,7 @@ async def relay(
                     sock.shutdown(socket.SHUT_RDWR)
 
 
-def _carry(counts: Iterator[int], sink: socket.socket, meter: Meter, is_upload: bool) -> None:
+def _carry(counts: Iterator[int], sink: socket.socket, meter: ByteCounts, is_upload: bool) -> None:
     """`counts` writes to `sink` as it is read, and yields how many bytes each write took."""
     with suppress(OSError):
         for count in counts:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ledger.format.bodies import Destination, Endpoint
 from ledger.format.vocabulary import ConnectionResult
 from ledger.network.hosts import Target
-from ledger.network.sockets import Meter
+from ledger.network.sockets import ByteCounts
 
 # For each result, so that a flood of refusals cannot crowd out a host that was reached.
 MAX_DESTINATIONS = 256
@@ -39,7 +39,7 @@ class Gate(Protocol):
         """Returns once the ledger has it. Raises a Problem if it cannot."""
 
 
-class Link(Meter):
+class Link(ByteCounts):
     """One connection from the private loopback."""
 
     def __init__(self, runs: list["Traffic"]) -> None:

@@ -61,7 +61,7 @@ class _Held(Struct, frozen=True):
     note: str | None
 
 
-class _Batch(Struct):
+class _PushBatch(Struct):
     """Read whole before it is sent, so that a slow network never holds the ledger's snapshot."""
 
     note: str
@@ -117,12 +117,12 @@ def push(
                 progress(batch.bodies[-1][1] if batch.bodies else pushed.size, batch.signed_size)
 
 
-def _read_batch(home: Path, key: VerifierKey, held: _Held, with_private: bool) -> _Batch:
+def _read_batch(home: Path, key: VerifierKey, held: _Held, with_private: bool) -> _PushBatch:
     with signed_ledger(home) as ledger:
         if ledger is None or ledger.key != key:
             raise LedgerUnavailable("The ledger was replaced during the push. Push again.")
         size = ledger.checkpoint.size
-        batch = _Batch(ledger.note, size, _conflict(ledger, held))
+        batch = _PushBatch(ledger.note, size, _conflict(ledger, held))
         if batch.refusal:
             return batch
         end = min(size, held.size + BATCH_EVENTS)
@@ -180,7 +180,7 @@ def _proven_events(ledger: SignedLedger, held: _Held, end: int) -> list[_EventRo
     return rows
 
 
-def _add_bodies(ledger: SignedLedger, held: _Held, batch: _Batch) -> bool:
+def _add_bodies(ledger: SignedLedger, held: _Held, batch: _PushBatch) -> bool:
     """False if some must wait for the next batch."""
     size_bytes, erased_stream = 0, ""
     for proven in ledger.span(held.private_size, batch.signed_size):
@@ -199,7 +199,7 @@ def _add_bodies(ledger: SignedLedger, held: _Held, batch: _Batch) -> bool:
     return True
 
 
-def _send(mirror: Mirror, key: VerifierKey, held: _Held, batch: _Batch) -> None:
+def _send(mirror: Mirror, key: VerifierKey, held: _Held, batch: _PushBatch) -> None:
     if batch.refusal:
         mirror.execute("SELECT term_mcp.add_fork(%s, %s, %s)", (held.id, batch.note, str(key)))
         return

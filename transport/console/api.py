@@ -21,7 +21,7 @@ from ledger.text import visible
 from transport.console import audit, plans, review, undoing
 from transport.console.change_feed import ChangeFeed
 from transport.console.request_context import PRIVATE_HEADERS, RequestContext, json_lines
-from transport.console.starter import Starter
+from transport.console.starter import ApprovedRunStarter
 from transport.console.verifier import Verifier
 from transport.http.replies import Rejection
 
@@ -97,7 +97,7 @@ class Console:
         self._engine = engine
         self._feed = ChangeFeed(settings.term_mcp_home, engine)
         self._verifier = Verifier(settings.term_mcp_home, self._feed)
-        self._starter = Starter()
+        self._starter = ApprovedRunStarter()
         self._sessions = {"operator": Session.mint(), "agent": Session.mint()}
         routes = map(self._route, (FOR_ANY_TOKEN | FOR_THE_OPERATOR).items())
         self.app = Router(list(routes), redirect_slashes=False)

@@ -16,7 +16,7 @@ from ledger.errors import BadInput, LedgerDamaged
 from ledger.plan.actions import Caller
 from projections.query.history import History
 from transport.console.change_feed import ChangeFeed
-from transport.console.starter import Starter
+from transport.console.starter import ApprovedRunStarter
 from transport.console.threads import from_history
 from transport.console.verifier import Verifier
 from transport.http.access import Role
@@ -31,7 +31,7 @@ class RequestContext(Struct, frozen=True):
     opened: Engine | LedgerDamaged
     feed: ChangeFeed
     verifier: Verifier
-    starter: Starter
+    starter: ApprovedRunStarter
     request: Request
     role: Role
     # Each role has one for as long as the server runs.

@@ -48,7 +48,7 @@ _WHAT_CHARACTERS = 300
 _ANY_HOST = HostPattern("*")
 
 
-class Scope(Struct, frozen=True):
+class ReviewScope(Struct, frozen=True):
     """What the page has chosen: one workspace, and in it a period, a session or a single step."""
 
     settings: Settings
@@ -88,7 +88,7 @@ class Scope(Struct, frozen=True):
         return Concealment(redactor.text, lambda p: is_secret(f"{settings.workspace_root}/{p}"))
 
 
-async def in_scope(context: RequestContext, work: Callable[[Scope, Progress], T]) -> T:
+async def in_scope(context: RequestContext, work: Callable[[ReviewScope, Progress], T]) -> T:
     typed, own = await typed_filters(context), context.settings.workspace_root
     workspace, redactor = Path(typed.workspace or own), None
     if workspace == own and isinstance(context.opened, Engine):
@@ -101,7 +101,7 @@ async def in_scope(context: RequestContext, work: Callable[[Scope, Progress], T]
         session=typed.session,
     )
     settings = replace(context.settings, workspace_root=workspace)
-    scope = Scope(settings, filters, context.query("step"), redactor)
+    scope = ReviewScope(settings, filters, context.query("step"), redactor)
     return await in_thread(lambda progress: work(scope, progress))
 
 
@@ -110,7 +110,7 @@ async def overview(context: RequestContext) -> object:
     if not (most.isdecimal() and len(most) < 9 and 0 < int(most) <= MAX_SHOWN_ENTRIES):
         raise BadInput(f"`shown` takes a number from 1 to {MAX_SHOWN_ENTRIES}.")
 
-    def gather(scope: Scope, progress: Progress) -> object:
+    def gather(scope: ReviewScope, progress: Progress) -> object:
         filters, hosts = scope.filters, HostTotals()
         under_way = Filters(workspace=filters.workspace, statuses=("running", "paused"))
         with scope.timeline(progress) as timeline:
@@ -137,7 +137,7 @@ async def changes(context: RequestContext) -> object:
     """With `file`, that one alone, whatever its size."""
     wanted = context.query("file")
 
-    def gather(scope: Scope, progress: Progress) -> object:
+    def gather(scope: ReviewScope, progress: Progress) -> object:
         with scope.timeline(progress) as timeline:
             entry = scope.entry(timeline)
             step = entry and entry_view(entry)

@@ -14,7 +14,7 @@ from ledger.tasks import task_group
 log = logging.getLogger(__name__)
 
 
-class Starter:
+class ApprovedRunStarter:
     def __init__(self) -> None:
         self._plan_ids: set[str] = set()
         self._send, self._receive = anyio.create_memory_object_stream[tuple[Engine, Story, Caller]](

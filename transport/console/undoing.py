@@ -19,7 +19,7 @@ from projections.display.status import ending_reasons
 from projections.files.choice import Choice
 from projections.files.diffs import Concealment, net_changes
 from transport.console.request_context import RequestContext
-from transport.console.review import Scope, entry_view, in_scope, is_file
+from transport.console.review import ReviewScope, entry_view, in_scope, is_file
 
 # A person must scroll through all that is shown, so the rest is counted.
 _SHOWN_ENTRIES, _SHOWN_PATHS = 8, 200
@@ -31,7 +31,7 @@ class _Consent(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 async def preview(context: RequestContext) -> object:
-    def describe(scope: Scope, progress: Progress) -> object:
+    def describe(scope: ReviewScope, progress: Progress) -> object:
         concealment = scope.concealment()
         choice, terms = _chosen(context, scope, concealment, progress)
         with open_undo(scope.settings, terms) as undo:
@@ -58,7 +58,7 @@ async def preview(context: RequestContext) -> object:
 async def undo(context: RequestContext) -> object:
     seen, by = context.body(_Consent).seen, context.caller
 
-    def carry_out(scope: Scope, progress: Progress) -> object:
+    def carry_out(scope: ReviewScope, progress: Progress) -> object:
         _, terms = _chosen(context, scope, scope.concealment(), progress)
         with open_undo(scope.settings, terms) as personal:
             found = personal.preview()
@@ -77,7 +77,7 @@ async def undo(context: RequestContext) -> object:
 
 
 def _chosen(
-    context: RequestContext, scope: Scope, concealment: Concealment, progress: Progress
+    context: RequestContext, scope: ReviewScope, concealment: Concealment, progress: Progress
 ) -> tuple[Choice, UndoTerms]:
     with scope.timeline(progress) as timeline:
         choice = scope.choice(timeline, to_undo=True)

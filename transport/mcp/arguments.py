@@ -20,16 +20,16 @@ class NoArguments(Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
     pass
 
 
-class Target(NoArguments, kw_only=True):
+class PlanTarget(NoArguments, kw_only=True):
     plan_id: str | None = None
     session_id: str | None = None
 
 
-class Wait(Target, kw_only=True):
+class Wait(PlanTarget, kw_only=True):
     wait_seconds: Seconds | None = None
 
 
-class Proposal(Target, kw_only=True):
+class Proposal(PlanTarget, kw_only=True):
     command: str | None = None
     cwd: str | None = None
     stdin: str | None = None
@@ -61,7 +61,7 @@ class Typing(Wait, kw_only=True):
     eof: bool | None = None
 
 
-class OutputPage(Target, kw_only=True):
+class OutputPage(PlanTarget, kw_only=True):
     stream: OutputStream | None = None
     offset: int | None = None
     limit: Annotated[int, Meta(ge=1)] | None = None

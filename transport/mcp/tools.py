@@ -24,9 +24,9 @@ from transport.mcp import approval, arguments, excerpts, interactive, replies, w
 from transport.mcp.arguments import (
     NoArguments,
     OutputPage,
+    PlanTarget,
     Proposal,
     RunArguments,
-    Target,
     Typing,
     Wait,
 )
@@ -168,7 +168,7 @@ async def _execute(call: Call, given: Wait) -> Json:
     return replies.receipt_reply(receipt, story, output, is_error=replies.is_refused(story.plan))
 
 
-async def _cancel(call: Call, given: Target) -> Json:
+async def _cancel(call: Call, given: PlanTarget) -> Json:
     engine, stopping = call.engine, []
     if given.plan_id:
         stories = [await _named(call, given)]
@@ -188,7 +188,7 @@ async def _cancel(call: Call, given: Target) -> Json:
     return replies.json_reply(fields)
 
 
-async def _receipt(call: Call, given: Target) -> Json:
+async def _receipt(call: Call, given: PlanTarget) -> Json:
     engine = call.engine
     story = await (_named(call, given) if given.plan_id else _in_session(call, given, (), _latest))
     if story is None:
@@ -280,7 +280,7 @@ def _check_manner(story: Story, given: RunArguments) -> None:
         )
 
 
-async def _named(call: Call, given: Target) -> Story:
+async def _named(call: Call, given: PlanTarget) -> Story:
     if not given.plan_id:
         raise BadInput("Give plan_id, as terminal_run or terminal_plan returned it.")
     story = await call.engine.story(given.plan_id)
@@ -291,7 +291,7 @@ async def _named(call: Call, given: Target) -> Story:
 
 async def _in_session(
     call: Call,
-    given: Target,
+    given: PlanTarget,
     statuses: tuple[ShownStatus, ...],
     choose: Callable[[Iterator[Story]], T],
 ) -> T:
@@ -344,6 +344,6 @@ _TOOLS: dict[str, tuple[Callable[[Call, Any], Awaitable[Json]], type[NoArguments
     "terminal_plan": (_plan, Proposal),
     "terminal_approve": (_approve, Wait),
     "terminal_execute": (_execute, Wait),
-    "terminal_cancel": (_cancel, Target),
-    "terminal_receipt": (_receipt, Target),
+    "terminal_cancel": (_cancel, PlanTarget),
+    "terminal_receipt": (_receipt, PlanTarget),
 }
