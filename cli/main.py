@@ -152,6 +152,12 @@ def _run_hook(host: str, env_file: str | None) -> None:
 
 
 def _invoke(arguments: list[str]) -> int:
+    if arguments == ["stdio"]:
+        # A host waits for this at every launch, and there is nothing for typer to parse.
+        from cli.commands.stdio import stdio
+
+        stdio()
+        return 0
     from typing import Any, cast
 
     from typer import Abort, TyperException

@@ -4,7 +4,6 @@ import sys
 
 from cli import context
 from cli.terminal import event_loop
-from cli.terminal.output import say
 from transport.app import EngineLoader
 from transport.mcp.stdio import serve
 
@@ -17,5 +16,7 @@ def stdio() -> None:
     settings = context.settings()
     loader = EngineLoader(settings, started_by_host=True)
     if sys.stdin.isatty():
+        from cli.terminal.output import say
+
         say("Waiting for MCP messages. To connect a host, see `term-mcp connect --help`.")
     event_loop.run(lambda stop: serve(loader, stop), settings)

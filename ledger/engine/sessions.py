@@ -1,6 +1,7 @@
 """Sessions group plans. They authenticate nobody."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from blake3 import blake3
 from msgspec import Struct
@@ -11,10 +12,13 @@ from ledger.format.codec import decode_private
 from ledger.format.events import ReceiptRead, SessionOpened
 from ledger.ids import id_from, new_id
 from ledger.plan.actions import Caller
-from ledger.plan.plan_events import Story
-from ledger.store.reader import Reader
-from ledger.store.transaction import Transaction
 from ledger.text import original
+
+# A server needs `Session` before it lists its tools, and the store only after.
+if TYPE_CHECKING:
+    from ledger.plan.plan_events import Story
+    from ledger.store.reader import Reader
+    from ledger.store.transaction import Transaction
 
 
 class Session(Struct, frozen=True):
@@ -37,19 +41,19 @@ class Session(Struct, frozen=True):
         return cls(id_from(blake3(name).digest(16)), is_ours=True)
 
 
-def place_of(reader: Reader, session_id: str) -> SessionPlace | None:
+def place_of(reader: "Reader", session_id: str) -> SessionPlace | None:
     for event in reader.stream(session_id, limit=1):
         if isinstance(event.public, SessionOpened) and event.private is not None:
             return decode_private(event.public, event.private)
     return None
 
 
-def workspace_of(reader: Reader, session_id: str) -> str | None:
+def workspace_of(reader: "Reader", session_id: str) -> str | None:
     place = place_of(reader, session_id)
     return original(place.workspace) if place else None
 
 
-def workspace_of_plan(reader: Reader, story: Story) -> str | None:
+def workspace_of_plan(reader: "Reader", story: "Story") -> str | None:
     """An erased plan is placed by its session."""
     if draft := story.private(story.plan.terms):
         return original(draft.workspace)
@@ -63,7 +67,7 @@ def unknown_session(session_id: str) -> NotFound:
     )
 
 
-def enter(transaction: Transaction, session: Session, by: Caller, workspace: str) -> None:
+def enter(transaction: "Transaction", session: Session, by: Caller, workspace: str) -> None:
     known = workspace_of(transaction.read(), session.id)
     if known is None and session.is_ours:
         place = SessionPlace(actor=by.actor, workspace=workspace)
@@ -73,7 +77,7 @@ def enter(transaction: Transaction, session: Session, by: Caller, workspace: str
 
 
 def record_receipt_read(
-    transaction: Transaction, session: Session, by: Caller, workspace: str, plan_id: str
+    transaction: "Transaction", session: Session, by: Caller, workspace: str, plan_id: str
 ) -> None:
     enter(transaction, session, by, workspace)
     query = "SELECT count(*) FROM events WHERE stream = ?"

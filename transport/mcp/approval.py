@@ -26,7 +26,6 @@ from ledger.tasks import first_of
 from projections.display.approval_view import review
 from transport.mcp import wire
 from transport.mcp.call import Call, OpenForm
-from transport.mcp.form import form_for
 from transport.mcp.wire import Json, RpcError
 
 MAX_OPEN_FORMS = 256
@@ -78,6 +77,9 @@ async def wait_for_answer(call: Call, story: Story, wait_s: float, *, insist: bo
         for event in story.events
     )
     should_ask = can_ask and (insist or not was_closed)
+    # This loads part of rich, which a session with no approval has no use for.
+    from transport.mcp.form import form_for
+
     form = form_for(review(story), call.by.actor) if should_ask else None
     if form is None:
         return await call.engine.follow(story, call.by, wait_s, start=False)

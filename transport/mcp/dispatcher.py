@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import cache
-from pkgutil import resolve_name
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -238,7 +238,8 @@ def _get_prompt(call: Call) -> Json:
 @cache
 def _slow_method(method: str) -> Callable[[Call], Awaitable[Json]]:
     """A host waits for the tool list at every launch, so these are imported only when needed."""
-    serve: Callable[[Call], Awaitable[Json]] = resolve_name(_SLOW[method])
+    module, name = _SLOW[method].split(":")
+    serve: Callable[[Call], Awaitable[Json]] = getattr(import_module(module), name)
     return serve
 
 

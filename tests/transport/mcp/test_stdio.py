@@ -206,3 +206,9 @@ def test_an_idle_server_never_wakes(client):
         return measure(client.process, "voluntary_ctxt_switches") == before
 
     assert eventually(sleeps_through_a_second, seconds=10)
+
+
+def test_the_tool_list_waits_for_no_heavy_library():
+    code = "import sys, cli.commands.stdio; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"typer", "anyio", "sqlite3", "cryptography", "re2", "rich"} & set(loaded)
