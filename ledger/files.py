@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -80,6 +80,12 @@ def sync_folder(path: Path) -> None:
 
 def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def within_any(folders: Iterable[str]) -> Callable[[str], bool]:
+    """The same test for many paths against many folders."""
+    prefixes = tuple(folder.rstrip("/") + "/" for folder in folders)
+    return lambda path: f"{path}/".startswith(prefixes)
 
 
 def entries(folder: str, limit: int | None = None) -> list[os.DirEntry[str]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 
 from ledger.files import within
 from ledger.sandbox.spec import SandboxSpec, identity
@@ -23,15 +24,7 @@ def arguments(
 
     The launcher will lay a private folder over each of the `covered` ones.
     """
-    mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
-    for path in spec.readable:
-        is_inside = any(within(path, other) and path != other for other in spec.readable)
-        if not is_inside or any(within(path, hidden) for hidden in spec.hidden):
-            mounts[path] = ("--ro-bind", path)
-    mounts |= {path: ("--bind", path) for path in spec.writable}
-    for path, target in sorted(spec.links.items()):
-        if not any(within(path, other) or within(other, path) for other in mounts):
-            mounts[path] = ("--symlink", target)
+    mounts = dict(_shown(spec.readable, spec.writable, spec.hidden, tuple(spec.links.items())))
     pinned = _pins(spec) if spec.writes else {}
     mounts |= pinned
     sealed = ["/"] if "/" not in mounts else []
@@ -82,6 +75,26 @@ def enclosure(spec: SandboxSpec, own_folder: str) -> list[str]:
         if not any(within(path, other) or within(other, path) for other in mounts):
             words += ["--symlink", target, path]
     return [*words, "--"]
+
+
+@lru_cache(maxsize=4)
+def _shown(
+    readable: tuple[str, ...],
+    writable: tuple[str, ...],
+    hidden: tuple[str, ...],
+    links: tuple[tuple[str, str], ...],
+) -> Mapping[str, tuple[str, ...]]:
+    """The mounts that bring paths into view. Every write asks, and nearly always for the same."""
+    mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
+    for path in readable:
+        is_inside = any(within(path, other) and path != other for other in readable)
+        if not is_inside or any(within(path, folder) for folder in hidden):
+            mounts[path] = ("--ro-bind", path)
+    mounts |= {path: ("--bind", path) for path in writable}
+    for path, target in sorted(links):
+        if not any(within(path, other) or within(other, path) for other in mounts):
+            mounts[path] = ("--symlink", target)
+    return mounts
 
 
 def _pins(spec: SandboxSpec) -> dict[str, tuple[str, ...]]:

@@ -156,7 +156,9 @@ class Connection(asyncio.Protocol):
                 self._deadline.cancel()
                 self._answered.set()
             elif kind == wire.BYE:
+                # Its commands are gone, so nobody need wait while the launcher itself ends.
                 self._said_goodbye = True
+                cast(asyncio.Transport, self._transport).abort()
         self._partial = data[start:]
 
     def connection_lost(self, exc: Exception | None) -> None:

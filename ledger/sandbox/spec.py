@@ -11,7 +11,7 @@ from msgspec import Struct
 from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.settings import Settings
-from ledger.files import file_stamp, within
+from ledger.files import file_stamp, within, within_any
 from ledger.sandbox.git.workspace_git import GitView
 
 SYSTEM = (
@@ -88,22 +88,16 @@ def describe(
     named = (*SYSTEM, *map(str, boundary.readable), *git.readable, *boundary.monorepo)
     real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
     # What lies where a command can write is that command's to replace, so we never follow it.
-    unfollowed = (home, *project, *more_writable)
-    real, links = (
-        {
-            path: target
-            for path, target in pairs.items()
-            if not any(within(path, folder) for folder in unfollowed)
-        }
-        for pairs in (real | dict(toolchains), links)
-    )
-    real = {p: to for p, to in real.items() if not any(within(to, each) for each in unfollowed)}
+    is_unfollowed = within_any((home, *project, *more_writable))
+    real |= toolchains
+    real = {path: to for path, to in real.items() if not (is_unfollowed(path) or is_unfollowed(to))}
+    links = {path: to for path, to in links.items() if not is_unfollowed(path)}
     own = git.own_readable if writes else (workspace, environment.read_home, *more_writable)
     writable = [environment.scratch]
     if writes:
         writable = [*project, *more_writable, *git.writable, *git.own_writable]
     readable = [p for p in (*real.values(), git.repository.root, *own) if p not in writable]
-    visible = [*readable, *writable]
+    is_visible = within_any((*readable, *writable))
     hidden = [home, *map(str, settings.env_files), *secrets]
     if settings.audit_log:
         hidden.append(str(settings.audit_log))
@@ -114,7 +108,7 @@ def describe(
     hidden = [
         path
         for path in dict.fromkeys(map(os.path.realpath, hidden))
-        if os.path.exists(path) and any(within(path, folder) for folder in visible)
+        if is_visible(path) and os.path.exists(path)
     ]
     return SandboxSpec(
         workspace=workspace,

@@ -13,11 +13,12 @@ from msgspec import Struct
 from ledger.config.environment import CERTIFICATES, TOOLCHAIN_HOMES, Environment
 from ledger.config.git_config import read_config
 from ledger.config.protected import survey
-from ledger.files import entries, within
+from ledger.files import entries, within, within_any
 from ledger.sandbox.connection import INTERPRETER, INTERPRETER_LIBRARY
 from ledger.sandbox.spec import SYSTEM
 
 _DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
+_is_in_system = within_any(SYSTEM)
 _INSTALLATION_MARKS = ("lib", "libexec", "pyvenv.cfg", "package.json")
 
 
@@ -101,7 +102,7 @@ def _workspace_names(environment: Environment, given: str) -> list[str]:
 
 
 def _links_to(paths: list[str]) -> dict[str, str]:
-    links = (link for link in survey(paths).links if not any(within(link, s) for s in SYSTEM))
+    links = (link for link in survey(paths).links if not _is_in_system(link))
     return {link: os.path.realpath(link) for link in links}
 
 
@@ -143,8 +144,8 @@ def _outermost(found: dict[str, str], environment: Environment) -> dict[str, str
     """Each mount slows the start of a sandbox, so leave out what another already covers."""
     kept: dict[str, str] = {}
     for path, real in sorted(found.items()):
-        outers = (*SYSTEM, *(name for name, target in kept.items() if name == target))
-        covered = all(any(within(form, outer) for outer in outers) for form in (path, real))
+        is_kept = within_any(name for name, target in kept.items() if name == target)
+        covered = all(_is_in_system(form) or is_kept(form) for form in (path, real))
         if not covered and os.path.exists(real) and not _too_wide(real, environment):
             kept[os.path.normpath(path)] = real
     return kept
