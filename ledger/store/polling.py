@@ -26,8 +26,12 @@ class ChangePoller:
         self._connections_made = 0
 
     async def next_version(self) -> object:
-        """Wait one interval. The result equals an earlier one only if nothing changed since."""
+        """The version after one interval."""
         await anyio.sleep(self._interval_s)
+        return await self.version()
+
+    async def version(self) -> object:
+        """It equals an earlier one only if nothing changed since."""
         # The ledger may not exist yet, and `ledger archive` replaces its file.
         if self._file != (file := self._file_identity()):
             await self.aclose()

@@ -100,14 +100,19 @@ class Watcher:
                     self._has_watches.clear()
                     with anyio.move_on_after(REST_S):
                         await self._has_watches.wait()
+                # Most runs end within one interval, and so are never looked up.
+                watched = list(self.watches.values())
+                await anyio.sleep(POLL_INTERVAL_S)
+                if not any(watch.holders for watch in watched):
+                    continue
                 try:
-                    version = await poller.next_version()
+                    version = await poller.version()
                 except Problem as problem:
                     for watch in self.watches.values():
                         watch.fail(problem)
                     continue
-                for watch in list(self.watches.values()):
-                    if version is None or watch.seen_version != version:
+                for watch in watched:
+                    if watch.holders and (version is None or watch.seen_version != version):
                         self._catch_up(watch, version)
 
     def _catch_up(self, watch: Watch, version: object) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ledger.format.output import Captured, Output, omission_marker
 from ledger.text import without_terminal_escapes
-from transport.mcp.redraws import last_frames
+from transport.mcp.redraws import last_frames, may_redraw
 
 _MARKER_BYTES = 64
 # A cut moves at most this far to fall between lines.
@@ -44,6 +44,8 @@ def excerpts(output: Output, most_bytes: int) -> tuple[Excerpt, Excerpt]:
 def excerpts_as_drawn(output: Output, most_bytes: int, *, is_read: bool) -> tuple[Excerpt, Excerpt]:
     """The same, with only the last frame of each redrawn line."""
     streams = (output.stdout, output.stderr)
+    if not any(may_redraw(stream.head) or may_redraw(stream.tail) for stream in streams):
+        return excerpts(output, most_bytes)
     drawn, first_cuts = [], []
     for stream in streams:
         head, first_cut = last_frames(stream.head, is_read=is_read)

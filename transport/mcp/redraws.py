@@ -13,11 +13,15 @@ _RETURN = rb"\r(?!\r*\n)|\x1b\[[01]?G"
 _ERASE = rb"\x1b\[[02]?K"
 
 
+def may_redraw(data: bytes) -> bool:
+    return b"\r" in data or b"\x1b" in data
+
+
 def last_frames(data: bytes, *, is_read: bool) -> tuple[bytes, int]:
     """The shortened bytes, and the offset of the first that was left out, or their length."""
     pieces: list[bytes] = []
     done, first_cut = 0, len(data)
-    find = re.compile(_RETURN).search if b"\r" in data or b"\x1b" in data else None
+    find = re.compile(_RETURN).search if may_redraw(data) else None
     while find and (move := find(data, done)):
         start = data.rfind(b"\n", done, move.start()) + 1 or done
         end = data.find(b"\n", move.end()) + 1 or len(data)
