@@ -24,10 +24,10 @@ from ledger.engine import answers, edits, grants, records, sessions
 from ledger.engine.file_history import HistoryUpkeep
 from ledger.engine.jobs import inputs
 from ledger.engine.jobs.live_sharing import sharing_output
+from ledger.engine.outcome.output import Listener
 from ledger.engine.planning import Planning, StalePlan
 from ledger.engine.records import Recorder, Submission
 from ledger.engine.request import Request
-from ledger.engine.run import Listener
 from ledger.engine.services import Services, open_services
 from ledger.engine.sessions import Session
 from ledger.engine.supervisor import Launch, Supervisor

@@ -1,14 +1,11 @@
-"""One started plan: its processes, its timeout, its output, and the outcome that they make."""
+"""One started plan: its processes, its timeout, and the outcome that they make."""
 
 import asyncio
 import math
-import os
 import time
-from collections.abc import Callable
 from typing import Literal
 
 from anyio import move_on_after, to_thread
-from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from ledger.engine.connections import RunConnections
@@ -16,6 +13,8 @@ from ledger.engine.file_history import changes_after, save_before
 from ledger.engine.jobs.hidden_processes import hidden_processes_note
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.jobs.leftovers import leftovers_note
+from ledger.engine.outcome.notes import denial_note, hidden_files_note
+from ledger.engine.outcome.output import Listener, RunOutput
 from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
@@ -26,17 +25,11 @@ from ledger.execution.execute import Execution, execute
 from ledger.format.bodies import Outcome
 from ledger.format.events import RunFinished, RunStatus
 from ledger.format.output import Changes, Output
-from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
-from ledger.sandbox import stand_ins
-from ledger.sandbox.capture import Capture
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
 
-# A listener that returns True only samples the output, and may miss the middle of a flood.
-Listener = Callable[[OutputStream, bytes], bool | None]
 StopCause = Literal["timeout", "cancelled", "server_stopped"]
-_BYTES_TO_EXPLAIN = 8192
 _LEFTOVER_GRACE_S = 0.5
 
 
@@ -44,22 +37,19 @@ class Run:
     def __init__(
         self, services: Services, plan_id: str, runnable: Runnable, listener: Listener | None
     ) -> None:
-        self._listener = listener
-        self._may_skip = listener is None
         self._services = services
         self._plan_id = plan_id
         self._script = runnable.script
         self._decision = decision = runnable.script.decision
-        self._captures = {
-            "stdout": Capture(services.redactor, runnable.max_output_bytes),
-            "stderr": Capture(services.redactor, runnable.max_output_bytes),
-        }
+        self._output = RunOutput(
+            services.redactor, runnable.max_output_bytes, listener, is_job=decision.is_job
+        )
         self._has_whole_network = decision.network and not services.settings.network_limit
         self._job = services.sandbox.job(
             writes=decision.writes,
             network=self._has_whole_network,
             stdin=runnable.stdin.encode(errors="surrogateescape"),
-            on_output=self._receive,
+            on_output=self._output.receive,
             background=decision.background,
             terminal=decision.interactive,
         )
@@ -76,7 +66,7 @@ class Run:
         self._notes: dict[str, str] = {}
 
     def output(self) -> Output:
-        return Output(self._captures["stdout"].snapshot(), self._captures["stderr"].snapshot())
+        return self._output.snapshot()
 
     def live_notes(self) -> list[str]:
         """A dev server has no outcome for hours, so its refusals are explained as they come."""
@@ -110,9 +100,12 @@ class Run:
         began, began_ns = time.monotonic(), time.time_ns()
         execution = await self._run_line()
         duration_ms = round((time.monotonic() - began) * 1000)
-        if not self._decision.writes:
-            self._note_hidden_files(began, execution)
         if not writes:
+            if paths := self._services.sandbox.stand_ins.read_since(began):
+                has_succeeded = execution is not None and execution.exit_code == 0
+                self._notes |= hidden_files_note(
+                    paths, self._decision, self.output(), has_succeeded=has_succeeded
+                )
             return Ending(self._finish(execution, duration_ms, None, None))
         record, changed = await changes_after(self._services, self._plan_id)
         if record:
@@ -165,10 +158,8 @@ class Run:
             if self._connections:
                 await self._connections.detach()
                 self._notes |= self._connections.notes()
-            while any(capture.work_off() for capture in self._captures.values()):
-                await checkpoint()
-            self._pass_on("stdout", self._captures["stdout"].finish())
-            self._pass_on("stderr", self._captures["stderr"].finish())
+            self._job.end_output()
+            await self._output.finish()
 
     async def _leftovers_end(self) -> bool:
         """A child such as the `tee` of `> >(tee log)` ends by itself, just after its parent."""
@@ -188,26 +179,6 @@ class Run:
         if note := await to_thread.run_sync(unsaved_note, folders, workspace, began_ns):
             self._notes["writable_not_saved"] = note
         return bool(note)
-
-    def _note_hidden_files(self, began: float, execution: Execution | None) -> None:
-        if not (paths := self._services.sandbox.stand_ins.read_since(began)):
-            return
-        searches = any(stage.argv[:1] in (("grep",), ("rg",)) for stage in self._decision.stages)
-        if searches and execution and execution.exit_code == 0:
-            # Nearly every search passes a secret file, and its hits elsewhere are true.
-            stdout = self.output().stdout.stored()
-            paths = [path for path in paths if os.fsencode(os.path.basename(path)) in stdout]
-        if paths:
-            self._notes["secret_file_hidden"] = stand_ins.note(paths, self._decision.cwd)
-
-    def _receive(self, stream: OutputStream, data: bytes) -> None:
-        if self._decision.is_job:
-            self._captures[stream].learn_new_secrets()
-        self._pass_on(stream, self._captures[stream].feed(data, may_skip=self._may_skip))
-
-    def _pass_on(self, stream: OutputStream, clean: bytes) -> None:
-        if clean and self._listener:
-            self._may_skip = bool(self._listener(stream, clean))
 
     def _finish(
         self,
@@ -278,22 +249,12 @@ class Run:
         return "failed" if execution.exit_code else "succeeded"
 
     def _note_denial(self, output: Output, *, has_succeeded: bool) -> None:
-        decision = self._decision
-        # What a read prints is the files' text. Project code is often run with `2>&1 | tail`.
-        runs_project_code = decision.kind in ("project", "network")
-        streams = [output.stderr]
-        if runs_project_code or not (has_succeeded or output.stderr.stored()):
-            streams.insert(0, output.stdout)
-        printed = b"\n".join(each.stored()[-_BYTES_TO_EXPLAIN:] for each in streams).strip()
         # The proxy's own word on what happened beats a guess from the output.
-        if not printed or any(code.startswith("connection_") for code in self._notes):
-            return
-        names = [word for stage in decision.stages for word in stage.argv[:3]]
-        if hint := self._services.sandbox.explain(
-            printed.decode(errors="replace"),
-            writes=decision.writes,
-            network=self._has_whole_network,
-            programs={*names, *map(os.path.basename, names)},
-            has_succeeded=has_succeeded,
-        ):
-            self._notes["sandbox_denied"] = hint
+        if not any(code.startswith("connection_") for code in self._notes):
+            self._notes |= denial_note(
+                self._services.sandbox,
+                self._decision,
+                output,
+                network=self._has_whole_network,
+                has_succeeded=has_succeeded,
+            )

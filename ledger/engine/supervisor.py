@@ -8,9 +8,10 @@ import anyio
 
 from ledger.engine.agent_undo import AgentUndo
 from ledger.engine.jobs.inputs import Typist
+from ledger.engine.outcome.output import Listener
 from ledger.engine.planning import Runnable
 from ledger.engine.records import Submission
-from ledger.engine.run import Listener, Run
+from ledger.engine.run import Run
 from ledger.engine.services import Services
 from ledger.format.events import RunStarted
 from ledger.format.output import Output

@@ -118,6 +118,10 @@ class Job:
     def emit(self, stream: OutputStream, data: bytes) -> None:
         self._on_output(stream, data)
 
+    def end_output(self) -> None:
+        """A job that wrote waits for the garbage collector, and its output must not wait too."""
+        self._on_output = lambda stream, data: None
+
     def stop(self) -> None:
         """SIGTERM to the whole tree, then SIGKILL after a short grace. Nothing more starts."""
         if not self.stopped:

@@ -29,9 +29,12 @@ def sharing_output(
 ) -> Iterator[None]:
     scopes: list[anyio.CancelScope] = []
 
+    def current() -> Output:
+        return output()
+
     def begin() -> None:
         scopes.append(anyio.CancelScope())
-        tasks.start_soon(_serve, scopes[0], reader, plan_id, output, name="live output")
+        tasks.start_soon(_serve, scopes[0], reader, plan_id, current, name="live output")
 
     timer = asyncio.get_running_loop().call_later(SHARE_AFTER_S, begin)
     try:
@@ -40,6 +43,8 @@ def sharing_output(
         timer.cancel()
         for scope in scopes:
             scope.cancel()
+        # The cancellation leaves a reference cycle, which must not keep the output in memory.
+        output = Output
 
 
 async def _serve(

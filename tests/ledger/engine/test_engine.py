@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 from contextlib import AsyncExitStack
 
@@ -11,6 +12,7 @@ from ledger.engine.sessions import Session
 from ledger.errors import BadInput, LedgerUnavailable, NotFound, Refusal
 from ledger.format.codec import type_name
 from ledger.plan.actions import Approve, Cancel, Deny, Expire, Pause, Resume
+from ledger.sandbox.capture import Capture
 from ledger.text import original
 from projections.display.status import reasons
 from projections.verification.verifier import verify_ledger
@@ -70,6 +72,20 @@ async def fail_commits(engine, monkeypatch, numbers, *, persist):
 
     monkeypatch.setattr(writer, "commit", faulty)
     return calls
+
+
+@pytest.mark.parametrize("command", ["pwd", "touch a", "sleep 0.15"])
+async def test_a_runs_buffers_are_freed_without_the_garbage_collector(engines, command):
+    engine = await engines(APPROVAL_MODE="trusted")
+    gc.collect()
+    gc.freeze()
+    gc.disable()
+    try:
+        assert (await run(engine, command)).plan.status == "succeeded"
+        await until(lambda: not any(type(each) is Capture for each in gc.get_objects()))
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 async def test_a_read_is_five_events_in_two_commits(engines, workspace, monkeypatch):

@@ -1,0 +1,1 @@
+"""What a run leaves for its caller: its output, and the notes that explain it."""
