@@ -6,10 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from ledger.format.events import Unknown
+from ledger.format.codec import TYPES, type_name
+from ledger.format.events import FEATURES, Unknown
 from ledger.store.reader import Reader
 from tests.golden import KEPT_FILES
 from tests.support import ROOT, term_mcp
+
+NEWEST = "ledger-0.2.0"
 
 
 @pytest.fixture(autouse=True, params=sorted(ROOT.glob("fixtures/ledger-*")), ids=lambda p: p.name)
@@ -30,6 +33,14 @@ def test_this_release_understands_every_event(home):
     with closing(Reader.open(home)) as reader:
         publics = [event.public for event in reader.events(0, reader.size())]
     assert len(publics) > 256 and not any(isinstance(public, Unknown) for public in publics)
+
+
+def test_the_newest_has_every_type_and_feature(golden, home):
+    with closing(Reader.open(home)) as reader:
+        publics = [event.public for event in reader.events(0, reader.size())]
+    has_all_types = {type_name(public) for public in publics} == set(TYPES)
+    has_all_features = {name for public in publics for name in public.requires} == set(FEATURES)
+    assert (has_all_types, has_all_features) == (golden.name == NEWEST,) * 2
 
 
 def test_it_verifies_and_replays():
