@@ -95,9 +95,9 @@ def _programs(settings: Settings) -> list[Check]:
         fault = f"Not on PATH outside the workspace: {', '.join(missing)}."
         fix = "Install them or extend PATH; until then, commands that use them fail."
         programs = Check("programs", "warning", f"{fault} {fix}")
-    if shell := shutil.which("sh", path=path):
-        return [Check("shell", "ok", f"{shell}, used only by a project's own scripts"), programs]
-    fault = "No sh on PATH. term-mcp needs none, but npm, make and scripts do. Add /bin to PATH."
+    if shell := shutil.which("bash", path=path):
+        return [Check("shell", "ok", f"{shell}, for every line that is not plain"), programs]
+    fault = "No bash on PATH, so only plain lines can run. Install bash, or add /bin to PATH."
     return [Check("shell", "warning", fault), programs]
 
 

@@ -96,7 +96,8 @@ def test_the_round_trip_runs_under_the_operators_policy(workspace, home):
 @pytest.mark.anyio
 async def test_a_server_that_dies_is_reported_with_its_last_words(make_settings):
     command = (sys.executable, "-c", "raise SystemExit('no module named x')")
-    *_, stdio = await examine(make_settings(), command, connectivity=False, progress=print)
+    checks = await examine(make_settings(), command, connectivity=False, progress=print)
+    (stdio,) = (check for check in checks if check.name == "stdio")
     assert stdio.status == "failed" and "initialize. no module named x" in stdio.detail
 
 

@@ -114,7 +114,8 @@ async def test_one_long_line_arrives_whole(start):
 async def test_reads_overlap_and_keep_their_output_apart(start, backend):
     box = await start(backend)
     # Each waits until all have started, so they can only finish side by side.
-    script = "cd $TMPDIR; touch {0}; until [ $(ls | wc -l) = 32 ]; do sleep 0.1; done; seq {0}000"
+    script = """mkdir -p $TMPDIR/started; cd $TMPDIR/started; touch {0}
+        until set -- *; [ $# = 32 ]; do sleep 0.2; done; seq {0}000"""
     results = await asyncio.gather(*(box.sh(script.format(n)) for n in range(1, 33)))
     for number, result in enumerate(results, 1):
         assert result.stdout.split() == [str(n + 1) for n in range(number * 1000)]

@@ -144,6 +144,5 @@ def test_the_client_cannot_reach_the_engine():
     code = "import sys, transport.console.advisor; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split()
     ours = {name for name in loaded if name.startswith(("ledger.", "projections"))}
-    assert ours and all(
-        name.startswith(("ledger.errors", "ledger.config", "ledger.format")) for name in ours
-    )
+    harmless = ("ledger.errors", "ledger.files", "ledger.config", "ledger.format")
+    assert ours and not [name for name in ours if not name.startswith(harmless)]

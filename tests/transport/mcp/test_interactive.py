@@ -119,7 +119,7 @@ def test_in_confirm_mode_an_input_waits_for_a_person(connect, workspace):
     assert (request["input"]["text"], request["connection"]) == ("n\n", None)
     assert all(text in term_mcp("approvals").stdout for text in ("n⏎", "Delete it? [y/N]"))
     remembering = term_mcp("approve", held["approval_id"], "--remember", "1h")
-    assert remembering.returncode == 1 and "cannot be remembered" in remembering.stderr
+    assert remembering.returncode == 1 and "without remembering" in remembering.stderr
     assert client.fields("approve", **plan, wait_seconds=0) and story(plan["plan_id"]).plan.awaited
     term_mcp("deny", held["approval_id"], "--reason", "Say yes.")
     assert (

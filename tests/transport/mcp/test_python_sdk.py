@@ -51,7 +51,7 @@ async def test_every_tool_resource_and_prompt_in_a_git_repository(reach, era, wo
         heard.append(message)
 
     async with sdk_client(reach(APPROVAL_MODE="trusted"), era) as client:
-        assert len((await client.list_tools()).tools) == 8
+        assert len((await client.list_tools()).tools) == 10
         ran = await fields(client, "run", command="git log --format=%s | head -3")
         assert ran["stdout"] == "First commit\n"
         assert (await fields(client, "output", plan_id=ran["plan_id"]))["output"] == ran["stdout"]

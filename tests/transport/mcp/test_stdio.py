@@ -110,8 +110,14 @@ def test_bad_settings_stop_the_server_with_nothing_on_stdout(workspace):
     assert "APPROVAL_MODE" in done.stderr
 
 
-def test_the_tool_list_needs_none_of_the_heavy_libraries(workspace):
-    done = term_mcp("stdio", stdin=json.dumps(message("tools/list", 1)), PYTHONPROFILEIMPORTTIME=1)
+def test_the_tool_list_needs_none_of_the_heavy_libraries(workspace, tmp_path):
+    # Input from a file never leaves the server idle, which is when it would load the engine.
+    (tmp_path / "input").write_text(json.dumps(message("tools/list", 1)))
+    with open(tmp_path / "input") as requests:
+        variables = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+        done = subprocess.run(
+            [TERM_MCP, "stdio"], stdin=requests, env=variables, capture_output=True, text=True
+        )
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert "terminal_run" in done.stdout
     assert "transport.mcp.stdio" in imported
