@@ -33,7 +33,6 @@ from ledger.tasks import task_group
 from ledger.text import visible
 from projections.display.approval_view import review
 from projections.display.status import ending_reasons, reasons
-from projections.receipts.proven import receipt_of
 from transport.app import new_engine
 
 TIMED_OUT, NO_OUTCOME, REFUSED, CANCELLED = 124, 125, 126, 130
@@ -142,6 +141,8 @@ class _Terminal:
         if relay.failure:
             raise relay.failure
         if self._wants_receipt and story.plan.end:
+            from projections.receipts.proven import receipt_of
+
             print_json(await receipt_of(self._engine.reader, story.plan.id))
         blocked = story.plan.status == "blocked"
         for reason in reasons(story) if blocked else ending_reasons(story):

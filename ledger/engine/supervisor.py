@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import anyio
-
 from ledger.engine.agent_undo import AgentUndo
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.outcome.output import Listener
@@ -58,8 +56,7 @@ class Supervisor:
     def __init__(self, services: Services) -> None:
         # Jobs have slots of their own, so that servers and REPLs never hold up a command.
         self.slots = {
-            is_job: anyio.Semaphore(services.settings.max_processes, fast_acquire=True)
-            for is_job in (False, True)
+            is_job: asyncio.Semaphore(services.settings.max_processes) for is_job in (False, True)
         }
         self.is_stopping = False
         self._services = services

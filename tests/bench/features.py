@@ -36,7 +36,7 @@ def cli(bench):
         for name, (arguments, output) in commands.items()
     }
     for name, median in interleaved(samplers, bench.count(21)).items():
-        yield alone(name, median, "ms", at_most=None if name == "run pwd" else 200)
+        yield alone(name, median, "ms", at_most=290 if name == "run pwd" else 200)
 
 
 def policy(bench):
