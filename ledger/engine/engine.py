@@ -253,6 +253,7 @@ class Engine:
     def save_ahead(self) -> None:
         """For a server: begin the first save now, so that the first write need not wait for it."""
         if self.settings.approval_mode != "inspect":
+            self._services.sandbox.expect_writes()
             self._tidy(partial(self._upkeep.save_ahead, lambda: self._supervisor.is_stopping))
 
     def after_checkpoint(self, on_settled: Callable[[], None] | None) -> None:

@@ -67,7 +67,8 @@ class LauncherPool:
         self._anchors: dict[str, object] = {}
         self._catching_up = asyncio.Lock()
         self._spare: tuple[LauncherSpec, asyncio.Task[Connection | None]] | None = None
-        self._has_written = False
+        # Whether another write is likely: in a server, or after the first.
+        self.expects_writes = False
         self._starting: set[asyncio.Task[Connection | None]] = set()
         self._connections: set[Connection] = set()
         self._closed = False
@@ -155,13 +156,13 @@ class LauncherPool:
         # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
         launcher = self._launcher_spec(True, False)
         spare, self._spare = self._spare, None
-        if self._has_written:
+        if self.expects_writes:
             # Where writes come one at a time, starting the next would only slow this one down.
-            delay_s = _SPARE_DELAY_S if spare and spare[1].done() else 0
+            delay_s = 0 if spare and not spare[1].done() else _SPARE_DELAY_S
             self._spare = launcher, asyncio.create_task(self._start_spare(launcher, delay_s))
             self._starting.add(self._spare[1])
             self._spare[1].add_done_callback(self._starting.discard)
-        self._has_written = True
+        self.expects_writes = True
         if spare and (connection := await spare[1]):
             if spare[0] == launcher and not connection.problem:
                 return connection

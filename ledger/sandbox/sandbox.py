@@ -101,6 +101,10 @@ class Sandbox:
             protect=partial(self._protect, read_only) if writes else None,
         )
 
+    def expect_writes(self) -> None:
+        """From now on, even the first write has a launcher started for the next."""
+        self._launchers.expects_writes = True
+
     def share_loopback(self, enter: list[str]) -> None:
         """From now on, writes without the whole network start behind these words."""
         self._launchers.enter_loopback = enter
