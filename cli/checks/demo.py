@@ -14,9 +14,9 @@ from msgspec import Struct
 from ledger.config.environment import Environment
 from ledger.config.settings import load_settings
 from ledger.engine.engine import Engine, open_engine
+from ledger.engine.history.undo import undo_request
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
-from ledger.engine.undo import undo_request
 from ledger.format.bodies import UndoTerms
 from ledger.format.checkpoint import VerifierKey
 from ledger.plan.actions import Approve, Caller, Cancel

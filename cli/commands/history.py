@@ -121,7 +121,7 @@ def undo(
     Example: term-mcp undo --since 20m
     """
     from cli.terminal.history_text import undo_json, undo_lines
-    from ledger.engine.personal_undo import open_undo
+    from ledger.engine.history.personal_undo import open_undo
 
     choice, settings = _choose(entry_id, since, session, path, to_undo=True)
     choice.require_changes()
@@ -167,7 +167,7 @@ def _workspace(named: str | None) -> Path:
 def _recover(settings: Settings) -> bool:
     if not has_lost_changes(Home(settings.term_mcp_home), str(settings.workspace_root)):
         return False
-    from ledger.engine.personal_undo import recover
+    from ledger.engine.history.personal_undo import recover
 
     recover(settings)
     return True

@@ -20,8 +20,10 @@ from anyio.abc import TaskGroup
 
 from ledger.clock import wall_clock_ms
 from ledger.config.settings import Settings
-from ledger.engine import answers, edits, grants, records, sessions
-from ledger.engine.file_history import HistoryUpkeep
+from ledger.engine import answers, grants, records, sessions
+from ledger.engine.history import edits
+from ledger.engine.history.saving import HistoryUpkeep
+from ledger.engine.history.undo import Ending, record_ending
 from ledger.engine.jobs import inputs
 from ledger.engine.jobs.live_sharing import sharing_output
 from ledger.engine.outcome.output import Listener
@@ -31,7 +33,6 @@ from ledger.engine.request import Request
 from ledger.engine.services import Services, open_services
 from ledger.engine.sessions import Session
 from ledger.engine.supervisor import Launch, Supervisor
-from ledger.engine.undo import Ending, record_ending
 from ledger.errors import LedgerUnavailable, NotFound, Problem, Refusal
 from ledger.format.events import QuestionAsked
 from ledger.format.output import Output

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.consent.forecast import forecast, why_untrue
-from ledger.engine.agent_undo import judge_undo
+from ledger.engine.history.agent_undo import judge_undo
 from ledger.engine.mark_guard import guarded
 from ledger.engine.proposal import proposal, redacted_folder, ruling_for
 from ledger.engine.request import Request

@@ -4,10 +4,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
+from ledger.engine.history.undo import is_an_undo
 from ledger.engine.proposal import settings_entry
 from ledger.engine.services import Services
 from ledger.engine.sessions import Session
-from ledger.engine.undo import is_an_undo
 from ledger.plan.actions import Caller, Cancel, Propose, Start
 from ledger.plan.lifecycle import STARTABLE, Plan
 from ledger.plan.plan_events import Story

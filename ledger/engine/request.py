@@ -19,7 +19,7 @@ class Request(Struct, frozen=True, kw_only=True):
     background: bool = False
     interactive: bool = False
     origin: Origin | None = None
-    # Made by `ledger.engine.undo.undo_request`.
+    # Made by `ledger.engine.history.undo.undo_request`.
     undo: UndoTerms | None = None
 
     @classmethod

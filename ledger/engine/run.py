@@ -9,7 +9,9 @@ from anyio import move_on_after, to_thread
 from msgspec.structs import replace
 
 from ledger.engine.connections import RunConnections
-from ledger.engine.file_history import changes_after, save_before
+from ledger.engine.history.saving import changes_after, save_before
+from ledger.engine.history.undo import Ending
+from ledger.engine.history.unsaved import may_reach, unsaved_note
 from ledger.engine.jobs.hidden_processes import hidden_processes_note
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.jobs.leftovers import leftovers_note
@@ -18,8 +20,6 @@ from ledger.engine.outcome.output import Listener, RunOutput
 from ledger.engine.planning import Runnable
 from ledger.engine.proposal import redacted
 from ledger.engine.services import Services
-from ledger.engine.undo import Ending
-from ledger.engine.unsaved import may_reach, unsaved_note
 from ledger.errors import Problem
 from ledger.execution.execute import Execution, execute
 from ledger.format.bodies import Outcome

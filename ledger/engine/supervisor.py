@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ledger.engine.agent_undo import AgentUndo
+from ledger.engine.history.agent_undo import AgentUndo
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.outcome.output import Listener
 from ledger.engine.planning import Runnable

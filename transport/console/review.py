@@ -14,7 +14,7 @@ from ledger.config.policy_file import load_operator_policy
 from ledger.config.settings import Settings
 from ledger.engine import sessions
 from ledger.engine.engine import Engine
-from ledger.engine.personal_undo import recover
+from ledger.engine.history.personal_undo import recover
 from ledger.errors import BadInput, LedgerDamaged, NotFound, Refusal
 from ledger.format.events import RunFinished
 from ledger.network.hosts import HostPattern

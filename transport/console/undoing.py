@@ -7,7 +7,7 @@ from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ledger.engine.personal_undo import open_undo
+from ledger.engine.history.personal_undo import open_undo
 from ledger.errors import NotFound, Problem, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.store.home import Home

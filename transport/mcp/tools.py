@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from anyio import to_thread
 
 from ledger.clock import wall_clock_ms
+from ledger.engine.history.undo import undo_request
 from ledger.engine.jobs.inputs import Keys
 from ledger.engine.sessions import Session
-from ledger.engine.undo import undo_request
 from ledger.errors import BadInput, Problem, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.format.output import Output

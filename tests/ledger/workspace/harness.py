@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
-from ledger.engine.personal_undo import open_undo
+from ledger.engine.history.personal_undo import open_undo
 from ledger.format.bodies import UndoTerms
 from ledger.ids import new_id
 from ledger.plan.lifecycle import Plan

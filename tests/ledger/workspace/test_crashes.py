@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from ledger.engine.personal_undo import recover
+from ledger.engine.history.personal_undo import recover
 from ledger.workspace import saver
 from projections.display.status import ending_reasons
 from projections.files.entries import open_timeline

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from ledger.clock import wall_clock_ms
-from ledger.engine.personal_undo import recover
+from ledger.engine.history.personal_undo import recover
 from ledger.ids import new_id
 from ledger.workspace import retention, saver, survey, undo_apply
 from ledger.workspace.attribution import Cause

@@ -6,7 +6,7 @@ import json
 import psycopg
 import pytest
 
-from ledger.engine.edits import Edit, note_edit_alone
+from ledger.engine.history.edits import Edit, note_edit_alone
 from ledger.engine.sessions import Session
 from tests.support import term_mcp
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from ledger.engine.edits import note_edit_alone
+from ledger.engine.history.edits import note_edit_alone
 from ledger.errors import Problem
 from transport.hosts.hooks.answer import HookCall, HookRequest
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ledger.config.settings import Settings, load_settings
-from ledger.engine.edits import Edit
+from ledger.engine.history.edits import Edit
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput, Problem, Refusal
 from ledger.store.home import Home

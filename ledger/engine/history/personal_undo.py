@@ -16,14 +16,14 @@ from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
 from ledger.config.settings import Settings, check_workspace
 from ledger.engine import sessions
-from ledger.engine.proposal import proposal, settings_entry
-from ledger.engine.undo import (
+from ledger.engine.history.undo import (
     carry_out,
     record_ending,
     refuse_conflicts,
     undo_decision,
     undo_request,
 )
+from ledger.engine.proposal import proposal, settings_entry
 from ledger.format.bodies import UndoTerms
 from ledger.ids import new_id
 from ledger.plan.actions import Caller, Start

@@ -5,9 +5,9 @@ from functools import partial
 from anyio import to_thread
 
 from ledger.config.protected import survey
+from ledger.engine.history.undo import Ending, carry_out, refuse_conflicts, undo_decision
 from ledger.engine.request import Request
 from ledger.engine.services import Services
-from ledger.engine.undo import Ending, carry_out, refuse_conflicts, undo_decision
 from ledger.errors import Refusal
 from ledger.files import within
 from ledger.format.bodies import Stage, UndoTerms

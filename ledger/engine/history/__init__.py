@@ -1,0 +1,1 @@
+"""The workspace's history on the one path: saving around runs, undo, and hosts' edits."""
