@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from anyio import to_thread
 from msgspec import Struct
 
 from cli.checks.hosts import describe_host
@@ -54,7 +55,7 @@ async def examine(
     """`command` starts term-mcp. A check that needs what has just failed is left out."""
 
     def in_thread(check: Callable[..., Check], *more: object) -> Awaitable[Check]:
-        return asyncio.to_thread(check, settings, *more)
+        return to_thread.run_sync(check, settings, *more)
 
     checks = [check_python(), *_programs(settings), _settings(settings)]
     needed = [

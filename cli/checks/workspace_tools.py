@@ -83,8 +83,8 @@ def _can_overlay(environment: Environment) -> bool:
         os.mkdir(lower := f"{folder}/lower")
         overlays = Overlays(f"{folder}/overlays")
         try:
-            with overlays.request([ShownCache(lower, lower, False, "")]) as keeper:
-                mounts = socket.recv_fds(keeper, 64, 1)[1]
+            with overlays.request([ShownCache(lower, lower, False, "")]) as server:
+                mounts = socket.recv_fds(server, 64, 1)[1]
         except OSError:
             return False
         finally:

@@ -110,7 +110,7 @@ class Proxy:
         return request.target if clean == written else Target(clean, request.target.port)
 
     async def _admit(self, target: Target, link: Link, client: socket.socket) -> None:
-        """Raises _Refused, or returns once the ledger has the destination."""
+        """Raises _ConnectionRefused, or returns once the ledger has the destination."""
         gates = [run.gate for run in link.runs if run.gate]
         if not gates or len(gates) < len(link.runs):
             raise _ConnectionRefused("no_network")

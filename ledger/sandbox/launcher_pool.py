@@ -153,7 +153,7 @@ class LauncherPool:
                 self._catch_up()
         if network or terminal or read_only:
             return await self._start(True, network, {"terminal": terminal}, read_only)
-        # One start ahead hides its cost. A one-off `term-mcp run` never gets here twice.
+        # The next write's launcher starts early, so that the next write need not wait for it.
         launcher = self._launcher_spec(True, False)
         spare, self._spare = self._spare, None
         if self.expects_writes:
@@ -275,10 +275,10 @@ class LauncherPool:
 
     async def _connect(self, launcher: LauncherSpec, extra: dict[str, Any]) -> Connection:
         if launcher.caches:
-            with self.home.overlays.request(launcher.caches) as keeper:
-                connection = Connection(launcher.wrapper, [keeper.fileno()])
+            with self.home.overlays.request(launcher.caches) as server:
+                connection = Connection(launcher.wrapper, [server.fileno()])
                 paths = [cache.path for cache in launcher.caches]
-                extra = {**extra, "keeper": keeper.fileno(), "caches": paths}
+                extra = {**extra, "overlays": server.fileno(), "caches": paths}
         else:
             connection = Connection(launcher.wrapper)
         self._connections.add(connection)

@@ -1,4 +1,4 @@
-"""A description as nono-py's capabilities: Landlock on Linux, Seatbelt on macOS.
+"""A sandbox's spec as nono-py's capabilities: Landlock on Linux, Seatbelt on macOS.
 
 The Seatbelt half follows nono-py's documentation and is not tested.
 """
@@ -27,35 +27,35 @@ def _extension_path() -> str:
     return spec.origin
 
 
-def landlock(description: SandboxSpec) -> dict[str, Any]:
+def landlock(spec: SandboxSpec) -> dict[str, Any]:
     """Landlock only adds access, so a folder that holds a hidden path is granted piece by piece."""
-    hidden = [path for path in description.hidden if not within(path, description.workspace)]
+    hidden = [path for path in spec.hidden if not within(path, spec.workspace)]
     readable = [*_READABLE_DEVICES, "/proc"]
-    for path in description.readable:
+    for path in spec.readable:
         readable += _around(path, hidden)
-    devices = (*_WRITABLE_DEVICES, *(_PROJECT_DEVICES if description.writes else ()))
-    return _setup(description, readable, devices, [])
+    devices = (*_WRITABLE_DEVICES, *(_PROJECT_DEVICES if spec.writes else ()))
+    return _setup(spec, readable, devices, [])
 
 
-def seatbelt(description: SandboxSpec) -> dict[str, Any]:
-    rules = [f"(deny file-write* (subpath {_quoted(path)}))" for path in description.protected]
+def seatbelt(spec: SandboxSpec) -> dict[str, Any]:
+    rules = [f"(deny file-write* (subpath {_quoted(path)}))" for path in spec.protected]
     rules += [
         f"(deny file-read-data file-write* (subpath {_quoted(path)}))"
-        for path in description.hidden
-        if not any(within(own, path) for own in description.writable)
+        for path in spec.hidden
+        if not any(within(own, path) for own in spec.writable)
     ]
-    readable = [*_READABLE_DEVICES, *description.readable, *description.links]
-    return _setup(description, readable, (*_WRITABLE_DEVICES, "/dev/fd"), rules)
+    readable = [*_READABLE_DEVICES, *spec.readable, *spec.links]
+    return _setup(spec, readable, (*_WRITABLE_DEVICES, "/dev/fd"), rules)
 
 
 def _setup(
-    description: SandboxSpec, readable: list[str], devices: tuple[str, ...], rules: list[str]
+    spec: SandboxSpec, readable: list[str], devices: tuple[str, ...], rules: list[str]
 ) -> dict[str, Any]:
     return {
         "nono": _extension_path(),
         "readable": readable,
-        "writable": [*description.writable, *devices],
-        "network": description.network,
+        "writable": [*spec.writable, *devices],
+        "network": spec.network,
         "platform_rules": rules,
     }
 

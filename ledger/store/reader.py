@@ -148,6 +148,20 @@ class Reader:
         query = "SELECT idx + 1, hash FROM events ORDER BY idx DESC LIMIT 1"
         return self.db.execute(query).fetchone() or (0, ZERO_HASH)
 
+    def has_gap(self, start: int, end: int) -> bool:
+        """Whether an event in that range has no row."""
+        query = "SELECT count(*) FROM events WHERE idx >= ? AND idx < ?"
+        return bool(self.db.execute(query, (start, end)).fetchone()[0] != end - start)
+
+    def stream_starts(self, beyond: int | None, *, newest_first: bool) -> list[tuple[bytes, int]]:
+        """Each stream's name and first index, unchecked. It reads the whole table."""
+        after, order = ("<", "DESC") if newest_first else (">", "ASC")
+        return self.db.execute(
+            "SELECT CAST(stream AS BLOB), min(idx) AS first FROM events GROUP BY stream "
+            f"HAVING ?1 IS NULL OR first {after} ?1 ORDER BY first {order}",
+            (beyond,),
+        ).fetchall()
+
     def rows(self, start: int, end: int) -> Iterator[Row]:
         """Stored rows, unchecked."""
         return self.db.execute(

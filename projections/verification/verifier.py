@@ -153,7 +153,7 @@ class _Verification:
             for start in starts:
                 end = min(start + RANGE_EVENTS, self._size)
                 found = next(elsewhere, None)
-                # A worker has a later snapshot, or after `archive` even another ledger. Ours rules.
+                # A worker may see a later snapshot or another ledger, so we recheck any fault.
                 if not found or found.fault or found.head != self._hash_before(end):
                     found = check_range(self._source, start, end)
                 if not self._fault:

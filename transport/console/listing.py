@@ -64,13 +64,7 @@ def _scan(
     reader: Reader, filters: Filters, newest_first: bool, beyond: int | None
 ) -> Iterator[Listed]:
     """The slow way, for a damaged ledger: it reads every stream, and needs no index."""
-    after, order = ("<", "DESC") if newest_first else (">", "ASC")
-    streams = reader.db.execute(
-        "SELECT CAST(stream AS BLOB), min(idx) AS first FROM events GROUP BY stream "
-        f"HAVING ?1 IS NULL OR first {after} ?1 ORDER BY first {order}",
-        (beyond,),
-    ).fetchall()
-    for stream, index in streams:
+    for stream, index in reader.stream_starts(beyond, newest_first=newest_first):
         name = stream.decode(errors="replace")
         try:
             if filters.matches(story := reader.story(name)):
@@ -86,9 +80,7 @@ def _scan(
 
 
 def _has_gap(reader: Reader, start: int, end: int | None) -> bool:
-    end = min(end or reader.size(), reader.size())
-    query = "SELECT count(*) FROM events WHERE idx >= ? AND idx < ?"
-    return bool(reader.db.execute(query, (start, end)).fetchone()[0] != end - start)
+    return reader.has_gap(start, min(end or reader.size(), reader.size()))
 
 
 def _unproven(story: Story) -> Listed:

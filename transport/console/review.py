@@ -189,7 +189,7 @@ def entry_view(entry: HistoryEntry) -> dict[str, object]:
 
 def _require_every_event(reader: Reader) -> None:
     """Each step that is shown is proven, but the index passes over one that has lost its start."""
-    if reader.db.execute("SELECT count(*) FROM events").fetchone()[0] != reader.size():
+    if reader.has_gap(0, reader.size()):
         raise LedgerDamaged(
             "An event is missing from the ledger, so a step may be too. "
             "Run `term-mcp ledger verify`."

@@ -6,11 +6,13 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 
+import anyio
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ledger.errors import BadInput
+from ledger.tasks import first_of
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 30
@@ -60,14 +62,18 @@ async def listen(
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
     await server.startup([bound])
+
+    async def drop_connections_after_grace() -> None:
+        await anyio.sleep(_GRACE_S)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await anyio.sleep_forever()
+
     try:
         await until_stopped()
     finally:
-        closing = asyncio.create_task(server.shutdown())
-        await asyncio.wait([closing], timeout=_GRACE_S)
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
-        await closing
+        with anyio.CancelScope(shield=True):
+            await first_of(server.shutdown, drop_connections_after_grace)
 
 
 class _BoundedProtocol(HttpToolsProtocol):

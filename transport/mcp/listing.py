@@ -4,11 +4,12 @@ Hosts fetch every page when they start, so the list ends after the files nearest
 other file can still be read by its URI.
 """
 
-import asyncio
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from urllib.parse import quote, unquote
+
+from anyio import to_thread
 
 from ledger.config.boundary import Boundary
 from ledger.config.policy_file import load_operator_policy
@@ -35,7 +36,7 @@ async def list_resources(call: Call) -> Json:
         raise RpcError(wire.INVALID_PARAMS, "That cursor is not ours. Start again without one.")
     after = unquote(cursor.removeprefix(_CURSOR_PREFIX), errors="surrogateescape").split("/")
     call.loader.check_project()
-    paths = await asyncio.to_thread(_paths_after, call.loader.settings, tuple(after))
+    paths = await to_thread.run_sync(_paths_after, call.loader.settings, tuple(after))
     listed = paths[:PAGE_FILES]
     resources = [{"uri": WORKSPACE_URI + _quoted(path), "name": visible(path)} for path in listed]
     if len(paths) > PAGE_FILES:

@@ -9,10 +9,13 @@ import logging
 import secrets
 import time
 from base64 import b64decode
+from functools import partial
 
+import anyio
 from msgspec import Raw
 from starlette.types import Receive, Scope, Send
 
+from ledger.tasks import first_of
 from transport.app import EngineLoader
 from transport.http import replies
 from transport.mcp import wire
@@ -164,17 +167,16 @@ class McpEndpoint:
                 self._withdraw(sender, withdrawn)
             self._sessionless[peer] = sender
         # Closing the connection is how a modern client cancels. A legacy one says so.
-        watcher = None
-        if is_modern and not exchange.is_finished:
-            watcher = asyncio.create_task(_withdraw_on_disconnect(receive, peer))
+        deliver = partial(_deliver, exchange, send, is_modern=is_modern)
         try:
-            await _deliver(exchange, send, is_modern=is_modern)
+            if is_modern and not exchange.is_finished:
+                await first_of(deliver, partial(_withdraw_on_disconnect, receive, peer))
+            else:
+                await deliver()
         finally:
             self._sessionless.pop(peer, None)
             if session:
                 self._sessions.touch(session)
-            if watcher:
-                watcher.cancel()
 
     def _withdraw(self, sender: tuple[str, bytes | None], request_id: wire.Id) -> None:
         """Ids are unique only within a client. Where two could be meant, both go on."""
@@ -234,6 +236,8 @@ async def _withdraw_on_disconnect(receive: Receive, peer: Peer) -> None:
         pass
     for call in peer.calls.values():
         call.withdraw()
+    # The delivery ends once the calls have.
+    await anyio.sleep_forever()
 
 
 async def _deliver(exchange: _Exchange, send: Send, *, is_modern: bool) -> None:

@@ -1,4 +1,4 @@
-"""Words what the sandbox did to a run, where its output alone would mislead. Each is by code."""
+"""Notes, keyed by code, on what the sandbox did to a run whose output alone would mislead."""
 
 import os
 

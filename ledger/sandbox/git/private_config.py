@@ -21,7 +21,7 @@ from ledger.files import Stamp, file_stamp
 from ledger.sandbox.set_aside import opened_folder, replace_file
 
 MOUNT_POINT = "branches"
-# Each costs a process.
+# Merging a key runs git once.
 MAX_MERGED_KEYS = 500
 _LOCK_TRIES = 50
 _LOCK_RETRY_SECONDS = 0.01

@@ -28,11 +28,11 @@ from ledger.config.protected import (
 from ledger.config.repository import Repository, find_repository, linked_worktrees
 from ledger.files import file_stamp, within
 from ledger.format.vocabulary import SandboxBackend
-from ledger.sandbox.git.front import GitFront
 from ledger.sandbox.git.private_config import MOUNT_POINT, PrivateConfig, has_mount_point
 from ledger.sandbox.git.private_hooks import PrivateHooks
 from ledger.sandbox.git.user_settings import UserSettings
 from ledger.sandbox.git.vetting import Vetting, named_keys
+from ledger.sandbox.git.wrapper import GitWrapper
 from ledger.sandbox.spawn import Spawn
 from ledger.text import visible
 
@@ -73,7 +73,7 @@ class WorkspaceGit:
         self._view: GitView | None = None
         self._landmarks = survey(())
         self._version: object = None
-        self.front: GitFront | None = None
+        self.wrapper: GitWrapper | None = None
         self.configs: dict[str, PrivateConfig] = {}
         self.hooks: dict[str, PrivateHooks] = {}
 
@@ -192,7 +192,7 @@ class WorkspaceGit:
             for folder in (self._shown, self._marks, self._private):
                 os.makedirs(folder, exist_ok=True)
             if self._program:
-                self.front = GitFront(self._program, self._shown, self._marks, self.user)
+                self.wrapper = GitWrapper(self._program, self._shown, self._marks, self.user)
 
     def _config(self, path: str) -> PrivateConfig:
         if path not in self.configs:
@@ -218,9 +218,9 @@ class GitRun:
         environment = git.environment
         private = (environment.scratch, environment.private_home)
         self.writable = (git.workspace, *view.writable, *git.more_writable, *private)
-        self._front = git.front if git.backend != "none" else None
-        if self._front:
-            self._front.tell(view.repository.root, view.protected, self.writable)
+        self._wrapper = git.wrapper if git.backend != "none" else None
+        if self._wrapper:
+            self._wrapper.tell(view.repository.root, view.protected, self.writable)
         self._configs = [git.configs[path] for path in view.links_over]
         for config in self._configs:
             config.synchronise()
@@ -240,9 +240,9 @@ class GitRun:
         )
 
     def adapt(self, spawn: Spawn) -> Spawn:
-        if self._front is None:
+        if self._wrapper is None:
             return spawn
-        return self._front.placed_before(spawn, self._git.environment.project["PATH"])
+        return self._wrapper.placed_before(spawn, self._git.environment.project["PATH"])
 
     def synchronise(self) -> None:
         """Let the run see what the user has changed in git's configuration."""
@@ -258,7 +258,7 @@ class GitRun:
 
     def end(self) -> dict[str, str]:
         """Where git behaved otherwise than outside the sandbox, by code."""
-        notes = self._front.take_notes() if self._front else {}
+        notes = self._wrapper.take_notes() if self._wrapper else {}
         if dropped := [key for config in self._configs for key in config.take_dropped()]:
             notes["git_setting_refused"] = (
                 f"The change to git's {named_keys(dropped)} was refused and has no effect, "

@@ -1,4 +1,4 @@
-"""The server's end of the keeper: finding or starting it, and asking it for a sandbox's caches."""
+"""Finds or starts the overlay server, and asks it for a sandbox's caches."""
 
 import marshal
 import os
@@ -17,7 +17,7 @@ from ledger.store.home import FileLock
 
 # From this version, Linux lets a user namespace mount an overlay.
 _OVERLAYS_SINCE = [5, 11]
-_KEEPER = f"{os.path.dirname(__file__)}/keeper.py"
+_SERVER = f"{os.path.dirname(__file__)}/overlay_server.py"
 
 
 class ShownCache(Struct, frozen=True):
@@ -38,9 +38,9 @@ def kernel_has_overlays() -> bool:
 
 class Overlays:
     def __init__(self, folder: str) -> None:
-        """`folder` holds what commands changed. No sandbox shows it, nor so the keeper's socket."""
+        """`folder` holds what commands changed and the server's socket. No sandbox shows it."""
         self._folder = folder
-        # It asks for nothing, and keeps the keeper alive between commands.
+        # It asks for nothing, and keeps the overlay server alive between commands.
         self._standing: socket.socket | None = None
 
     def request(self, caches: Iterable[ShownCache]) -> socket.socket:
@@ -53,11 +53,11 @@ class Overlays:
                 name = f"/proc/self/fd/{folder}/socket"
                 if (connection := _connect(name)) is None:
                     self.close()
-                    connection = self._start_keeper(name)
+                    connection = self._start_server(name)
                 self._standing = self._standing or _connect(name)
         finally:
             os.close(folder)
-        # If the keeper has failed already, the launcher finds that no mounts come.
+        # If the overlay server has failed already, the launcher finds that no mounts come.
         with suppress(OSError):
             connection.send(marshal.dumps([(c.key, c.folder, c.may_be_read_only) for c in caches]))
         return connection
@@ -71,7 +71,7 @@ class Overlays:
             self._standing.close()
             self._standing = None
 
-    def _start_keeper(self, name: str) -> socket.socket:
+    def _start_server(self, name: str) -> socket.socket:
         with suppress(FileNotFoundError):
             os.unlink(name)
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -81,7 +81,7 @@ class Overlays:
             connection.connect(name)
             # It may outlive this server, so it must not be our child.
             subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *PYTHON, _KEEPER, str(listener.fileno())],
+                ["/bin/sh", "-c", '"$@" &', "sh", *PYTHON, _SERVER, str(listener.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

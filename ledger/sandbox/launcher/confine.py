@@ -79,8 +79,8 @@ def _rearrange(libc: Any, setup: dict[str, Any]) -> None:
         os.close(descriptor)
     for place, private, kept in setup["covers"]:
         cover(libc, place, private, kept)
-    if "keeper" in setup:
-        attach_caches(libc, setup["keeper"], setup["caches"])
+    if "overlays" in setup:
+        attach_caches(libc, setup["overlays"], setup["caches"])
 
 
 def _harden(setup: dict[str, Any]) -> None:

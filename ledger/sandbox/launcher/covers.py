@@ -32,12 +32,12 @@ def cover(libc: Any, place: str, private: str, kept: list[str]) -> None:
         _bind(libc, source, _mount_point(path, is_folder), _MS_BIND | _MS_REC)
 
 
-def attach_caches(libc: Any, keeper: int, paths: list[str]) -> None:
-    """The connection stays open, so that the keeper learns when this sandbox ends."""
+def attach_caches(libc: Any, overlays: int, paths: list[str]) -> None:
+    """The connection stays open, so that the overlay server learns when this sandbox ends."""
     import _socket
 
-    os.set_inheritable(keeper, False)
-    connection = _socket.socket(fileno=os.dup(keeper))
+    os.set_inheritable(overlays, False)
+    connection = _socket.socket(fileno=os.dup(overlays))
     try:
         reply, rights, _, _ = connection.recvmsg(_MAX_REPLY_BYTES, _MAX_REPLY_BYTES)
     except OSError:

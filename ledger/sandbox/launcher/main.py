@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-# Output waits this long for company, so that a short command costs the server one wake-up.
+# Output is buffered this long, so that a short command's output and exit arrive together.
 HOLD_SECONDS = 0.01
 RETRY_SECONDS = 0.05
 SWEEP_SECONDS = 1.0

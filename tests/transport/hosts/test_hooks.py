@@ -14,7 +14,7 @@ from tests.serving import serving
 from tests.support import TERM_MCP, git, term_mcp
 from tests.transport.hosts.real import events_of
 from tests.transport.mcp.harness import Stdio
-from transport.hosts.hooks.alone import answer_alone
+from transport.hosts.hooks.without_server import answer_without_server
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nabc\n"
 TOKEN = "ghp_" + "a1B2" * 9
@@ -55,7 +55,7 @@ def denial(text, host="claude-code", **variables):
         "environ": environ,
         "project": environ["WORKSPACE_ROOT"],
     }
-    reply = answer_alone(request, text.encode())
+    reply = answer_without_server(request, text.encode())
     assert not reply["failure"]
     return shown if "deny" in (shown := json.dumps(reply["answer"])) else None
 

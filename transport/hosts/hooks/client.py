@@ -43,9 +43,9 @@ def run(host: str, env_file: str | None) -> int:
         }
         reply = _ask_servers(request, payload)
         if reply is None:
-            from transport.hosts.hooks.alone import answer_alone
+            from transport.hosts.hooks.without_server import answer_without_server
 
-            reply = answer_alone(request, payload)
+            reply = answer_without_server(request, payload)
     except Exception as error:
         reply = {"answer": None, "failure": failure_text(host, str(error) or repr(error))}
     if reply["failure"]:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ledger.sandbox.git import front, preflight
+from ledger.sandbox.git import preflight, wrapper
 from tests.ledger.sandbox.harness import plant
 from tests.support import git
 
@@ -73,5 +73,5 @@ async def test_in_a_subfolder_the_rest_of_the_repository_counts(start, workspace
     assert (await box.sh("git merge plain", writes=True)).code == 0
 
 
-def test_the_front_calls_it_for_each_subcommand_that_it_knows():
-    assert front.CHECKED.split() == list(preflight.CHANGES)
+def test_the_wrapper_calls_it_for_each_subcommand_that_it_knows():
+    assert wrapper.CHECKED.split() == list(preflight.CHANGES)

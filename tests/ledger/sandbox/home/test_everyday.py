@@ -132,7 +132,7 @@ async def test_writes_and_servers_share_one_overlay(serve, user_home, workspace)
         assert (await second(script(f"{go}; flock -n old true"))).status == "failed"
         await second(script(f"{go}; echo more >> old; touch new"))
     assert (await first(script(f"{go}; cat old later"))).out == "old\nmore\n"
-    # The keeper forgets what was missing once it sees that sandbox end.
+    # The overlay server forgets what was missing once it sees that sandbox end.
     plant(cache / "later", "the user's")
     with anyio.fail_after(30):
         while (await first(script(f"{go}; cat later"))).status == "failed":

@@ -57,7 +57,7 @@ def _mount_read_only(key: str, folder: str) -> bool:
     return _mount(folder, f"{key}/merged", "", _MS_BIND) and _mount("", f"{key}/merged", "", flags)
 
 
-class Keeper:
+class OverlayServer:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._connections: dict[int, socket.socket] = {}
@@ -74,7 +74,7 @@ class Keeper:
                     self._connections[accepted.fileno()] = accepted
 
     def _is_awaited(self) -> bool:
-        """Servers connect under the same lock, so none is left with a keeper that has gone."""
+        """Clients connect under the same lock, so none connects just as this process ends."""
         lock = os.open(".", os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         is_awaited = bool(select.select([self._listener.fileno()], [], [], 0)[0])
@@ -127,4 +127,4 @@ class Keeper:
 
 if __name__ == "__main__":
     _enter_namespace()
-    Keeper(socket.socket(fileno=int(sys.argv[1]))).serve()
+    OverlayServer(socket.socket(fileno=int(sys.argv[1]))).serve()

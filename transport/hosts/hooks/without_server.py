@@ -10,7 +10,7 @@ from ledger.errors import Problem
 from transport.hosts.hooks.answer import HookCall, HookRequest
 
 
-def answer_alone(fields: Mapping[str, Any], payload: bytes) -> dict[str, object]:
+def answer_without_server(fields: Mapping[str, Any], payload: bytes) -> dict[str, object]:
     request = HookRequest(**fields)
     call = HookCall(request, payload)
     settings = replace(request.settings({"WORKSPACE_ROOT": request.project}), names_workspace=False)

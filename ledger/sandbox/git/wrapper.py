@@ -38,7 +38,7 @@ exec {git} "$@"
 """
 
 
-class GitFront:
+class GitWrapper:
     def __init__(self, git: str, folder: str, marks: str, user: UserSettings) -> None:
         """Commands can read `folder`, and leave word for the server in `marks`."""
         self._git = git
