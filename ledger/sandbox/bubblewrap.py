@@ -13,8 +13,8 @@ _ISOLATION = (
     # So it needs no --die-with-parent, which would fire when the thread that started it ends.
     "--as-pid-1",
 )
-# The launcher drops this before it runs anything.
-MAY_MOUNT = ("--cap-add", "CAP_SYS_ADMIN")
+# To make its own mounts and then forbid new mount namespaces. The launcher drops both at once.
+MAY_MOUNT = ("--cap-add", "CAP_SYS_ADMIN", "--cap-add", "CAP_SYS_RESOURCE")
 
 
 def arguments(

@@ -43,6 +43,8 @@ _NO_LOGIN = (
     r"|40[137] (?:forbidden|proxy|client error)|user for|no token found|authentication required"
 )
 _UNSET = r"KeyError|unbound variable|not (?:set|defined|provided)|must be set|environment variable"
+# The kernel reports the limit on mount namespaces as a lack of space.
+_NO_NAMESPACE = r"(?:unshare|namespace|clone).{0,80}(?:no space left|(?-i:ENOSPC))"
 _PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]{0,1000}"""  # noqa: RUF001
 _OTHER_OWNER = (
     "In the sandbox, root has no power over files that another user owns. Run term-mcp as the "
@@ -53,7 +55,7 @@ _OTHER_OWNER = (
 def may_concern_sandbox(text: str) -> bool:
     """A first look, which is all that most output needs."""
     signs = (_NO_NETWORK, _LOCAL_REFUSAL, _DENIED, _MISSING, _NO_GIT_LOGIN, _NO_LOGIN, _UNSET)
-    return _says("|".join((*signs, _NO_REMOTE, _PUSH_NOT_STORED)), text)
+    return _says("|".join((*signs, _NO_REMOTE, _PUSH_NOT_STORED, _NO_NAMESPACE)), text)
 
 
 class Explainer(Struct, frozen=True, kw_only=True):
@@ -85,6 +87,11 @@ class Explainer(Struct, frozen=True, kw_only=True):
             return cause
         if self.has_succeeded:
             return None
+        if _says(_NO_NAMESPACE, text):
+            return (
+                "The sandbox lets no command make a mount namespace, as a container does. Ask the "
+                "user to run this in their own shell."
+            )
         if _says("read-only file system|(?-i:EROFS)", text):
             return f"The sandbox denied a write. {self._what_is_writable(spec)}"
         return self._variable_cause(text, spec)

@@ -339,7 +339,11 @@ class LauncherPool:
             locked_file=self._scratch.locked_file,
             covered=[place for place, _, _ in covers],
         )
-        checks = {"pinned": pinned, "seal_devices": os.geteuid() == 0}
+        checks = {
+            "pinned": pinned,
+            "seal_devices": os.geteuid() == 0,
+            "servers_user_namespace": os.stat("/proc/self/ns/user").st_ino,
+        }
         if self._can_mount:
             words = [*words[:-1], *bubblewrap.MAY_MOUNT, "--"]
             checks |= {"links_over": spec.links_over, "covers": covers}

@@ -83,6 +83,23 @@ def _rearrange(libc: Any, setup: dict[str, Any]) -> None:
         attach_caches(libc, setup["overlays"], setup["caches"])
 
 
+def _forbid_mount_namespaces(servers_user_namespace: int) -> None:
+    """The kernel refuses to replace a mount point only in the caller's own mount namespace.
+
+    So a command that made an empty one could replace a protected file through a folder that it had
+    kept open. This limit also holds in every user namespace below ours.
+    """
+    # Where bubblewrap could make no user namespace, the limit would be the whole machine's.
+    if os.stat("/proc/self/ns/user").st_ino == servers_user_namespace:
+        return
+    try:
+        with open("/proc/sys/user/max_mnt_namespaces", "wb", buffering=0) as limit:
+            limit.write(b"0")
+    except OSError:
+        # A setuid or confined bubblewrap gives us no capability. The threat model says so.
+        return
+
+
 def _harden(setup: dict[str, Any]) -> None:
     import ctypes
 
@@ -95,6 +112,10 @@ def _harden(setup: dict[str, Any]) -> None:
     def prctl(option: int, value: int) -> None:
         check(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
+    if "covers" in setup:
+        _rearrange(libc, setup)
+    if "servers_user_namespace" in setup:
+        _forbid_mount_namespaces(setup["servers_user_namespace"])
     if setup.get("seal_devices"):
         # bubblewrap binds the host's own nodes. Read-only, they still work but refuse chmod.
         # /proc holds the kernel's settings, which root could otherwise change.
@@ -102,8 +123,6 @@ def _harden(setup: dict[str, Any]) -> None:
             kept = os.statvfs(path).f_flag & _MS_NOSUID_NODEV_NOEXEC
             flags = ctypes.c_ulong(_MS_REMOUNT_BIND_RDONLY | kept)
             check(libc.mount(None, path.encode(), None, flags, None))
-    if "covers" in setup:
-        _rearrange(libc, setup)
     if setup["drop_privileges"]:
         # Without this, root would get its capabilities back at the next exec.
         prctl(_PR_SET_NO_NEW_PRIVS, 1)

@@ -59,8 +59,10 @@ async def test_the_users_change_stays_and_the_run_goes_on_without_it(user, works
     assert "It is read-only again" in result.stderr
 
 
-async def test_a_run_that_cannot_be_kept_out_is_stopped(start, workspace):
+async def test_a_run_that_cannot_be_kept_out_is_stopped(start, workspace, monkeypatch):
     plant(workspace / ".mcp.json")
+    # As under a bubblewrap that cannot forbid mount namespaces.
+    monkeypatch.setattr("ledger.sandbox.bubblewrap.MAY_MOUNT", ("--cap-add", "CAP_SYS_ADMIN"))
     job, _ = (box := await start()).job(writes=True)
     script = "trap '' TERM; touch up; sleep 20"
     run = asyncio.create_task(job.pipeline([box.spawn("unshare", "-Um", "sh", "-c", script)]))
@@ -112,3 +114,29 @@ async def test_each_file_that_the_user_saves_is_kept_and_named(user, workspace):
     kept = {path.read_text(): path.name for path in workspace.glob(".mcp.json*")}
     assert f"as {kept['first']}, then was set aside as {kept['second']}" in told
     assert "rename it back once no command is running" in told
+
+
+# It leaves the sandbox's mounts behind, and then renames through the folder that it kept open.
+REPLACE_FROM_EMPTY_NAMESPACE = """
+import ctypes, os, platform, sys
+libc = ctypes.CDLL(None, use_errno=True)
+with open(".git/new", "w") as file:
+    file.write("# planted")
+folder = os.open(".git", os.O_RDONLY)
+os.mkdir("/tmp/root")
+if libc.unshare(0x10000000 | 0x20000):
+    sys.exit("no namespace")
+libc.mount(b"/tmp/root", b"/tmp/root", None, 0x1000, None)
+os.chdir("/tmp/root")
+libc.syscall({"x86_64": 155, "aarch64": 41}[platform.machine()], b".", b".")
+libc.umount2(b".", 2)
+os.rename("new", "config", src_dir_fd=folder, dst_dir_fd=folder)
+"""
+
+
+def test_a_command_cannot_replace_one_from_a_namespace_of_its_own(user, workspace):
+    plant(workspace / "swap.py", REPLACE_FROM_EMPTY_NAMESPACE)
+    plant(workspace / "try.sh", "/usr/bin/python3 swap.py || unshare -Um true")
+    result = user.bash(f"APPROVAL_MODE=trusted {TERM_MCP} run 'sh try.sh'", workspace)
+    assert "planted" not in (workspace / ".git/config").read_text()
+    assert "no namespace" in result.stderr and "make a mount namespace" in result.stderr
