@@ -78,6 +78,11 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def is_real_folder(path: str) -> bool:
+    """A folder itself, not a link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
 def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ledger.files import within
+from ledger.files import is_real_folder, within
 from ledger.sandbox.spec import SandboxSpec, identity
 
 _NAMES = (".claude", ".codex", ".cursor", ".gemini")
@@ -21,13 +21,13 @@ def host_folders(workspace: str, user_home: str) -> tuple[str, ...]:
     if os.path.isdir(f"{user_home}/.claude"):
         with suppress(OSError):
             os.mkdir(f"{workspace}/.claude")
-    return tuple(filter(_is_folder, (f"{workspace}/{name}" for name in _NAMES)))
+    return tuple(filter(is_real_folder, (f"{workspace}/{name}" for name in _NAMES)))
 
 
 def with_read_only(spec: SandboxSpec, folders: tuple[str, ...]) -> SandboxSpec:
     """Claude Code keeps whole checkouts in `.claude/worktrees`, and a dev server may run there."""
-    folders = tuple(filter(_is_folder, folders))
-    checkouts = filter(_is_folder, (f"{folder}/worktrees" for folder in folders))
+    folders = tuple(filter(is_real_folder, folders))
+    checkouts = filter(is_real_folder, (f"{folder}/worktrees" for folder in folders))
     return replace(
         spec, protected=(*spec.protected, *folders), writable=(*spec.writable, *checkouts)
     )
@@ -58,7 +58,3 @@ class ReadOnlyFolders:
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.pop())
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)

@@ -10,7 +10,7 @@ from ledger.config.environment import Environment
 from ledger.config.git_config import read_config
 from ledger.config.known_tools import KNOWN_TOOLS, Cache
 from ledger.config.settings import Settings
-from ledger.files import Stamp, entries, file_stamp, within
+from ledger.files import Stamp, entries, file_stamp, is_real_folder, within
 from ledger.sandbox.home.overlays import Overlays, ShownCache, kernel_has_overlays
 from ledger.sandbox.home.tool_settings import ToolSettings
 from ledger.sandbox.set_aside import opened_folder, replace_file
@@ -164,7 +164,7 @@ class PrivateHome:
                 return
             with opened_folder(folder) as descriptor:
                 with suppress(FileNotFoundError):
-                    remove = os.rmdir if _is_folder(path) else os.unlink
+                    remove = os.rmdir if is_real_folder(path) else os.unlink
                     remove(name, dir_fd=descriptor)
                 if content:
                     os.symlink(content, name, dir_fd=descriptor)
@@ -195,7 +195,3 @@ class PrivateHome:
                 for path in glob(f"{escape(folder)}/{pattern}"):
                     found[f"{place}{path[len(folder) :]}".lstrip("/")] = file_stamp(path)
         return found
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
