@@ -12,6 +12,7 @@ from ledger.clock import wall_clock_ms
 from ledger.consent import prefixes
 from ledger.engine import answers
 from ledger.errors import BadInput
+from ledger.format.bodies import Forecast
 from ledger.plan.actions import Approve, Deny
 from ledger.text import storable, visible
 from projections.display.approval_view import review
@@ -74,10 +75,11 @@ def approve(
     with context.history() as history:
         plan_id, approval_id = history.find_approval(approval)
     given = Approve(context.operator(), approval_id, tuple(prefix or ()))
-    shown = review(context.answer(plan_id, given, remember_ms), approval_id)
+    story = context.answer(plan_id, given, remember_ms)
+    shown, forecast = review(story, approval_id), story.private(story.plan.request) or Forecast()
     say(f"Approved {named(shown)}")
     for text in given.prefixes:
-        chosen = prefixes.chosen(storable(text), shown.stages, shown.workspace)
+        chosen = prefixes.chosen(storable(text), shown.stages, shown.workspace, forecast.edits)
         say(visible(prefixes.reach([chosen], shown.workspace)))
     if remember_ms:
         say(f"Remembered for {time_left(remember_ms, 0)}. `term-mcp grants` lists it.")

@@ -29,7 +29,8 @@ def forecast(
         saves_files=settings.save_files,
         not_saved=tuple(map(redactor.command, unsaved[:MAX_NAMED_UNSAVED])),
         short_command=short_command,
-        heredocs=writes,
+        heredocs=tuple(writes.values()),
+        edits=tuple(at for at in writes if stages[at].paths[0] not in unsaved),
     )
 
 

@@ -22,18 +22,22 @@ MAX_FILES = 32
 
 class _Write(Struct, frozen=True):
     heredoc: Redirection
-    # The position of the heredoc among the stages of the line.
+    # The positions, among the stages of the line, of the heredoc and of what writes it.
     stage: int
+    writer: int
     path: str
     appends: bool
 
 
 def as_diffs(
     command: str, script: CheckedScript, redactor: Redactor
-) -> tuple[str, tuple[HeredocWrite, ...]]:
-    """The command without the heredocs that have a diff, and those diffs, all redacted."""
+) -> tuple[str, dict[int, HeredocWrite]]:
+    """The command without the heredocs that have a diff, and those diffs, all redacted.
+
+    Each diff is under the position of the stage that writes its file.
+    """
     paths, contents = script.policy.paths, dict[str, str | None]()
-    found, kept, kept_from = list[HeredocWrite](), list[str](), 0
+    found, kept, kept_from = dict[int, HeredocWrite](), list[str](), 0
     for write in _writes(script):
         path = write.path
         is_open = within(path, paths.workspace) and not paths.is_secret(path)
@@ -47,12 +51,13 @@ def as_diffs(
         if (diff := _diff(old or "", write, redactor.text)) is None:
             continue
         name = redactor.command(os.path.relpath(path, paths.workspace))
-        found.append(HeredocWrite(stage=write.stage, path=name, is_new=old is None, diff=diff))
+        shown = HeredocWrite(stage=write.stage, path=name, is_new=old is None, diff=diff)
+        found[write.writer] = shown
         start, end = write.heredoc.span
         kept += command[kept_from:start], "[shown as a diff]\n"
         kept_from = end
     short = redactor.command("".join([*kept, command[kept_from:]])) if found else ""
-    return short, tuple(found)
+    return short, found
 
 
 def removed_lines(write: HeredocWrite) -> set[str]:
@@ -82,8 +87,9 @@ def _write_of(planned: PlainCommand, position: int) -> _Write | None:
     is_tee = writer is stages[0] and own[:-1] in (("tee",), ("tee", "-a")) and not writer.patterns
     if not (is_cat or is_tee):
         return None
-    position += next(at for at, stage in enumerate(stages) if stage.argv[0] == "<<")
-    return _Write(inputs[0], position, writer.paths[0], writer.argv[-2] in (">>", "-a"))
+    heredoc = next(at for at, stage in enumerate(stages) if stage.argv[0] == "<<")
+    positions = position + heredoc, position + stages.index(writer)
+    return _Write(inputs[0], *positions, writer.paths[0], writer.argv[-2] in (">>", "-a"))
 
 
 def _text_of(path: str) -> str | None:

@@ -3,6 +3,9 @@
 A prefix covers one stage: a program with its arguments, in the class that was approved. It never
 covers the syntax around it. A redirection that writes, a variable that steers a program, and bash
 running text that policy cannot see are stages of their own, which ask as they would anyway.
+
+The one exception is `cat >`. It covers only the stage that writes a heredoc to a file, where
+planning could show that as a diff. Those stages are the `edits` below.
 """
 
 import posixpath
@@ -15,7 +18,8 @@ from msgspec import Struct
 
 from ledger.config.spellings import Argv, usual_spelling
 from ledger.errors import BadInput
-from ledger.format.bodies import Stage
+from ledger.files import within
+from ledger.format.bodies import Stage, written_paths
 from ledger.format.vocabulary import Kind
 
 MAX_PREFIX_WORDS = 12
@@ -23,6 +27,8 @@ MAX_PREFIX_WORDS = 12
 MAX_PROPOSED = 4
 # A read comes last, because it seldom is what needed the approval.
 _MILDEST_FIRST: tuple[Kind, ...] = ("long", "write", "project", "network", "read", "never")
+_HEREDOC_EDIT = ("cat", ">")
+_CHANGE_FOLDER = ("cd", "pushd", "popd")
 _SYNTAX_RULES = ("shell.", "wrapper", "write.redirect")
 _EXPANDS = re.compile(r"[$`]|[<>]\(")
 _SUBSTITUTES = re.compile(r"`|[$<>]\(")
@@ -52,7 +58,8 @@ _PYTHON_MODULES = ("unittest", "compileall", "py_compile", "venv")
 
 
 class Prefix(Struct, frozen=True):
-    # The first `length` words of the stage at this position, as they were typed.
+    # The first `length` words of the stage at this position, as they were typed. With none, it
+    # stands for any heredoc that is written to a file.
     stage: int
     length: int
     # Those words in their usual spelling, with a program's path taken from the workspace.
@@ -61,12 +68,16 @@ class Prefix(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        return shlex.join(self.words)
+        return shlex.join(self.words) if self.length else " ".join(self.words)
 
 
-def prefixes_of(stages: Sequence[Stage], position: int, workspace: str) -> Iterator[Prefix]:
+def prefixes_of(
+    stages: Sequence[Stage], position: int, workspace: str, edits: Sequence[int]
+) -> Iterator[Prefix]:
     """Each prefix that would cover this stage, the shortest first."""
     stage = stages[position]
+    if position in edits:
+        yield Prefix(position, 0, _HEREDOC_EDIT, stage.kind)
     if not stage.argv or stage.rule.startswith(_SYNTAX_RULES):
         return
     program = stage.argv[0]
@@ -94,7 +105,14 @@ def can_be_covered(command: str, stages: Sequence[Stage], position: int) -> bool
     return not is_by_path and not any(map(_EXPANDS.search, inputs))
 
 
-def chosen(text: str, stages: Sequence[Stage], workspace: str) -> Prefix:
+def stays_in(workspace: str, cwd: str, stages: tuple[Stage, ...]) -> bool:
+    """Whether a line runs and writes only there. Undo does not reach a `writable` folder."""
+    moves = [stage for stage in stages if stage.argv and stage.argv[0] in _CHANGE_FOLDER]
+    places = (cwd, *(path for move in moves for path in move.paths), *written_paths(stages))
+    return all(move.paths for move in moves) and all(within(path, workspace) for path in places)
+
+
+def chosen(text: str, stages: Sequence[Stage], workspace: str, edits: Sequence[int]) -> Prefix:
     """What a person's words stand for. Of several stages that they begin, the mildest counts."""
     try:
         typed = tuple(shlex.split(text))
@@ -104,8 +122,11 @@ def chosen(text: str, stages: Sequence[Stage], workspace: str) -> Prefix:
         raise _bad_prefix(text, f"must have from 1 to {MAX_PREFIX_WORDS} words")
     wanted, found = usual_spelling(typed), list[Prefix]()
     for position, stage in enumerate(stages):
-        for prefix in prefixes_of(stages, position, workspace):
-            if wanted in (prefix.words, usual_spelling(stage.argv[: prefix.length])):
+        for prefix in prefixes_of(stages, position, workspace, edits):
+            if wanted in (
+                prefix.words,
+                usual_spelling(stage.argv[: prefix.length] or prefix.words),
+            ):
                 found.append(prefix)
     if not found:
         raise _bad_prefix(text, "does not begin a command of this request")
@@ -119,13 +140,15 @@ def _bad_prefix(text: str, fault: str) -> BadInput:
     )
 
 
-def proposed(stages: Sequence[Stage], asking: Sequence[int], workspace: str) -> list[Prefix]:
+def proposed(
+    stages: Sequence[Stage], asking: Sequence[int], workspace: str, edits: Sequence[int]
+) -> list[Prefix]:
     """For the stages at the positions in `asking`, wherever a prefix is narrow enough to offer."""
     found: dict[Argv, Prefix] = {}
     for position in asking:
-        if prefixes := list(prefixes_of(stages, position, workspace)):
-            words = prefixes[-1].words
-            words = words[: _sensible_length(words, stages[position].kind)]
+        if prefixes := list(prefixes_of(stages, position, workspace, edits)):
+            words, kind = prefixes[-1].words, stages[position].kind
+            words = _HEREDOC_EDIT if position in edits else words[: _sensible_length(words, kind)]
             found |= {prefix.words: prefix for prefix in prefixes if prefix.words == words}
     return list(found.values()) if len(found) <= MAX_PROPOSED else []
 
@@ -177,8 +200,11 @@ def _is_interpreter(word: str) -> bool:
 
 def reach(prefixes: Sequence[Prefix], workspace: str) -> str:
     """What remembering them allows, as a sentence for the approver."""
-    listed = " or ".join(dict.fromkeys(f"`{prefix.text}`" for prefix in prefixes))
-    text = f"Every command that begins {listed}, with any further arguments, in {workspace}."
+    listed = " or ".join(dict.fromkeys(f"`{each.text}`" for each in prefixes if each.length))
+    covered = [f"command that begins {listed}, with any further arguments"] if listed else []
+    if not all(prefix.length for prefix in prefixes):
+        covered.append("heredoc that is written to a file, whatever its text")
+    text = f"Every {', and every '.join(covered)}, in {workspace}."
     if any(_runs_any_code(prefix.words) for prefix in prefixes):
         return f"{text} That is any code at all."
     if any(prefix.kind == "project" for prefix in prefixes):

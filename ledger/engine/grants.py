@@ -18,7 +18,7 @@ from ledger.consent import prefixes
 from ledger.consent.prefixes import Prefix
 from ledger.errors import BadInput, NotFound, Refusal
 from ledger.format import events as e
-from ledger.format.bodies import Act, Draft, Ruling, Stage
+from ledger.format.bodies import Act, Draft, Forecast, Ruling, Stage
 from ledger.format.codec import Event, decode_private, map_text
 from ledger.ids import id_from
 from ledger.plan.actions import Approve, Caller, Cancel, Propose, Remembered
@@ -46,6 +46,7 @@ class _Terms(Struct, frozen=True):
     terms: e.PlanDrafted
     draft: Draft
     ruling: Ruling
+    forecast: Forecast
 
     def command_id(self) -> str:
         """The command's text covers its pipes and redirections."""
@@ -74,14 +75,16 @@ class _Terms(Struct, frozen=True):
         return _keyed_id(self.key, covered)
 
     def prefixes_of(self, position: int) -> Iterator[Prefix]:
-        return prefixes.prefixes_of(self.ruling.stages, position, self.draft.workspace)
+        stages, edits = self.ruling.stages, self.forecast.edits
+        return prefixes.prefixes_of(stages, position, self.draft.workspace, edits)
 
 
 def _terms_of(key: bytes, story: Story) -> _Terms | None:
     """None once the plan is erased."""
     terms = story.plan.terms
     draft, ruling = story.private(terms), story.private(story.plan.decision)
-    return _Terms(key, terms, draft, ruling) if terms and draft and ruling else None
+    forecast = story.private(story.plan.request) or Forecast()
+    return _Terms(key, terms, draft, ruling, forecast) if terms and draft and ruling else None
 
 
 def _connection_id(key: bytes, workspace: str, connection: str) -> str:
@@ -120,9 +123,9 @@ def find(
     """The grants that together approve a plan: one for its command, or one for each stage."""
     if propose.draft.redacted:
         return ()
-    reader = transaction.read()
+    reader, forecast = transaction.read(), propose.forecast
     draft, ruling = map_text(propose.draft, storable), map_text(propose.ruling, storable)
-    terms = _Terms(read_key(reader.home.receipt_key), propose.terms, draft, ruling)
+    terms = _Terms(read_key(reader.home.receipt_key), propose.terms, draft, ruling, forecast)
 
     def in_force(name: str) -> Remembered | None:
         found = standing(reader.stream(name))
@@ -132,14 +135,19 @@ def find(
     def covers(grant: e.GrantEvent) -> bool:
         # Release 0.1.0 can erase the plan without knowing to revoke its prefix.
         approved = _terms_of(b"", reader.story(grant.plan_id).before(grant.index))
-        if approved is None or "long_running" not in propose.decision.codes:
-            return approved is not None
+        # What was approved as something that can be undone covers nothing that cannot.
+        if approved is None or (approved.forecast.saves_files and not forecast.saves_files):
+            return False
+        if "long_running" not in propose.decision.codes:
+            return True
         return not approved.draft.timeout_ms or 0 < draft.timeout_ms <= approved.draft.timeout_ms
 
-    if exact := in_force(terms.command_id()):
+    if (exact := in_force(terms.command_id())) and covers(exact[0]):
         return (exact,)
+    if not prefixes.stays_in(draft.workspace, draft.cwd, ruling.stages):
+        return ()
     stages, used = ruling.stages, dict[str, Remembered]()
-    for position in (at for at in propose.forecast.asking if stages[at].rule not in _MANNER_RULES):
+    for position in (at for at in forecast.asking if stages[at].rule not in _MANNER_RULES):
         if not prefixes.can_be_covered(draft.command, stages, position):
             return ()
         fitting = (p for p in terms.prefixes_of(position) if _heeds(rules, stages[position], p))
@@ -227,8 +235,8 @@ def _grants_for(
         return {name: e.ConnectionGranted(**common, approval_id=command.approval_id)}
     if not command.prefixes:
         return {terms.command_id(): e.GrantCreated(**common)}
-    stages = terms.ruling.stages
-    chosen = (prefixes.chosen(storable(text), stages, draft.workspace) for text in command.prefixes)
+    line = terms.ruling.stages, draft.workspace, terms.forecast.edits
+    chosen = (prefixes.chosen(storable(text), *line) for text in command.prefixes)
     return {
         terms.prefix_id(prefix): e.PrefixGranted(**common, stage=prefix.stage, words=prefix.length)
         for prefix in chosen

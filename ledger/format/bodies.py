@@ -148,6 +148,8 @@ class Forecast(Private, frozen=True, kw_only=True):
     heredocs: tuple[HeredocWrite, ...] = ()
     # The command without the texts of those heredocs.
     short_command: str = ""
+    # The positions of the stages that do nothing but write one of those heredocs to a saved file.
+    edits: tuple[int, ...] = ()
 
 
 class Question(Private, frozen=True, kw_only=True):

@@ -114,7 +114,7 @@ def review(story: Story, approval_id: str = "") -> Review:
     earlier = story.private(drafts[-2]) if len(drafts) > 1 and not question else None
     forecast = story.private(plan.request) or Forecast()
     offered = () if question or draft.redacted else forecast.asking
-    proposed = prefixes.proposed(ruling.stages, offered, draft.workspace)
+    proposed = prefixes.proposed(ruling.stages, offered, draft.workspace, forecast.edits)
     return Review(
         approval_id=request.approval_id,
         plan_id=plan.id,

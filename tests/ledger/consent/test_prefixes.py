@@ -26,6 +26,8 @@ PROPOSALS = {
     "cd src && ./check.sh --all": ["./src/check.sh"],
     "bash scripts/test.sh -v": ["bash scripts/test.sh"],
     "sed -i s/a/b/ README.md": ["sed -i"],
+    "mkdir d && cat > d/a <<E\ntext\nE": ["mkdir", "cat >"],
+    "tee -a README.md <<E\ntext\nE": ["cat >"],
 }
 NO_PROPOSAL = """python; python3.12 -c 1; python -; python -m code; python -m pdb a.py; bash; sh -s
 bash -c eval; node -e 1; node; .venv/bin/python; ./python; perl -e 1; ruby x; fish; tclsh
@@ -85,6 +87,51 @@ async def test_nothing_can_be_smuggled_under_a_prefix(desk):
         assert await desk.is_covered(around.format(own)), around.format(own)
         line = around.format(smuggler.format(own, dice.choice(SECOND)))
         assert (await desk.submit(line)).plan.status in ("pending", "blocked"), line
+
+
+async def test_a_remembered_heredoc_covers_other_heredocs_and_no_other_write(desk, workspace):
+    story = await desk.submit("cat > a <<E\ntext\nE")
+    remember = ("--remember", "1h", "--prefix", "cat >")
+    said = term_mcp("approve", story.plan.request.approval_id, *remember).stderr
+    assert "Every heredoc that is written to a file" in said
+    assert json.loads(term_mcp("grants", "--json").stdout)[0]["prefix"] == "cat >"
+    for start in ("cat >> README.md <<'E'", "cd src && cat <<E >b", "tee a >/dev/null <<E"):
+        assert await desk.is_covered(f"{start}\nother\nE"), start
+    (workspace / "image").write_bytes(b"\0")
+    (workspace / "node_modules").mkdir()
+    for line in (
+        *(
+            "cat README.md > a",
+            "cat > a <<E\nE\nls > a",
+            "cat > a <<E\nE\n> b",
+            "cat > a 2>b <<E\nE",
+        ),
+        *("cat > a <<E\n$(ls)\nE", "sort > a <<E\nE", "cat > a <<E | make\nE", "tee a b <<E\nE"),
+        *("cat > image <<E\nE", "cat > node_modules/a <<E\nE"),
+    ):
+        assert not await desk.is_covered(line), line
+
+
+async def test_a_grant_covers_nothing_that_undo_would_not_reach(desks, home, tmp_path):
+    home.mkdir(mode=0o700)
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "file").touch()
+    (home / "policy.toml").write_text(f'writable = ["{outside}"]')
+    desk = await desks()
+    await desk.grant("cp README.md a && sed -i d a && git commit", "cp", "sed -i", "git commit")
+    assert await desk.is_covered("cd src && cp app.py b && git commit")
+    for line in (
+        *(f"cp README.md {outside}", f"sed -i d {outside}/*", f"(sed -i d {outside}/*)"),
+        *(f"{move} {outside}; git commit" for move in ("cd", "pushd", "builtin cd")),
+        f"for d in {outside}; do cd $d; git commit; done",
+    ):
+        assert not await desk.is_covered(line), line
+    assert not await desk.is_covered("git commit", cwd=str(outside))
+    request = (await desk.submit("rm a")).plan.request
+    term_mcp("approve", request.approval_id, "--remember", "1h").check_returncode()
+    unsaved = await desks(SAVE_FILES="false")
+    for line in ("rm a", "git commit"):
+        assert await desk.is_covered(line) and not await unsaved.is_covered(line), line
 
 
 async def test_an_option_that_starts_a_program_leaves_the_prefix(desk):
