@@ -3,13 +3,17 @@
 import os
 import select
 import termios
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from cli.terminal.relay import Relay
 from ledger.engine.engine import Engine
-from ledger.engine.jobs.inputs import MAX_LINE_BYTES, Keys, prompts_for_password
+from ledger.engine.jobs.inputs import MAX_LINE_BYTES, Keys
+from ledger.engine.jobs.prompts import PromptWatch, has_words, prompts_for_password, split_at_answer
 from ledger.errors import Refusal
 from ledger.format.output import Output
 from ledger.plan.actions import Caller
@@ -30,6 +34,11 @@ class InteractiveTerminal:
         self._echo = ""
         self._unsent = b""
         self._has_sent_end = False
+        # Input that came ahead of its prompt, and the wait for that prompt.
+        self._ahead: deque[Keys] = deque()
+        self._watch: PromptWatch | None = None
+        self._typed_at_byte = 0
+        self._expects_prompt = True
 
     async def carry_on(self, story: Story) -> None:
         """Until the run ends, or this is cancelled."""
@@ -39,12 +48,13 @@ class InteractiveTerminal:
                 output = await self.show_new_output(story)
                 # While a question is open, the keys belong to its answer.
                 if story.plan.status != "running" or story.plan.awaited:
+                    self._watch = None
                     continue
                 is_secret = self._engine.is_asked_for_secret(story.plan.id)
                 is_secret |= prompts_for_password(output)
                 if modes:
                     _set_modes(modes, echo=not is_secret)
-                if keys := self._read():
+                if keys := self._next_keys(output):
                     self._echo += keys.text * (self._is_by_hand and not is_secret)
                     try:
                         story = await self._engine.type_into(story, keys, self._by)
@@ -66,6 +76,28 @@ class InteractiveTerminal:
         if text := new.stderr.text():
             self._relay.write("stderr", text.encode())
         return output
+
+    def _next_keys(self, output: Output) -> Keys | None:
+        """Words wait for their prompt, since only that can show them to be a password."""
+        if (self._is_by_hand or not self._ahead) and (keys := self._read()):
+            if keys.by_hand and keys.text.endswith(_CTRL_C.decode()):
+                # As on any terminal, it drops what was typed ahead.
+                self._ahead.clear()
+                keys = replace(keys, text=_CTRL_C.decode())
+            self._ahead.append(keys)
+        # The wait begins only once the run has started, and the last input is approved.
+        watch = self._watch = self._watch or PromptWatch(self._typed_at_byte, 0)
+        has_prompt = watch.sees_prompt(output)
+        is_early = self._expects_prompt and not (has_prompt or watch.is_overdue)
+        if not self._ahead or (is_early and has_words(self._ahead[0].text)):
+            return None
+        keys = self._ahead.popleft()
+        text, rest = split_at_answer(keys.text, output)
+        if rest:
+            self._ahead.appendleft(replace(keys, text=rest))
+        self._watch, self._typed_at_byte = None, output.stdout.total_bytes
+        self._expects_prompt = has_prompt or is_early or bool(rest)
+        return replace(keys, text=text, eof=keys.eof and not rest)
 
     def _read(self) -> Keys | None:
         if self._has_sent_end or not select.select([_STDIN], [], [], 0)[0]:

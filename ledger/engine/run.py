@@ -25,6 +25,7 @@ from ledger.execution.execute import Execution, execute
 from ledger.format.bodies import Outcome
 from ledger.format.events import RunFinished, RunStatus
 from ledger.format.output import Changes, Output
+from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
@@ -49,7 +50,7 @@ class Run:
             writes=decision.writes,
             network=self._has_whole_network,
             stdin=runnable.stdin.encode(errors="surrogateescape"),
-            on_output=self._output.receive,
+            on_output=self._receive_on_terminal if decision.interactive else self._output.receive,
             background=decision.background,
             terminal=decision.interactive,
         )
@@ -115,6 +116,11 @@ class Run:
             changed = replace(changed, complete=False)
         finish = self._finish(execution, duration_ms, changed, record.event.source if record else 0)
         return Ending(finish, [record] if record else [])
+
+    def _receive_on_terminal(self, stream: OutputStream, data: bytes) -> None:
+        assert self.typist
+        is_screen = stream == "stdout"
+        self._output.receive(stream, self.typist.without_password_echo(data) if is_screen else data)
 
     async def _save_files(self) -> bool:
         try:

@@ -27,6 +27,13 @@ def test_a_person_types_into_a_repl_and_a_password_is_not_recorded(workspace, ho
     assert not any(b"plain words" in path.read_bytes() for path in home.glob("ledger.db*"))
 
 
+def test_a_piped_password_waits_for_its_prompt(home):
+    asks = "read -rp 'Name: ' a; read -rsp 'Password: ' b; echo $a ${#b}"
+    done = term_mcp("run", "-i", asks, stdin="me\nplain words\n", APPROVAL_MODE="trusted")
+    assert done.stdout == "Name: me\nPassword: me 11\n"
+    assert not any(b"plain words" in path.read_bytes() for path in home.glob("ledger.db*"))
+
+
 def test_piped_input_is_typed_but_approves_nothing(workspace):
     done = term_mcp("run", "-i", "python3 -q", stdin="6 * 7\n", APPROVAL_MODE="trusted")
     assert done.returncode == 0 and "42\n" in done.stdout

@@ -1,11 +1,9 @@
-"""When to reply about an interactive run, and with what.
-
-Nothing tells us that a program waits for input. A line that it leaves unfinished is taken for a
-prompt, and a silence for a program that has none.
-"""
+"""When to reply about an interactive run, and with what."""
 
 import anyio
 
+from ledger.clock import wall_clock_ms
+from ledger.engine.jobs.prompts import LONG_SILENCE_S, PromptWatch
 from ledger.format import events as e
 from ledger.format.output import Output
 from ledger.plan.plan_events import Story
@@ -15,8 +13,6 @@ from transport.mcp.call import Call
 from transport.mcp.wire import Json
 
 POLL_S = 0.015
-PROMPT_SILENCE_S = 0.05
-LONG_SILENCE_S = 3.0
 _RUNS_REMEMBERED = 1024
 
 
@@ -39,19 +35,21 @@ async def wait_for_prompt(
 
     Unless `is_patient`, a long silence also ends the wait.
     """
-    engine, size, changed_at = call.engine, 0, anyio.current_time()
+    engine, watch = call.engine, PromptWatch(after, lines)
     while not (story.plan.end or story.plan.awaited) and anyio.current_time() < deadline:
         story = await engine.follow(story, call.by, POLL_S, until_asked=True)
-        new = (await engine.output(story) or Output()).stdout.since(after)
-        now = anyio.current_time()
-        if new.total_bytes != size:
-            size, changed_at = new.total_bytes, now
-        silence_s = now - changed_at
-        if silence_s >= LONG_SILENCE_S and not is_patient:
-            break
-        if silence_s >= PROMPT_SILENCE_S and _ends_in_prompt(new.stored(), lines):
+        has_prompt = watch.sees_prompt(await engine.output(story) or Output())
+        if has_prompt or (watch.is_silent and not is_patient):
             break
     return story
+
+
+async def wait_for_first_prompt(call: Call, story: Story) -> Story:
+    """A run that has only just started may be about to ask for a password."""
+    start = story.plan.start
+    left_s = LONG_SILENCE_S - max(0, wall_clock_ms() - start.at_ms) / 1000 if start else 0
+    deadline = anyio.current_time() + left_s
+    return await wait_for_prompt(call, story, deadline, after=0, lines=0, is_patient=True)
 
 
 def input_reply(call: Call, story: Story, output: Output | None, text: str) -> Json:
@@ -69,10 +67,6 @@ def input_reply(call: Call, story: Story, output: Output | None, text: str) -> J
     if notes:
         fields["reasons"] = [*notes, *fields.get("reasons", ())]
     return replies.fields_reply(fields, is_error=bool(refusal) or replies.is_refused(story.plan))
-
-
-def _ends_in_prompt(printed: bytes, lines: int) -> bool:
-    return printed[-1:] not in (b"", b"\n", b"\r") and printed.count(b"\n") >= lines
 
 
 def why_not_typed(story: Story) -> str | None:

@@ -97,6 +97,8 @@ async def _run(call: Call, given: RunArguments) -> Json:
 async def _input(call: Call, given: Typing) -> Json:
     engine, deadline, story = call.engine, _deadline(given), await _named(call, given)
     text, after = given.text or "", interactive.shown_so_far(call, story)[0]
+    if text and story.plan.is_interactive:
+        story = await interactive.wait_for_first_prompt(call, story)
     if text or given.eof or not story.plan.is_interactive:
         after = (await engine.output(story) or Output()).stdout.total_bytes
         if not approval.plan_of_retry(call):

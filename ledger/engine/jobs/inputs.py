@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from ledger.config.settings import Settings
+from ledger.engine.jobs.prompts import has_words, last_line, prompts_for_password, split_at_answer
 from ledger.errors import BadInput, Refusal
 from ledger.format import events as e
 from ledger.format.bodies import Input, Question
@@ -25,7 +26,7 @@ from ledger.redaction.rules import MARKER
 from ledger.sandbox.job import Job
 from ledger.sandbox.launcher.terminal import COLUMNS
 from ledger.store.transaction import Transaction
-from ledger.text import original, storable, without_terminal_escapes
+from ledger.text import original, storable
 
 MAX_INPUT_BYTES = 64 * 1024
 # Linux silently drops what a line has beyond this.
@@ -34,14 +35,7 @@ MAX_LINE_BYTES = 4095
 MAX_SECRET_LINE_BYTES = COLUMNS - 200
 MAX_PLAN_EVENTS = 20_000
 _MAX_UNREDACTED = 256
-_PROMPT_CHARACTERS = 200
 _END_OF_INPUT = b"\x04"
-# As in `Password:`, `Enter passphrase for key 'id':` or `PIN (again): **`.
-_PASSWORD_PROMPT = re.compile(
-    r"(?<![a-z])(pass ?(word|phrase|code)|pin|token|secret|api key)"
-    r"( for .*| \((?!y(es)?/n).*\)| again)? ?[:\u203a][ *]*\Z",
-    re.IGNORECASE,
-)
 
 
 class Keys(Struct, frozen=True):
@@ -68,6 +62,8 @@ class Typist:
         self._unredacted: dict[str, str] = {}
         self._job = job
         self._events_seen = 0
+        # A password that was just typed, and as much of its echo as has come.
+        self._password = self._echo = b""
 
     @property
     def is_asked_for_secret(self) -> bool:
@@ -84,23 +80,41 @@ class Typist:
             name, given = _cleared_input(story, event.public)
             if given and (name in self._unredacted or not given.redacted):
                 keys = os.fsencode(self._unredacted.pop(name, original(given.text)))
+                if given.redacted and _first_line(given.text) == MARKER.decode():
+                    self._password, self._echo = keys.splitlines()[0], b""
                 if given.eof:
                     # In the middle of a line, the first one only hands that line over.
                     keys += _END_OF_INPUT * (1 if keys[-1:] in b"\r\n" else 2)
                 self._job.type(keys)
         self._events_seen = len(story.events)
 
+    def without_password_echo(self, printed: bytes) -> bytes:
+        """Some programs ask for a password and leave the terminal's echo on."""
+        if not self._password:
+            return printed
+        password, self._echo = self._password, self._echo + printed
+        if len(self._echo) < len(password) and password.startswith(self._echo):
+            return b""
+        echo, self._password, self._echo = self._echo, b"", b""
+        return MARKER + echo.removeprefix(password) if echo.startswith(password) else echo
+
 
 def offer(
     keys: Keys, by: Caller, printed: Output, redactor: Redactor, typist: Typist | None
 ) -> Offer:
     """`typist` is None where another process owns the run."""
+    if split_at_answer(keys.text, printed)[1]:
+        raise Refusal(
+            "one_answer_at_a_time",
+            "The program has asked a question, and the next may be for a password, which must not "
+            "be recorded. Nothing was typed. Send one line at a time.",
+        )
     redactor.refresh()
     text = redactor.command(_without_password(keys, printed, typist))
     is_redacted = text != keys.text
     _check_size(keys.text, MAX_SECRET_LINE_BYTES if is_redacted else MAX_LINE_BYTES)
     given = Input(
-        actor=by.actor, text=text, eof=keys.eof, redacted=is_redacted, prompt=_last_line(printed)
+        actor=by.actor, text=text, eof=keys.eof, redacted=is_redacted, prompt=last_line(printed)
     )
     made = Offer(new_id(), by, given, keys.by_hand)
     if is_redacted:
@@ -114,20 +128,18 @@ def offer(
     return made
 
 
-def prompts_for_password(printed: Output) -> bool:
-    """Many such prompts read key by key, so the terminal's modes look like a line editor's."""
-    return bool(_PASSWORD_PROMPT.search(_ending(printed)[-_PROMPT_CHARACTERS:]))
-
-
 def _without_password(keys: Keys, printed: Output, typist: Typist | None) -> str:
     is_unechoed = typist is not None and typist.is_asked_for_secret
     # An agent's text stays on record where a program has only turned the echo off.
-    is_asked = keys.by_hand or _last_line(printed).endswith(":")
-    line = re.split(r"[\r\n]", keys.text, maxsplit=1)[0]
-    has_words = any(key.isprintable() for key in line.strip())
-    if has_words and ((is_unechoed and is_asked) or prompts_for_password(printed)):
+    is_asked = keys.by_hand or last_line(printed).endswith(":")
+    line = _first_line(keys.text)
+    if has_words(line) and ((is_unechoed and is_asked) or prompts_for_password(printed)):
         return MARKER.decode() + keys.text.removeprefix(line)
     return keys.text
+
+
+def _first_line(text: str) -> str:
+    return re.split(r"[\r\n]", text, maxsplit=1)[0]
 
 
 def record(transaction: Transaction, plan_id: str, offered: Offer, settings: Settings) -> Story:
@@ -195,13 +207,3 @@ def _check_size(text: str, most_line_bytes: int) -> None:
             f"This input can have {MAX_INPUT_BYTES:,} bytes, in lines of {most_line_bytes:,} at "
             "most. Nothing was typed. Split it, or put it in a file."
         )
-
-
-def _ending(printed: Output) -> str:
-    ending = printed.stdout.stored()[-16 * _PROMPT_CHARACTERS :].decode(errors="ignore")
-    return without_terminal_escapes(ending)
-
-
-def _last_line(printed: Output) -> str:
-    lines = _ending(printed).rstrip().splitlines()
-    return lines[-1][-_PROMPT_CHARACTERS:] if lines else ""

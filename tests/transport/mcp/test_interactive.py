@@ -97,6 +97,20 @@ def test_what_answers_a_password_prompt_is_not_recorded(connect, workspace, home
     assert not any(b"plain words" in path.read_bytes() for path in home.glob("ledger.db*"))
 
 
+def test_a_password_is_not_typed_ahead_of_its_prompt_nor_echoed(connect, home):
+    client = connect(APPROVAL_MODE="trusted")
+    asks = "read -rp 'Name: ' a; read -rp 'PIN: ' b; read -rsp 'PIN again: ' c; echo ${#b} ${#c}"
+    started = client.fields("run", command=asks, interactive=True, background=True)
+    plan = {"plan_id": started["plan_id"]}
+    assert "one line at a time" in client.refusal("input", **plan, text="me\nplain words\n")
+    type_in = partial(client.fields, "input", **plan, **PATIENT)
+    type_in(text="me\n")
+    assert "one line at a time" in client.refusal("input", **plan, text="plain words\n" * 2)
+    assert type_in(text="plain words\n")["stdout"] == "[REDACTED]\nPIN again: "
+    assert type_in(text="plain words\n")["stdout"] == "11 11\n"
+    assert not any(b"plain words" in path.read_bytes() for path in home.glob("ledger.db*"))
+
+
 def test_much_input_arrives_whole_and_too_much_is_refused(connect):
     client = connect(APPROVAL_MODE="trusted")
     fields, type_in = begin(client, "stty -echo; printf '> '; sleep 0.2; wc -c")
