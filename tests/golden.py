@@ -54,6 +54,7 @@ from tests.ledger.samples import (
     finish,
     give_input,
     interactive,
+    long_text,
     propose,
     start,
 )
@@ -150,6 +151,9 @@ def later_additions(t, engine, session):
     run_with_questions(t, engine, session)
     run_by_prefixes(t, engine, session)
     run_with_input(t, engine, session)
+    # Two outputs that share pieces, and a binary one.
+    for stdout in (long_text(1200), long_text(1201), bytes(range(32, 127)) * 180 + b"\0"):
+        add_run(t, engine, "cat long.txt", stdout, session=session)
 
 
 def run_by_prefixes(t, engine, session):

@@ -10,7 +10,9 @@ import pytest
 
 from ledger.format import codec
 from ledger.store.writer import Writer
+from projections.verification.verifier import verify_ledger
 from tests import golden, later_release
+from tests.ledger.samples import add_run, long_text
 from tests.projections.exports import stranger
 from tests.support import ROOT, term_mcp
 from tests.transport.mcp.harness import Stdio, message, modern_meta
@@ -72,6 +74,22 @@ def test_both_write_to_one_ledger_and_agree_on_it(old, workspace, tmp_path):
 def test_it_verifies_every_type_of_this_release(old, home):
     golden.write_ledger(home)
     assert json.loads(out(old("ledger", "verify", "--json")))["unknown"]
+
+
+def test_it_reads_erases_and_prunes_output_that_is_stored_in_pieces(old, home, workspace):
+    def in_files():
+        return b"".join(path.read_bytes() for path in home.glob("ledger.db*"))
+
+    text = long_text(3000)
+    with Writer(home, lambda: 1000) as writer:
+        secret = writer.transact(lambda t: add_run(t, writer.id, stdout=text + b"hunter2"))
+        writer.transact(lambda t: add_run(t, writer.id, stdout=text))
+    assert out(old("run", "ls src")) == "app.py\n" and b"hunter2" in in_files()
+    out(old("ledger", "erase", secret.plan.id, "--yes"))
+    assert b"hunter2" not in in_files()
+    assert json.loads(out(old("export")).splitlines()[1])["stdout"] == text.decode()
+    out(old("ledger", "prune", "--before", "1d", "--yes"))
+    assert b"a long text" not in in_files() and verify_ledger(home).ok
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 from ledger.format.codec import TYPES, type_name
 from ledger.format.events import FEATURES, Unknown
 from ledger.store.reader import Reader
+from ledger.store.schema import has_piece_tables
 from tests.golden import KEPT_FILES
 from tests.support import ROOT, term_mcp
 
@@ -38,9 +39,10 @@ def test_this_release_understands_every_event(home):
 def test_the_newest_has_every_type_and_feature(golden, home):
     with closing(Reader.open(home)) as reader:
         publics = [event.public for event in reader.events(0, reader.size())]
+        has_pieces = has_piece_tables(reader.db)
     has_all_types = {type_name(public) for public in publics} == set(TYPES)
     has_all_features = {name for public in publics for name in public.requires} == set(FEATURES)
-    assert (has_all_types, has_all_features) == (golden.name == NEWEST,) * 2
+    assert (has_all_types, has_all_features, has_pieces) == (golden.name == NEWEST,) * 3
 
 
 def test_it_verifies_and_replays():

@@ -14,6 +14,7 @@ from ledger.plan.actions import Action, Approve, Expire, Finish, Start
 from ledger.plan.lifecycle import ACTIVE, Plan, decide, is_always_allowed
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import Stream, advance, fold
+from ledger.store.outputs import OutputRow, insert_output, rows_table
 from ledger.store.proof import ProvingReader
 from ledger.store.reader import Reader
 from ledger.store.written import HashOrBody
@@ -50,7 +51,7 @@ class Transaction:
         self._db, self._reader = db, reader
         self._memory, self._active = memory, memory.active
         self._events: list[object] = []
-        self._outputs: list[tuple[int, bytes, bytes]] = []
+        self._outputs: list[OutputRow] = []
         self._started: list[tuple[int]] = []
         self._ended: list[tuple[int]] = []
 
@@ -65,8 +66,10 @@ class Transaction:
             part = values[start : start + step]
             db.execute(_insert_events(len(part) // _COLUMNS), part)
         values.clear()
+        for output in self._outputs:
+            insert_output(db, output)
+        self._outputs.clear()
         for statement, rows in (
-            ("INSERT INTO outputs VALUES (?, ?, ?)", self._outputs),
             ("INSERT INTO running VALUES (?)", self._started),
             ("DELETE FROM running WHERE idx = ?", self._ended),
         ):
@@ -109,7 +112,7 @@ class Transaction:
         self.flush()
         rows = [(index,) for index in indexes]
         self._db.executemany("UPDATE events SET private = NULL WHERE idx = ?", rows)
-        self._db.executemany("DELETE FROM outputs WHERE idx = ?", rows)
+        self._db.executemany(f"DELETE FROM {rows_table(self._db)} WHERE idx = ?", rows)
 
     def delete_outputs(self, before_index: int) -> None:
         """A pruning in this commit must cover them."""
@@ -117,7 +120,7 @@ class Transaction:
         # Zeroing the freed pages would take as much room in the WAL, on a disk that may be full.
         self._db.execute("PRAGMA secure_delete = FAST")
         try:
-            self._db.execute("DELETE FROM outputs WHERE idx < ?", (before_index,))
+            self._db.execute(f"DELETE FROM {rows_table(self._db)} WHERE idx < ?", (before_index,))
         finally:
             self._db.execute("PRAGMA secure_delete = ON")
 

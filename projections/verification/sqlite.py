@@ -11,11 +11,17 @@ from ledger.errors import LedgerDamaged
 from ledger.format.checkpoint import BadCheckpoint, VerifierKey, parse_note
 from ledger.store.home import Home
 from ledger.store.reader import Reader, Row, storage_problem
+from ledger.store.schema import has_piece_tables
 from ledger.store.signing import read_note_file, signer_for
 from ledger.store.space import is_nearly_full
 from projections.verification.source import NO_END
 
 _ROWS = "SELECT idx, stream, hash, public, private FROM events"
+# Bytes that no stream includes are covered by no digest, and may be left from an erased plan.
+_UNUSED_PIECES = """
+    SELECT 1 FROM output_parts LEFT JOIN output_rows USING (idx) WHERE 'integer' IS NOT
+        typeof(CASE stream WHEN 'stdout' THEN stdout WHEN 'stderr' THEN stderr END)
+    UNION ALL SELECT 1 FROM pieces WHERE id NOT IN (SELECT piece FROM output_parts)"""
 # A damaged schema can put bytes that are not UTF-8 into SQLite's own message.
 _UNREADABLE = (sqlite3.Error, UnicodeDecodeError)
 
@@ -88,6 +94,10 @@ class LedgerSource:
         query = "SELECT idx FROM outputs WHERE idx < 0 UNION SELECT idx FROM outputs WHERE idx >= ?"
         if (index := self._value(query, size)) is not None:
             yield size, f"An output is stored for event {index}, which does not exist."
+        with _reading():
+            has_pieces = has_piece_tables(self.reader.db)
+        if has_pieces and self._value(_UNUSED_PIECES):
+            yield size, "A piece of output is stored that no outcome vouches for."
         for count, head in self.reader.home.recorded_heads().values():
             signed = self._signed_size()
             if signed < count <= size and self.reader.hash_at(count - 1) != head:

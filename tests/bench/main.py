@@ -36,6 +36,7 @@ SECTIONS = {
     "large": calls.large,
     "session": session,
     "append": storage.append,
+    "growth": storage.growth,
     "verify": storage.verify,
     "replay": storage.replay,
     "export": storage.export,

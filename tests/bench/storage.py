@@ -1,9 +1,10 @@
 """The ledger: appends, and the commands that read a large one."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
+from ledger.store.reader import Reader
 from tests.bench.bench import newest_story
 from tests.bench.calls import call_medians, launch_ms
 from tests.bench.driver import expect
@@ -29,6 +30,29 @@ def append(bench):
     }
     rates = interleaved(samplers, bench.count(5), warm_up=0)
     yield versus(f"durable, {WRITERS} writers of 5 events", rates, "events/s", at_least=4)
+
+
+def growth(bench):
+    """What reading one large file again and again adds to the ledger."""
+    reads, workspace = bench.count(60), bench.folder("logs")
+    lines = [f"GET /items/{n} took {n * n % 997} ms\n" for n in range(50_000)]
+    for work, version in {
+        "the same": lambda _: lines[:34_000],
+        "edited between reads": lambda n: [*lines[: n * 500], "edited\n", *lines[n * 500 : 34_000]],
+        "growing past the limit": lambda n: lines[: 40_000 + n * 100],
+    }.items():
+        home = bench.folder("home")
+        with bench.stdio(home, workspace) as server:
+            server.handshake()
+            for number in range(reads):
+                (workspace / "large.log").write_text("".join(version(number)))
+                server.run("cat large.log", "/items/0 ")
+            wal_mb = (home / "ledger.db-wal").stat().st_size / 1e6
+            with closing(Reader.open(home)) as reader:
+                (pages,) = reader.db.execute("PRAGMA page_count").fetchone()
+                (page_bytes,) = reader.db.execute("PRAGMA page_size").fetchone()
+        note = f"and a WAL of {wal_mb:.1f} MB while the server runs"
+        yield alone(f"{reads} reads of 1 MB, {work}", pages * page_bytes / 1e6, "MB", note=note)
 
 
 def _against_peer(bench, arguments, check, peer, ratio):

@@ -98,6 +98,10 @@ def ask(subject="example.org:443", timeout_ms=APPROVAL_TIMEOUT_MS):
     )
 
 
+def long_text(lines):
+    return b"".join(b"This is line %d of a long text.\n" % number for number in range(lines))
+
+
 def finish(engine, stdout=b"", status="succeeded", exit_code=0, changes=None):
     output = Output(Captured(stdout))
     return c.Finish(

@@ -36,10 +36,9 @@ def on_small_disk(tmp_path):
 
 
 def record(home, runs, output_bytes):
+    texts = [os.urandom(output_bytes // 2).hex().encode() for _ in range(runs)]
     with Writer(home) as writer:
-        writer.transact(
-            lambda t: [add_run(t, writer.id, stdout=os.urandom(output_bytes)) for _ in range(runs)]
-        )
+        writer.transact(lambda t: [add_run(t, writer.id, stdout=text) for text in texts])
 
 
 def test_a_backup_to_a_full_disk_says_so_and_can_be_tried_again(home, on_small_disk):

@@ -14,7 +14,7 @@ from ledger.format import events, vocabulary
 from ledger.format.codec import TYPES
 from ledger.plan.lifecycle import STEPS
 from ledger.plan.streams import FOLLOWS
-from ledger.store.schema import create_tables
+from ledger.store.schema import add_piece_tables, create_tables
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
 from projections.receipts.receipt import Receipt, ReceiptPolicy
 from tests import golden
@@ -111,7 +111,9 @@ def test_the_lifecycle_is_the_codes_and_the_strangers():
 def test_every_table_and_column_is_listed():
     with closing(sqlite3.connect(":memory:")) as db:
         create_tables(db)
-        tables = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        add_piece_tables(db)
+        query = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
+        tables = db.execute(query).fetchall()
         actual = {n: [row[1] for row in db.execute(f"PRAGMA table_info({n})")] for (n,) in tables}
     assert {name: names(row[0]) for name, row in table("Table", "Columns").items()} == actual
 
