@@ -131,7 +131,7 @@ class _Applier:
         finally:
             # After a failure, the draft's name may hold someone else's content, which must stay.
             with suppress(FileNotFoundError):
-                if name != DRAFT_NAME and _stamp(folder, DRAFT_NAME) == draft_stamp:
+                if _stamp(folder, DRAFT_NAME) == draft_stamp:
                     os.unlink(DRAFT_NAME, dir_fd=folder)
 
     def _swap(self, folder: int, name: str, now: FileState) -> None:
@@ -185,7 +185,7 @@ def _stamp(folder: int, name: str) -> int:
 
 
 def _move_to_free_name(folder: int, name: str) -> None:
-    if name == DRAFT_NAME or libc.rename_with(libc.NO_REPLACE, folder, DRAFT_NAME, name):
+    if libc.rename_with(libc.NO_REPLACE, folder, DRAFT_NAME, name):
         return
     if os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False):
         raise OSError(_CHANGED)

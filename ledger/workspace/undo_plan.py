@@ -15,6 +15,7 @@ from ledger.workspace.git_index import has_same_entries
 from ledger.workspace.layout import inside_git, is_git_object, parents
 
 # A restored file is first written under this name, which an undo that was killed can leave behind.
+# An undo removes such a draft from each folder that it concerns, and never brings one back.
 DRAFT_NAME = ".term-mcp-undo"
 # Editors fetch in the background and so rewrite these, which hold nothing that git needs.
 _GIT_NOTES = ("FETCH_HEAD", "ORIG_HEAD", "COMMIT_EDITMSG", "AUTO_MERGE", "gc.log")
@@ -67,14 +68,17 @@ def plan_undo(
     pruned: Iterable[FileChange] = (),
 ) -> UndoPlan:
     """`pruned` are git's objects that were deleted later. A restored ref or index may need them."""
-    planner = _UndoPlanner(by_path(changes), present, force, is_protected)
+    chains = by_path(changes)
+    drafts = set(map(_draft_beside, chains))
+    chains = {path: chain for path, chain in chains.items() if path not in drafts}
+    planner = _UndoPlanner(chains, present, force, is_protected)
     for path in planner.chains:
         planner.restore(path)
     restored = {_git_folder_of(path) for path, step in planner.steps.items() if step.wanted}
     for change in pruned:
         if _git_folder_of(change.path) in restored and present.state(change.path) is None:
             planner.bring_back_if_saved(change)
-    for draft in {_draft_beside(path) for path in planner.chains} - planner.chains.keys():
+    for draft in drafts:
         if (now := present.state(draft)) and now.blake3:
             planner.steps[draft] = Restoration(draft, now, None)
     for path in sorted(planner.steps):
