@@ -85,6 +85,11 @@ class Engine:
         """
         by = self._redacted(by)
         plan_id = (await self.story(revise)).plan.id if revise else new_id()
+        if request.undo:
+            # It may name a run whose server has died, and whose changes nobody has recorded yet.
+            if self._supervisor.has_orphans():
+                await self._supervisor.close_orphans()
+            await self._upkeep.record_lost_changes()
         propose, runnable = self._planning.judge(request, by, session.id)
         submission = Submission(plan_id, bool(revise), session, propose)
         is_cleared = propose.decision.verdict == "run" and not self.owns(plan_id)

@@ -28,6 +28,8 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     owner: str = ""
     # The files and folders that a command names as those it writes.
     paths: tuple[str, ...] = ()
+    # As far as its line shows, it writes nothing but those.
+    names_all: bool = False
     # For an edit or an undo: every path that it can change.
     only: frozenset[str] | None = None
     # It cannot have made a change later than this.
@@ -79,7 +81,7 @@ def cause_of(
     if exact := [cause for cause in able if cause.stream == ending and cause.only is not None]:
         return exact[0]
     attended = [cause for cause in able if not cause.background]
-    runs = [cause for cause in attended if cause.kind == "run"]
+    runs = [c for c in attended if c.kind == "run" and (c.names(path) or not c.names_all)]
     # An edit that the person refused is never reported as done, so a later run goes before it.
     newest_run = attended.index(runs[0]) if runs else len(attended)
     naming = [

@@ -119,15 +119,10 @@ class Tracker:
         cause: Cause,
         only: Collection[str] | None = None,
         check_stop: Callable[[], None] = lambda: None,
-        *,
-        names_all: bool = False,
     ) -> list[Record]:
-        """As `catch_up`, and from then on changes may be that cause's. Raises NotSaved.
-
-        `names_all` says that it writes nothing but its `paths`.
-        """
+        """As `catch_up`, and from then on changes may be that cause's. Raises NotSaved."""
         with self.turn():
-            suspects = self._suspects(cause, names_all) if only is None else ()
+            suspects = self._suspects(cause) if only is None else ()
             self._scan(only, beginning=cause, suspects=suspects, check_stop=check_stop)
             return self._due()
 
@@ -212,11 +207,11 @@ class Tracker:
     def _find_workspace(self) -> int:
         return find_workspace(self.store, self.root)
 
-    def _suspects(self, cause: Cause, names_all: bool) -> set[str]:
+    def _suspects(self, cause: Cause) -> set[str]:
         """The files that a run may destroy, and that may have changed without a sign."""
         index = self.index()
         named = {path: seen for path in map(original, cause.paths) if (seen := index.get(path))}
-        if names_all and not any(seen.is_folder for seen in named.values()):
+        if cause.names_all and not any(seen.is_folder for seen in named.values()):
             return set(named)
         return self._mapped.find()
 

@@ -47,12 +47,11 @@ async def save_before(
         kind="run",
         owner=services.engine_id,
         paths=tuple(storable(p.removeprefix(prefix)) for p in named if p.startswith(prefix)),
+        names_all=len(named) < _NAMED_PATHS and all(map(_names_all_it_writes, decision.stages)),
         until_ms=until_ms if decision.timeout_ms else NO_END_MS,
         background=decision.background,
     )
-    names_all = len(named) < _NAMED_PATHS and all(map(_names_all_it_writes, decision.stages))
-    check_stop = _stop_check(is_stopped)
-    begin = partial(services.tracker.begin, cause, check_stop=check_stop, names_all=names_all)
+    begin = partial(services.tracker.begin, cause, check_stop=_stop_check(is_stopped))
     try:
         await _record(services, await to_thread.run_sync(begin))
     except NotSaved as failure:
@@ -94,6 +93,10 @@ class HistoryUpkeep:
             return
         await _record(self._services, due)
         await to_thread.run_sync(self._tracker.checkpoint)
+
+    async def record_lost_changes(self) -> None:
+        """Of the runs that are on record as lost."""
+        await _record(self._services, await to_thread.run_sync(self._tracker.recover))
 
     def take_turn(self) -> bool:
         """Whether `keep_up` is due. It will not be again for a while."""

@@ -34,7 +34,7 @@ class Recorded:
         self.writer.transact(lambda t: record_all(t, records))
         return records
 
-    def begin(self, names_all=False, **cause):
+    def begin(self, **cause):
         engine = self.writer.id
         plan_id = new_id()
         proposal = propose("make", session_id=new_id(), engine=engine, workspace=str(self.root))
@@ -42,7 +42,7 @@ class Recorded:
             lambda t: t.apply(t.apply(Story(Plan(plan_id)), proposal), start(engine))
         )
         cause = Cause(stream=plan_id, kind="run", owner=engine, **cause)
-        self.due = self.record(self.tracker.begin(cause, names_all=names_all))
+        self.due = self.record(self.tracker.begin(cause))
         return plan_id
 
     def end(self, plan_id):

@@ -178,6 +178,29 @@ def test_overlapping_runs_and_edits_each_get_their_own(workspace, recorded):
     assert git(workspace, "status", "--short") == "?? by-a-person\n"
 
 
+def test_a_command_that_names_all_it_writes_leaves_other_paths_to_others(workspace, recorded):
+    tracker, build = recorded.tracker, recorded.begin()
+    tracker.begin(edit := edit_of("README.md"), only=["README.md"])
+    with recorded.run(paths=("named",), names_all=True):
+        write(workspace, "named", "README.md", "built")
+    assert paths(recorded.last) == ["named"]
+    assert paths(tracker.end(edit.stream, only=["README.md"])) == ["README.md"]
+    assert paths(recorded.end(build)) == ["built"]
+
+
+def test_the_draft_of_a_killed_undo_is_neither_restored_nor_a_conflict(workspace, recorded):
+    draft, before = workspace / "src/.term-mcp-undo", picture(workspace)
+    draft.write_text("one")
+    with recorded.run() as removal:
+        shutil.rmtree(workspace / "src")
+    assert recorded.undo(removal).plan.status == "succeeded"
+    with recorded.run() as half_done:
+        write(workspace, "src/app.py", "src/.term-mcp-undo")
+    draft.write_text("left by another")
+    assert recorded.undo(half_done).plan.status == "succeeded"
+    assert picture(workspace) == before
+
+
 def test_an_edit_that_is_never_reported_done_is_an_outside_change(workspace, recorded):
     recorded.tracker.begin(edit_of("README.md", wall_clock_ms() - 1000), only=["README.md"])
     write(workspace, "README.md")

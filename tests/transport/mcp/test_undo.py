@@ -81,6 +81,16 @@ def test_the_changes_of_a_killed_server_are_recorded_by_the_next_process(connect
     ok("ledger", "verify")
 
 
+def test_an_agent_undoes_the_run_of_a_server_that_was_killed_beside_its_own(connect, workspace):
+    killed, other = (connect(APPROVAL_MODE="trusted") for _ in range(2))
+    other.fields("run", command="true > README.md")
+    plan_id = killed.fields("run", command="touch made; sleep 15", wait_seconds=0)["plan_id"]
+    eventually((workspace / "made").exists)
+    killed.process.send_signal(signal.SIGKILL)
+    killed.process.wait()
+    assert other.fields("undo", plan_id=plan_id)["changes"] == {"deleted": 1, "files": ["made"]}
+
+
 def test_a_server_saves_ahead_and_records_what_an_editor_changed(connect, workspace):
     run("touch first")
     write(workspace, "README.md", text="edited\n")
