@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol, cast
@@ -21,7 +21,7 @@ PYTHON = (INTERPRETER, "-I", "-S", "-B", "-X", "utf8")
 START_SECONDS = 30
 # How long a launcher may overrun a request to stop or to exit before it is killed.
 PATIENCE_SECONDS = 10
-_MODULES = ("wire", "tree", "terminal", "start", "limits", "covers", "confine", "main")
+_MODULES = ("wire", "tree", "terminal", "start", "limits", "covers", "confine", "reuse", "main")
 # The code arrives over the channel already compiled. That is faster than a script, needs no
 # readable file, and cannot be changed by a command while the server runs.
 _BOOTSTRAP = """\
@@ -61,13 +61,15 @@ class Connection(asyncio.Protocol):
         self.problem: LauncherFailed | None = None
         # What the canary got at, if the launcher was given one.
         self.leaks: list[str] = []
-        self.ended = asyncio.Event()
+        # Set where the launcher is wanted for another job. Called when the present one is over.
+        self.on_release: Callable[[], None] | None = None
         # Done once the launcher's process has been reaped.
         self.gone: asyncio.Future[None] = loop.create_future()
         self._process, self._socket = _spawn(wrapper, inherited)
         self.pid = self._process.pid
         self._transport: asyncio.Transport | None = None
         self._answered = asyncio.Event()
+        self._has_no_commands = asyncio.Event()
         self._partial = b""
         self._retired = False
         self._hung_up = False
@@ -96,6 +98,26 @@ class Connection(asyncio.Protocol):
         self.listeners.pop(job_id, None)
         if self._retired:
             self.retire()
+        elif on_release := self.on_release:
+            self.on_release = None
+            on_release()
+
+    async def end_processes(self, *, may_reuse: bool) -> None:
+        """Have the launcher kill all that still runs, and wait for the last output."""
+        if self.problem:
+            return
+        self._has_no_commands.clear()
+        if may_reuse and self.on_release:
+            self._answered.clear()
+            self._set_deadline()
+            self.send(wire.CLEAR, 0)
+        else:
+            self.hang_up()
+        await self._has_no_commands.wait()
+
+    async def is_ready(self) -> bool:
+        await self._answered.wait()
+        return not (self.problem or self._hung_up)
 
     def retire(self) -> None:
         """Let the launcher exit once its jobs are closed."""
@@ -110,8 +132,7 @@ class Connection(asyncio.Protocol):
         elif self._transport and not self._hung_up and not self._transport.is_closing():
             self._hung_up = True
             self._wake()
-            self._deadline.cancel()
-            self._deadline = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self.abort)
+            self._set_deadline()
             try:
                 self._transport.write_eof()
             except OSError:
@@ -132,6 +153,10 @@ class Connection(asyncio.Protocol):
         """For a launcher that was woken, and has been suspended again."""
         if any(p.group == self._process.pid and p.is_suspended for p in tree.living()):
             self.abort()
+
+    def _set_deadline(self) -> None:
+        self._deadline.cancel()
+        self._deadline = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self.abort)
 
     def _wake(self) -> None:
         """A suspended launcher would hear no request. Its commands are in groups of their own."""
@@ -155,6 +180,8 @@ class Connection(asyncio.Protocol):
                 self.leaks = data[body:start].decode().split()
                 self._deadline.cancel()
                 self._answered.set()
+            elif kind == wire.CLEARED:
+                self._has_no_commands.set()
             elif kind == wire.BYE:
                 # Its commands are gone, so nobody need wait while the launcher itself ends.
                 self._said_goodbye = True
@@ -170,7 +197,7 @@ class Connection(asyncio.Protocol):
         silent = "the server is shutting down" if self._said_goodbye else "it was killed"
         self.problem = LauncherFailed(self._last_words() or silent)
         self._answered.set()
-        self.ended.set()
+        self._has_no_commands.set()
         for listener in list(self.listeners.values()):
             listener.lost(self.problem)
         self._reap(0.001)

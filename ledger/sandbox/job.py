@@ -112,8 +112,9 @@ class Job:
         return self._protection.notes_so_far() if self._protection else {}
 
     def leader(self) -> int | None:
-        """The process above all of the job's, once there is one."""
-        return self._connection.pid if self._connection else None
+        """The process above all of the job's, for as long as the job has it."""
+        connection = self._connection
+        return connection.pid if connection and self._id in connection.listeners else None
 
     def emit(self, stream: OutputStream, data: bytes) -> None:
         self._on_output(stream, data)
@@ -163,8 +164,7 @@ class Job:
             return
         try:
             if not self._shared:
-                connection.hang_up()
-                await connection.ended.wait()
+                await connection.end_processes(may_reuse=not self._running)
             elif self._running:
                 self._tell(wire.CLOSE)
                 self._arm_backstop()

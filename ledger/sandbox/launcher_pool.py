@@ -1,11 +1,14 @@
-"""Keeps launchers ready and true to the disk: one that reads share, one for each other job."""
+"""Keeps launchers ready and true to the disk: one that reads share, one for each other job.
+
+A write's launcher serves the next write too, if its sandbox is as a new one would be.
+"""
 
 import asyncio
 import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec import Struct
@@ -32,7 +35,6 @@ from ledger.sandbox.stand_ins import StandIns
 
 # A file can be replaced between our look at it and its mount; the launcher then refuses to start.
 START_ATTEMPTS = 3
-_SPARE_DELAY_S = 0.015
 
 
 class LauncherSpec(Struct, frozen=True):
@@ -66,11 +68,12 @@ class LauncherPool:
         # The few paths whose versions are compared before every read.
         self._anchors: dict[str, object] = {}
         self._catching_up = asyncio.Lock()
-        self._spare: tuple[LauncherSpec, asyncio.Task[Connection | None]] | None = None
+        # The launcher that waits for the next write.
+        self._spare: asyncio.Task[Connection | None] | None = None
         # Whether another write is likely: in a server, or after the first.
         self.expects_writes = False
         self._starting: set[asyncio.Task[Connection | None]] = set()
-        self._connections: set[Connection] = set()
+        self._connections: dict[Connection, LauncherSpec] = {}
         self._closed = False
         # Whether an enclosing repository is in view, whose secret files are hidden from writes too.
         self._sees_beyond_workspace = False
@@ -153,21 +156,11 @@ class LauncherPool:
                 self._catch_up()
         if network or terminal or read_only:
             return await self._start(True, network, {"terminal": terminal}, read_only)
-        # The next write's launcher starts early, so that the next write need not wait for it.
-        launcher = self._launcher_spec(True, False)
-        spare, self._spare = self._spare, None
+        connection = await self._take_spare() or await self._start(True, False, {})
         if self.expects_writes:
-            # Where writes come one at a time, starting the next would only slow this one down.
-            delay_s = 0 if spare and not spare[1].done() else _SPARE_DELAY_S
-            self._spare = launcher, asyncio.create_task(self._start_spare(launcher, delay_s))
-            self._starting.add(self._spare[1])
-            self._spare[1].add_done_callback(self._starting.discard)
+            connection.on_release = partial(self._keep_spare, connection)
         self.expects_writes = True
-        if spare and (connection := await spare[1]):
-            if spare[0] == launcher and not connection.problem:
-                return connection
-            connection.hang_up()
-        return await self._start(True, False, {})
+        return connection
 
     def begin_git_run(self, *, is_alone: bool) -> GitRun:
         self._check_open()
@@ -251,11 +244,30 @@ class LauncherPool:
         self._reader = await self._start(False, False, extra)
         return self._reader
 
-    async def _start_spare(self, launcher: LauncherSpec, delay_s: float) -> Connection | None:
-        if delay_s:
-            await asyncio.sleep(delay_s)
-        with suppress(LauncherFailed):
-            return await self._connect(launcher, {})
+    async def _take_spare(self) -> Connection | None:
+        if self._spare is None:
+            return None
+        wanted = self._launcher_spec(True, False)
+        spare, self._spare = self._spare, None
+        if connection := await spare:
+            if self._connections.get(connection) == wanted and not connection.problem:
+                return connection
+            connection.hang_up()
+        return None
+
+    def _keep_spare(self, used: Connection) -> None:
+        if self._spare or self._closed:
+            used.hang_up()
+            return
+        self._spare = asyncio.create_task(self._reuse_or_replace(used))
+        self._starting.add(self._spare)
+        self._spare.add_done_callback(self._starting.discard)
+
+    async def _reuse_or_replace(self, used: Connection) -> Connection | None:
+        if await used.is_ready():
+            return used
+        with suppress(Problem):
+            return await self._start(True, False, {})
         return None
 
     async def _start(
@@ -281,8 +293,8 @@ class LauncherPool:
                 extra = {**extra, "overlays": server.fileno(), "caches": paths}
         else:
             connection = Connection(launcher.wrapper)
-        self._connections.add(connection)
-        connection.gone.add_done_callback(lambda _: self._connections.discard(connection))
+        self._connections[connection] = launcher
+        connection.gone.add_done_callback(lambda _: self._connections.pop(connection))
         await connection.start(launcher.setup | extra)
         return connection
 
@@ -351,9 +363,9 @@ class LauncherPool:
         if self._is_enclosed:
             outer = bubblewrap.enclosure(spec, str(self._environment.temp))
             wrapper = [program, *outer, os.path.realpath(program), *words]
-        return LauncherSpec(
-            [*enter, *wrapper], setup | checks, versions, self.home.caches if writes else ()
-        )
+        caches = self.home.caches if writes else ()
+        versions |= _versions(cache.folder for cache in caches)
+        return LauncherSpec([*enter, *wrapper], setup | checks, versions, caches)
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

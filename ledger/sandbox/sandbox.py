@@ -43,7 +43,7 @@ class SandboxUnavailable(BadInput):
 
 
 class Sandbox:
-    """Reads share one long-lived launcher. Any other job gets a fresh one."""
+    """Reads share one long-lived launcher. Any other job has one to itself."""
 
     def __init__(self, settings: Settings, boundary: Boundary) -> None:
         self.environment = Environment(
@@ -102,7 +102,7 @@ class Sandbox:
         )
 
     def expect_writes(self) -> None:
-        """From now on, even the first write has a launcher started for the next."""
+        """From now on, even the first write leaves a launcher ready for the next."""
         self._launchers.expects_writes = True
 
     def share_loopback(self, enter: list[str]) -> None:

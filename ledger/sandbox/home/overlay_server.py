@@ -7,6 +7,7 @@ share one file system, with its locks. It exits when its last connection closes.
 
 A connection makes one request: for each cache its key, the user's folder, and whether that is of
 use read-only. The reply lists the positions of those that could be mounted, with a descriptor each.
+After that, a full stop or the connection's end says that a command has ended.
 This file runs as a script, so it imports nothing of the project.
 """
 
@@ -86,12 +87,14 @@ class OverlayServer:
     def _hear(self, number: int) -> None:
         connection = self._connections[number]
         try:
-            if request := connection.recv(_MAX_REQUEST_BYTES):
-                self._answer(connection, marshal.loads(request))
+            message = connection.recv(_MAX_REQUEST_BYTES)
+            if message not in (b"", b"."):
+                self._answer(connection, marshal.loads(message))
                 return
         except OSError:
-            pass
-        self._connections.pop(number).close()
+            message = b""
+        if not message:
+            self._connections.pop(number).close()
         # An overlay remembers which files it did not find. A remount makes it look again, so the
         # next command sees what the user has installed in the meantime.
         for key, (_, is_overlay) in self._mounts.items():

@@ -33,7 +33,7 @@ def cover(libc: Any, place: str, private: str, kept: list[str]) -> None:
 
 
 def attach_caches(libc: Any, overlays: int, paths: list[str]) -> None:
-    """The connection stays open, so that the overlay server learns when this sandbox ends."""
+    """The connection stays open, so that the overlay server learns when commands end."""
     import _socket
 
     os.set_inheritable(overlays, False)
@@ -57,6 +57,14 @@ def attach_caches(libc: Any, overlays: int, paths: list[str]) -> None:
             os.close(target)
         finally:
             os.close(tree)
+
+
+def refresh_caches(overlays: int) -> None:
+    """Tells the overlay server that a command has ended. It may have ended itself."""
+    try:
+        os.write(overlays, b".")
+    except OSError:
+        return
 
 
 def _bind(libc: Any, source: int, target: int, flags: int) -> None:

@@ -1,6 +1,6 @@
 """The launcher: starts pipelines, relays their output, and kills them all when the server goes.
 
-A shared launcher serves many reads at once. An exclusive one serves one job and then exits.
+A shared launcher serves many reads at once. An exclusive one serves one job at a time.
 """
 
 from __future__ import annotations
@@ -11,7 +11,9 @@ import select
 import time
 
 from ledger.sandbox.launcher.confine import canary, confine
+from ledger.sandbox.launcher.covers import refresh_caches
 from ledger.sandbox.launcher.limits import Meter
+from ledger.sandbox.launcher.reuse import lasting_state
 from ledger.sandbox.launcher.start import (
     CANNOT_RUN,
     CAUGHT_SIGNALS,
@@ -25,6 +27,8 @@ from ledger.sandbox.launcher.wire import (
     BYE,
     CAPTURED,
     CHUNK_BYTES,
+    CLEAR,
+    CLEARED,
     CLOSE,
     END,
     GRACE_SECONDS,
@@ -92,6 +96,8 @@ class Launcher:
         self._shared: bool = setup["shared"]
         self._temp: str = setup["environment"]["TMPDIR"]
         self._limits: dict[str, Any] = setup["limits"]
+        self._overlays: int | None = setup.get("overlays")
+        self._state_at_start = lasting_state(self._limits["memory_folders"])
         self._terminal = terminal
         self._asks_for_secret = False
         self._starter = Starter(setup["environment"] | (VARIABLES if terminal else {}), terminal)
@@ -112,14 +118,21 @@ class Launcher:
 
     def serve(self, leaks: list[str]) -> None:
         try:
-            self._outbox += report(0, READY, " ".join(leaks).encode())
-            self._flush()
+            self._say(READY, " ".join(leaks).encode())
             while True:
                 self._turn()
         except (EOFError, ConnectionError):
             pass
         finally:
-            self._kill_everything()
+            try:
+                self._kill_everything()
+                self._say(BYE)
+            except ConnectionError:
+                pass
+
+    def _say(self, kind: int, body: bytes = b"") -> None:
+        self._outbox += report(0, kind, body)
+        self._flush()
 
     def _turn(self) -> None:
         timeout_ms = None
@@ -160,6 +173,8 @@ class Launcher:
                 self._run(job_id, *arguments)
             elif verb == TYPE:
                 self._type(*arguments)
+            elif verb == CLEAR:
+                self._clear()
             elif job := self._jobs.get(job_id):
                 self._control(verb, job)
 
@@ -332,7 +347,7 @@ class Launcher:
         os.close(writer)
 
     def _forget(self, job: LaunchedJob) -> None:
-        del self._jobs[job.id]
+        self._jobs.pop(job.id, None)
         for ends in job.pipes.values():
             self._close_pipe(*ends)
         if job.stdin is not None:
@@ -393,10 +408,19 @@ class Launcher:
         for pid in self._members(None):
             send(pid, signal.SIGKILL)
 
+    def _clear(self) -> None:
+        self._kill_everything()
+        self._say(CLEARED)
+        state = lasting_state(self._limits["memory_folders"])
+        if state is None or state != self._state_at_start:
+            raise EOFError
+        if self._overlays is not None:
+            refresh_caches(self._overlays)
+        self._say(READY)
+
     def _kill_everything(self) -> None:
-        groups = [group for job in self._jobs.values() for group in job.groups]
-        self._jobs.clear()
-        for group in groups:
+        jobs, self._jobs = list(self._jobs.values()), {}
+        for group in [group for job in jobs for group in job.groups]:
             send(-group, signal.SIGKILL)
         try:
             while True:
@@ -405,13 +429,10 @@ class Launcher:
                     time.sleep(0.001)
         except ChildProcessError:
             pass
-        try:
-            for reader in self._outputs:
-                self._relay(reader)
-            self._outbox += report(0, BYE, b"")
-            self._flush()
-        except ConnectionError:
-            pass
+        for reader in self._outputs:
+            self._relay(reader)
+        for job in jobs:
+            self._forget(job)
 
 
 def main(channel: int, setup: dict[str, Any]) -> None:

@@ -6,18 +6,19 @@ plain bytes because the server trusts the launcher less than the launcher trusts
 Numbers are little-endian.
 
 The modules in this package run inside the sandbox. They import only one another and the cheapest
-parts of the standard library, since each write and each run of project code pays for their start.
+parts of the standard library, since a command may have to wait for their start.
 """
 
 import marshal
 
 # TYPE brings keys for the terminal. LINGER asks for an END once the job has no process left.
-RUN, STOP, PAUSE, RESUME, CLOSE, TYPE, LINGER = range(7)
+# CLEAR kills every process. CLEARED answers it, and then READY if the sandbox is fit to use again.
+RUN, STOP, PAUSE, RESUME, CLOSE, TYPE, LINGER, CLEAR = range(8)
 # END holds the exit codes, and READY what the canary got at, each as ASCII words.
 # BYE says that nothing is left running. LIMIT comes before the END of a job that passed one.
 # LEFTOVERS comes before the END of a pipeline that left processes running: a name a line.
 # SECRET has a body while the terminal reads a password, and none once it has stopped.
-STDOUT, STDERR, CAPTURED, END, READY, BYE, LIMIT, LEFTOVERS, SECRET = range(9)
+STDOUT, STDERR, CAPTURED, END, READY, BYE, LIMIT, LEFTOVERS, SECRET, CLEARED = range(10)
 # The bodies of LIMIT, which are also the codes in a run's outcome.
 MEMORY, TASKS, SCRATCH = "memory_limit", "process_limit", "scratch_limit"
 LENGTH_BYTES = 4

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import sys
 from contextlib import ExitStack
@@ -160,24 +161,23 @@ async def test_a_spare_launcher_never_outlives_what_it_protects(start, workspace
     assert await what_works(box, attempts, writes=True) == set()
 
 
-async def test_a_link_swapped_in_during_the_start_is_caught(
-    start, workspace, monkeypatch, tmp_path
-):
+@pytest.mark.parametrize("swap_in", [os.symlink, shutil.copytree])
+async def test_a_swap_during_the_start_is_caught(start, workspace, monkeypatch, tmp_path, swap_in):
     plant(workspace / ".vscode" / "mcp.json")
     plant(tmp_path / "outside" / "mcp.json")
     box, arguments = await start(), bubblewrap.arguments
-    first = []
+    starts = []
 
     def swap_afterwards(*given, **named):
-        if not first:
-            first.append(arguments(*given, **named))
+        starts.append(arguments(*given, **named))
+        if len(starts) == 1:
             (workspace / ".vscode").rename(workspace / "moved")
-            (workspace / ".vscode").symlink_to("../outside")
-            return first[0]
-        return arguments(*given, **named)
+            swap_in(tmp_path / "outside", workspace / ".vscode")
+        return starts[-1]
 
     monkeypatch.setattr(bubblewrap, "arguments", swap_afterwards)
-    assert await what_works(box, {"write": "open('.vscode/new', 'w')"}, writes=True) == set()
+    await what_works(box, {"write": "open('.vscode/new', 'w')"}, writes=True)
+    assert len(starts) > 1 and os.listdir(tmp_path / "outside") == ["mcp.json"]
 
 
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])

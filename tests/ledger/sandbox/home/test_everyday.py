@@ -118,6 +118,18 @@ async def test_links_left_in_the_home_lead_no_mount_astray(serve, user_home, wor
     assert not (workspace / "src" / "repository").exists() and not (user_home / "pip").exists()
 
 
+async def test_a_cache_that_was_moved_or_made_anew_is_back_for_the_next_write(serve, user_home):
+    cache, show = user_home / ".m2" / "repository", script("cat ~/.m2/repository/a")
+    plant(cache / "a", "cached")
+    agent = await serve()
+    for command in ("touch first", script("mv ~/.m2 ~/.moved")):
+        assert (await agent(command)).status == "succeeded"
+    assert (await agent(show)).out == "cached"
+    shutil.rmtree(cache)
+    plant(cache / "a", "anew")
+    assert (await agent(show)).out == "anew"
+
+
 async def test_writes_and_servers_share_one_overlay(serve, user_home, workspace):
     cache = user_home / ".m2" / "repository"
     plant(cache / "old", "old\n")
@@ -132,7 +144,7 @@ async def test_writes_and_servers_share_one_overlay(serve, user_home, workspace)
         assert (await second(script(f"{go}; flock -n old true"))).status == "failed"
         await second(script(f"{go}; echo more >> old; touch new"))
     assert (await first(script(f"{go}; cat old later"))).out == "old\nmore\n"
-    # The overlay server forgets what was missing once it sees that sandbox end.
+    # The overlay server forgets what was missing once it hears that a command has ended.
     plant(cache / "later", "the user's")
     with anyio.fail_after(30):
         while (await first(script(f"{go}; cat later"))).status == "failed":
