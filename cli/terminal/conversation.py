@@ -46,8 +46,9 @@ class InteractiveTerminal:
             while not story.plan.end:
                 story = await self._engine.follow(story, self._by, POLL_S)
                 output = await self.show_new_output(story)
+                is_ready = story.plan.status == "running"
                 # While a question is open, the keys belong to its answer.
-                if story.plan.status != "running" or story.plan.awaited:
+                if not is_ready or story.plan.awaited or self._engine.is_preparing(story.plan.id):
                     self._watch = None
                     continue
                 is_secret = self._engine.is_asked_for_secret(story.plan.id)
@@ -85,7 +86,7 @@ class InteractiveTerminal:
                 self._ahead.clear()
                 keys = replace(keys, text=_CTRL_C.decode())
             self._ahead.append(keys)
-        # The wait begins only once the run has started, and the last input is approved.
+        # The wait begins only once there is a process, and the last input is approved.
         watch = self._watch = self._watch or PromptWatch(self._typed_at_byte, 0)
         has_prompt = watch.sees_prompt(output)
         is_early = self._expects_prompt and not (has_prompt or watch.is_overdue)

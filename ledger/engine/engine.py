@@ -40,6 +40,7 @@ from ledger.ids import new_id
 from ledger.plan.actions import Caller, Cancel, Expire
 from ledger.plan.lifecycle import ACTIVE, CLOSED, STARTABLE, Plan
 from ledger.plan.plan_events import Story
+from ledger.redaction.redactor import Redactor
 from ledger.store.live_output import read_live_output
 from ledger.tasks import task_group
 
@@ -57,7 +58,6 @@ class Engine:
         self.sandbox_level = services.sandbox.level
         # A read-only view of the ledger, for projections.
         self.reader = services.reader
-        self.redactor = services.redactor
         self._services = services
         self._store, self._watcher = services.store, services.watcher
         self._planning = Planning(services)
@@ -199,6 +199,11 @@ class Engine:
         typist = self._supervisor.typist(plan_id)
         return typist is not None and typist.is_asked_for_secret
 
+    def is_preparing(self, plan_id: str) -> bool:
+        """Whether an interactive run in this process still saves files or starts its sandbox."""
+        typist = self._supervisor.typist(plan_id)
+        return typist is not None and not typist.has_process
+
     async def revoke(self, grant_id: str, by: Caller) -> None:
         await self._store.transact(grants.revoke, grant_id, self._redacted(by))
 
@@ -244,9 +249,10 @@ class Engine:
         if due := await to_thread.run_sync(edits.save_edit, self._services.tracker, edit):
             await self._store.transact(edits.record_edit, edit, self._workspace, due)
 
-    def redact(self, text: str) -> str:
+    def redactor(self) -> Redactor:
+        """Brought up to date. It also remembers the secrets of files that have since gone."""
         self._services.redactor.refresh()
-        return self._services.redactor.text(text)
+        return self._services.redactor
 
     async def stop(self) -> None:
         """Stop every run and record it, then release the waiters. Pending plans stay pending."""

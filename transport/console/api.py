@@ -52,7 +52,7 @@ async def _advice(context: RequestContext) -> Response:
     from transport.console.advice import Conversation, advice
 
     engine = context.engine
-    return json_lines(advice(engine.settings, engine.redact, context.body(Conversation)))
+    return json_lines(advice(engine.settings, engine.redactor().text, context.body(Conversation)))
 
 
 # Through these routes, the agent token reaches only the plans of its own workspace.
@@ -133,7 +133,7 @@ class Console:
             status = next(status for kind, status in _STATUSES if isinstance(problem, kind))
             message = str(problem)
             if isinstance(self._engine, Engine):
-                message = self._engine.redact(message)
+                message = self._engine.redactor().text(message)
             raise Rejection(status, problem.code, visible(message)) from problem
         if isinstance(result, Response):
             return result

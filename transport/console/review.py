@@ -26,6 +26,7 @@ from ledger.workspace.lost import has_lost_changes
 from ledger.workspace.store import FileStore, saved_files
 from projections.display.amounts import Progress
 from projections.display.connections import HostTotals
+from projections.display.status import RUNNING, UNFINISHED
 from projections.files.choice import Choice, choose
 from projections.files.diffs import Concealment, NetChange, net_changes, notes, patch_of
 from projections.files.entries import HistoryEntry, WorkspaceTimeline, open_timeline
@@ -54,7 +55,7 @@ class ReviewScope(Struct, frozen=True):
     settings: Settings
     filters: Filters
     step: str | None
-    # The server's own, which remembers the secrets of files that have since gone.
+    # The engine's, where this is the server's own workspace.
     known_redactor: Redactor | None
 
     @contextmanager
@@ -92,8 +93,7 @@ async def in_scope(context: RequestContext, work: Callable[[ReviewScope, Progres
     typed, own = await typed_filters(context), context.settings.workspace_root
     workspace, redactor = Path(typed.workspace or own), None
     if workspace == own and isinstance(context.opened, Engine):
-        redactor = context.opened.redactor
-        redactor.refresh()
+        redactor = context.opened.redactor()
     filters = Filters(
         workspace=str(workspace),
         since_ms=typed.since_ms or 0,
@@ -112,7 +112,7 @@ async def overview(context: RequestContext) -> object:
 
     def gather(scope: ReviewScope, progress: Progress) -> object:
         filters, hosts = scope.filters, HostTotals()
-        under_way = Filters(workspace=filters.workspace, statuses=("running", "paused"))
+        under_way = Filters(workspace=filters.workspace, statuses=RUNNING)
         with scope.timeline(progress) as timeline:
             found = list(islice(timeline.entries(filters, only_writes=only_writes), int(most) + 1))
             jobs = list(timeline.entries(under_way))
@@ -169,7 +169,7 @@ def is_file(file_id: str, path: str, concealment: Concealment) -> bool:
 
 def entry_view(entry: HistoryEntry) -> dict[str, object]:
     changed, manifest = entry.changed, entry.manifest() if entry.kind == "outside" else None
-    is_open = entry.status in ("planned", "pending_approval", "approved", "running", "paused")
+    is_open = entry.status in UNFINISHED
     exit_codes = (e.public.exit_code for e in entry.events if isinstance(e.public, RunFinished))
     return {
         "id": entry.id,

@@ -2,7 +2,6 @@
 
 import anyio
 
-from ledger.clock import wall_clock_ms
 from ledger.engine.jobs.prompts import LONG_SILENCE_S, PromptWatch
 from ledger.format import events as e
 from ledger.format.output import Output
@@ -45,11 +44,18 @@ async def wait_for_prompt(
 
 
 async def wait_for_first_prompt(call: Call, story: Story) -> Story:
-    """A run that has only just started may be about to ask for a password."""
-    start = story.plan.start
-    left_s = LONG_SILENCE_S - max(0, wall_clock_ms() - start.at_ms) / 1000 if start else 0
-    deadline = anyio.current_time() + left_s
+    """The first thing that a run asks for may be a password."""
+    if any(_is_input(event.public) for event in story.events):
+        return story
+    while call.engine.is_preparing(story.plan.id) and not story.plan.end:
+        story = await call.engine.follow(story, call.by, POLL_S)
+    deadline = anyio.current_time() + LONG_SILENCE_S * bool(story.plan.start)
     return await wait_for_prompt(call, story, deadline, after=0, lines=0, is_patient=True)
+
+
+def _is_input(event: object) -> bool:
+    is_held = isinstance(event, e.QuestionAsked) and event.about == "input"
+    return is_held or isinstance(event, e.InputGiven)
 
 
 def input_reply(call: Call, story: Story, output: Output | None, text: str) -> Json:

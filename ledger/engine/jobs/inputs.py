@@ -69,6 +69,10 @@ class Typist:
     def is_asked_for_secret(self) -> bool:
         return self._job.asks_for_secret
 
+    @property
+    def has_process(self) -> bool:
+        return self._job.leader() is not None
+
     def keep_unredacted(self, offer_id: str, text: str) -> None:
         """An offer that is refused or denied is never typed, so the oldest must go."""
         self._unredacted[offer_id] = text

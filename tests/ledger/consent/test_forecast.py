@@ -81,7 +81,7 @@ async def test_a_diff_is_redacted(desk, workspace, home):
 
 async def test_code_dressed_up_as_a_secret_stays_in_view(desk):
     text = "echo https://me:aB3x;reboot;9zzQ@example.invalid\n"
-    assert ";" not in desk.engine.redact(text)
+    assert ";" not in desk.engine.redactor().text(text)
     shown = fields(await desk.submit(heredoc("cat > run.sh", text)))
     assert "Diff" not in shown and shown["Command"][1].count(";") == 2
 
