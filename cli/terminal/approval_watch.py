@@ -28,7 +28,7 @@ from projections.display.approval_view import review, review_lines
 from projections.query.history import History
 
 _POLL_S = 0.1
-# How long a request that ended by itself stays on a screen that has no other to show.
+# How long a request that ended elsewhere stays on the screen.
 _LINGER_S = 5
 _FRAME_ROWS = 5
 _PREVIEW_LINES = 5000
@@ -101,7 +101,10 @@ class QueueView:
         self._wants_preview = anyio.Event()
 
     def set_queue(self, queue: list[Story]) -> None:
-        """A request that ends by itself stays, so that no other takes its place unasked."""
+        """A request that ends elsewhere stays a while, so that no answer meant for it hits another.
+
+        One that was revised stays until the person goes on, since its new version looks like it.
+        """
         # The queue may have been read just before our own answer.
         queue = [story for story in queue if _approval_id(story) != self._answered_id]
         self._queue, shown, now_s = queue, self._shown, time.monotonic()
@@ -111,8 +114,10 @@ class QueueView:
         elif self._position() is None:
             shown.ended_at_s = shown.ended_at_s or now_s
             is_typing = self._line.text or self._reason is not None
-            if not (queue or is_typing) and now_s - shown.ended_at_s > _LINGER_S:
-                self._shown = None
+            was = shown.story.plan
+            is_revised = any(s.plan.id == was.id and s.plan.version != was.version for s in queue)
+            if not (is_revised or is_typing) and now_s - shown.ended_at_s > _LINGER_S:
+                self._show(0)
 
     def press(self, key: Key) -> None:
         if self._reason is not None:
@@ -196,9 +201,11 @@ class QueueView:
         shown = self._shown.review.approval_id if self._shown else ""
         return ids.index(shown) if shown in ids else None
 
-    def _show(self, position: int) -> None:
+    def _show(self, position: int, message: str = "") -> None:
         queue = self._queue
         self._shown = _ShownRequest(queue[position % len(queue)]) if queue else None
+        # What was said of the last request must not be read as said of this one.
+        self._message = message
         self._line.interrupt(time.monotonic())
 
     def _page(self) -> int:
@@ -237,9 +244,8 @@ class QueueView:
             except Problem as problem:
                 self._message = str(problem)
                 return
-            self._message = f"{'Denied' if letter == 'n' else 'Approved'} {named(request)}"
             self._answered_id = _approval_id(self._queue.pop(position))
-            self._show(position)
+            self._show(position, f"{'Denied' if letter == 'n' else 'Approved'} {named(request)}")
 
 
 def _approval_id(story: Story) -> str:

@@ -2,7 +2,9 @@ import asyncio
 import json
 
 import pytest
+from rich.console import Console
 
+from cli.terminal import approval_watch
 from ledger.engine.engine import open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
@@ -66,6 +68,7 @@ def test_a_revision_shows_what_changed_and_voids_the_old_id(ask, story):
     assert old.returncode == 1 and "revised" in old.stderr
     by_plan = term_mcp("approve", first.id)
     assert by_plan.returncode == 2 and "plan's id" in by_plan.stderr
+    assert "TERM_MCP_HOME" not in by_plan.stderr
     assert story(second).plan.status == "pending"
 
 
@@ -150,6 +153,21 @@ def test_watch_does_not_put_another_request_under_the_cursor(ask, story):
         assert story(second).plan.status == "pending"
         screen.press("Tab")
         screen.shows("rm README.md")
+
+
+def test_watch_goes_on_from_a_request_that_ended_elsewhere(ask, story, monkeypatch):
+    def state(*plans):
+        view.set_queue(list(map(story, plans)))
+        return view.frame().renderables[1].plain
+
+    view = approval_watch.QueueView(Console(width=100, height=30))
+    monkeypatch.setattr(approval_watch, "_LINGER_S", 3600)
+    state(ask("touch a"))
+    second = ask("touch b")
+    assert "No longer waiting" in state(second)
+    monkeypatch.setattr(approval_watch, "_LINGER_S", -1)
+    assert second.request.approval_id[:8] in state(second)
+    assert "No longer waiting" in state(ask("touch c", revise=second.id))
 
 
 def test_watch_approves_nothing_that_was_not_on_the_screen(ask, story):
