@@ -29,6 +29,8 @@ from projections.files.choice import Choice, choose
 from projections.files.entries import WorkspaceTimeline, open_timeline
 from projections.query.filters import Filters, parse_filters
 
+_PATHS_SHOWN = 3
+
 EntryId = Annotated[
     str | None, typer.Argument(metavar="[ID]", help="An id from `term-mcp log`, or its beginning.")
 ]
@@ -58,6 +60,8 @@ def log(
     from cli.terminal.history_text import log_lines
 
     with _timeline(filters.workspace) as (timeline, settings):
+        if not (filters.plan or filters.workspace):
+            _point_out_workspaces(timeline, settings.workspace_root)
         if not filters.plan:
             filters = replace(filters, workspace=str(settings.workspace_root))
         entries = list(islice(timeline.entries(filters, only_writes=writes), limit or None))
@@ -130,6 +134,8 @@ def undo(
         try:
             for line in undo_lines(choice, preview, force=force):
                 print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+            if not (entry_id or since or session) and choice.entries[-1].kind == "undo":
+                say("That is itself an undo. To go further back, give an id or --since.")
             personal.check(preview)
             if preview.plan.steps and not dry_run:
                 confirm("Undo this?", yes)
@@ -164,6 +170,26 @@ def _workspace(named: str | None) -> Path:
         return history.workspace_around(root)
 
 
+def _point_out_workspaces(timeline: WorkspaceTimeline, root: Path) -> None:
+    """Each folder that an agent starts in has a history of its own, which is easy to miss."""
+    if timeline.history is None:
+        return
+    if root != context.settings().workspace_root:
+        say(f"This folder is in the workspace {visible(str(root))}.")
+    here, recent = str(root), timeline.history.recent_workspaces()
+    nested = [
+        path for path in recent if path != here and (within(path, here) or within(here, path))
+    ]
+    if nested:
+        say(f"Work that began in another folder is not included: {_few(nested)}. Run this there.")
+    elif recent and here not in recent:
+        say(f"Nothing ran here lately. Recent workspaces: {_few(recent)}.")
+
+
+def _few(paths: list[str]) -> str:
+    return visible(", ".join(paths[:_PATHS_SHOWN]) + ", …" * (len(paths) > _PATHS_SHOWN))
+
+
 def _recover(settings: Settings) -> bool:
     if not has_lost_changes(Home(settings.term_mcp_home), str(settings.workspace_root)):
         return False
@@ -182,6 +208,8 @@ def _choose(
         path = here if within(here, str(_workspace(None))) else path
     filters = replace(parse_filters(since=since, session=session, path=path), typed_in=os.getcwd())
     with _timeline(None) as (timeline, settings):
+        if entry_id is None:
+            _point_out_workspaces(timeline, settings.workspace_root)
         filters = replace(filters, workspace=str(settings.workspace_root))
         choice = choose(timeline, entry_id, filters, to_undo=to_undo)
     settings = replace(settings, workspace_root=Path(choice.workspace))

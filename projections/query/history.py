@@ -27,6 +27,7 @@ from projections.query.filters import Filters, mentions
 
 _PAGE_PLANS = 2000
 _FIRST_PAGE_PLANS = 128
+_RECENT_ROWS = 1000
 _MOST_SESSIONS = 50
 _ID_PREFIX = re.compile("[0-9a-f-]{1,36}")
 # Sorts after every character of an id.
@@ -142,10 +143,25 @@ class History:
         )
 
     def workspaces(self, filters: Filters) -> list[str]:
+        return sorted(self._workspaces_in(*_indexed(filters, with_observed=True)))
+
+    def recent_workspaces(self) -> list[str]:
+        """Those of the newest plans and edits, last used first. A long ledger costs no more."""
+        newest = (
+            f"SELECT * FROM (SELECT session_id, at_ms, workspace FROM {table} "
+            f"ORDER BY first_index DESC LIMIT {_RECENT_ROWS})"
+            for table in ("plans", "observed")
+        )
+        return self._workspaces_in(" UNION ALL ".join(newest), ())
+
+    def _workspaces_in(self, rows: str, values: tuple[object, ...]) -> list[str]:
         """The index holds no path, so each is read from one of its sessions."""
-        rows, values = _indexed(filters, with_observed=True)
-        found = self._query(f"SELECT max(session_id) FROM ({rows}) GROUP BY workspace", values)
-        return sorted({sessions.workspace_of(self.reader, name) or "" for (name,) in found} - {""})
+        found = self._query(
+            f"SELECT max(session_id) FROM ({rows}) GROUP BY workspace ORDER BY max(at_ms) DESC",
+            values,
+        )
+        paths = (sessions.workspace_of(self.reader, name) for (name,) in found)
+        return list(dict.fromkeys(filter(None, paths)))
 
     def workspace_around(self, folder: Path) -> Path:
         """The nearest folder at or above this one that is on record as a workspace, else itself."""
@@ -193,17 +209,19 @@ class History:
     def find_entry(self, prefix: str) -> str:
         """The stream of a plan, an edit or an outside change, by the beginning of its id."""
         names = self._plan_ids(prefix, most=2, first=(IntentStated, ChangeObserved))
-        return _only(names, "entry", prefix, "`term-mcp log` lists them.")
+        hint = "`term-mcp log` lists them."
+        if not _ID_PREFIX.fullmatch(prefix):
+            hint += " Name a file with --path, or a time with --since."
+        return _only(names, "entry", prefix, hint)
 
     def find_approval(self, prefix: str) -> tuple[str, str]:
         """The plan's id and the approval's."""
         plan_ids = {approval_id: plan_id for plan_id, approval_id in self._approvals(prefix)}
-        hint = (
-            f"`term-mcp approvals` lists those that wait in {self.reader.home.path}; the server "
-            "may have another TERM_MCP_HOME."
-        )
+        hint = "`term-mcp approvals` lists those that wait"
         if not plan_ids and self._plan_ids(prefix, most=1):
-            hint = f"That is a plan's id, which could cover a version you have not seen. {hint}"
+            hint = f"That is a plan's id, which could cover a version you have not seen. {hint}."
+        else:
+            hint += f" in {self.reader.home.path}; the server may have another TERM_MCP_HOME."
         approval_id = _only(list(plan_ids), "approval", prefix, hint)
         return plan_ids[approval_id], approval_id
 

@@ -57,6 +57,7 @@ def test_undo_brings_back_what_git_cannot(workspace, home):
     # The bundle proves what a draft held, but gives no way to test a guess at the secret.
     assert blake3(b".env\n").hexdigest() in bundle and "only-copy" not in bundle
     assert blake3(before[".env"][1]).hexdigest() not in bundle
+    assert "is itself an undo" in term_mcp("undo", "--dry-run").stderr
 
 
 def test_a_range_leaves_outside_changes_alone_and_a_conflict_changes_nothing(workspace):
@@ -84,6 +85,21 @@ def test_a_range_leaves_outside_changes_alone_and_a_conflict_changes_nothing(wor
     assert git(workspace, "status", "--short") == "?? mine.txt\n"
     ok("undo", "--yes")
     assert (workspace / "a.txt").read_text() == "a person's\n"
+
+
+def test_the_record_of_another_folder_is_pointed_out(workspace, tmp_path):
+    def told(folder, *arguments):
+        return term_mcp(*arguments, cwd=folder, WORKSPACE_ROOT="").stderr
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    run("touch a")
+    assert told(workspace, "log") == ""
+    assert f"the workspace {workspace}." in told(workspace / "src", "log")
+    assert f"Recent workspaces: {workspace}." in told(elsewhere, "undo")
+    run("touch b", WORKSPACE_ROOT=workspace / "src")
+    assert f"not included: {workspace}/src." in told(workspace, "undo", "--dry-run")
+    assert f"not included: {workspace}." in told(workspace / "src", "diff")
+    assert "--path" in told(workspace, "undo", "README.md")
 
 
 def test_a_diff_applies_and_names_what_it_leaves_out(workspace, tmp_path):
