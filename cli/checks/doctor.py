@@ -116,7 +116,8 @@ def _settings(settings: Settings) -> Check:
             return Check("settings", "warning", f"{fault} Run `{_chmod('600', path)}`.")
     network = settings.network_word
     files = "".join(f"; read {path}" for path in settings.env_files)
-    return Check("settings", "ok", f"{settings.approval_mode} mode, network {network}{files}")
+    mode = f"{settings.approval_mode} mode unless a host sets its own"
+    return Check("settings", "ok", f"{mode}, network {network}{files}")
 
 
 def _workspace(settings: Settings) -> Check:

@@ -15,16 +15,16 @@ def describe_host(settings: Settings, name: str) -> tuple[bool, str]:
         return False, f"Not connected{', and its own shell is on' if has_shell else ''}. {fix}"
     if status.lost_program:
         return False, f"It starts {status.lost_program}, which is not there. {fix}"
+    connected = f"connected in {status.mode} mode" if status.mode else "connected"
     if host.hooks is None:
-        return True, "connected, with the server alone"
+        return True, f"{connected}, with the server alone"
     has_switch = any(each.role == "shell" for file in host.files for each in file.additions)
     has_hooks = "hooks" in status.roles and not status.hooks_off
     is_shell_off = "shell" in status.roles if has_switch else has_hooks
     shell = "off" if has_switch else "refused by the hook"
     called = status.hook_called_ms
-    facts = f"connected; its own shell is {shell if is_shell_off else 'still on'}; its hook " + (
-        f"last called at {iso_time(called)}" if called else "has never called"
-    )
+    facts = f"{connected}; its own shell is {shell if is_shell_off else 'still on'}; its hook "
+    facts += f"last called at {iso_time(called)}" if called else "has never called"
     if status.hooks_off:
         return False, f"{facts}. It runs no hook until you remove {status.hooks_off}."
     if not (has_hooks and is_shell_off):

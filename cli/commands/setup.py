@@ -73,10 +73,11 @@ def demo(json: JsonFlag = False) -> None:
 
 
 def _print_checks(checks: list["Check"]) -> None:
+    width = max(len(check.name) for check in checks)
     for check in checks:
         style = {"ok": GREEN, "warning": YELLOW, "failed": RED}[check.status]
         status = paint(f"{check.status:<8}", style, uses_colour(sys.stdout))
-        print(f"{status} {check.name:<10} {visible(check.detail)}")
+        print(f"{status} {check.name:<{width}}  {visible(check.detail)}")
 
 
 def _print_demo(result: "Demo", stories: list["Story"]) -> None:

@@ -41,9 +41,8 @@ def test_doctor_verifies_the_ledger_and_adds_nothing_to_it_or_the_audit_log(work
     term_mcp("run", "pwd", AUDIT_LOG=log)
     before = events_in(home), log.read_text()
     done = term_mcp("doctor", AUDIT_LOG=log, AUTH_TOKEN="t" * 32)
-    assert (
-        done.returncode == 0 and f"ok       ledger     {before[0]} events verified" in done.stdout
-    )
+    assert done.returncode == 0
+    assert f"ok ledger {before[0]} events verified" in " ".join(done.stdout.split())
     assert (events_in(home), log.read_text()) == before and "t" * 32 not in done.stdout
 
 

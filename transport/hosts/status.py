@@ -16,7 +16,7 @@ from transport.hosts.connection import (
 )
 from transport.hosts.documents import Document
 from transport.hosts.hooks.answer import call_mark
-from transport.hosts.known import HOSTS, Role
+from transport.hosts.known import HOSTS, Addition, Role
 
 
 class HostStatus(Struct, frozen=True):
@@ -27,6 +27,8 @@ class HostStatus(Struct, frozen=True):
     # A program that the server's entry names and that is not there.
     lost_program: str | None
     hook_called_ms: int | None
+    # The APPROVAL_MODE of the server's entry, which overrides the user's settings.
+    mode: str | None
 
 
 def installed_hosts(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -36,7 +38,7 @@ def installed_hosts(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 def host_status(name: str, home: Path, environ: Mapping[str, str] = os.environ) -> HostStatus:
     roles: set[Role] = set()
-    hooks_off = lost_program = called_ms = None
+    hooks_off = lost_program = called_ms = mode = None
     for places in (own_files(name, environ), managed_files(name)):
         present: dict[Role, bool] = {}
         for path, file, additions in with_additions_for(name, places, ANY_INVOCATION):
@@ -49,12 +51,18 @@ def host_status(name: str, home: Path, environ: Mapping[str, str] = os.environ) 
                 present[addition.role] = is_there and present.get(addition.role, True)
                 if addition.role == "server":
                     lost_program = _lost(document.at((*addition.place, "command"))) or lost_program
+                    mode = _mode(document, addition) or mode
             if file.hooks_off and document.at(file.hooks_off[0]) is file.hooks_off[1]:
                 hooks_off = f"{'.'.join(file.hooks_off[0])} in {path}"
         roles.update(role for role, is_there in present.items() if is_there)
     with suppress(OSError):
         called_ms = call_mark(home, name).stat().st_mtime_ns // 1_000_000
-    return HostStatus(frozenset(roles), hooks_off, lost_program, called_ms)
+    return HostStatus(frozenset(roles), hooks_off, lost_program, called_ms, mode)
+
+
+def _mode(document: Document, server: Addition) -> str | None:
+    found = (document.at((*server.place, key, "APPROVAL_MODE")) for key in ("env", "environment"))
+    return next((mode for mode in found if isinstance(mode, str)), None)
 
 
 def _lost(command: object) -> str | None:

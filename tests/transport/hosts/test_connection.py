@@ -219,6 +219,7 @@ def test_doctor_tells_how_far_each_installed_host_is_connected(user, workspace):
     }
     assert said.keys() == {"gemini", "codex", "claude-code", "cursor"}
     assert said["gemini"][0] == "ok" and "shell is off; its hook last called" in said["gemini"][1]
+    assert said["gemini"][1].startswith("connected in confirm mode;")
     assert said["codex"][0] == "warning" and "shell is still on" in said["codex"][1]
     assert "never called" in said["claude-code"][1]
     assert "term-mcp connect cursor" in said["cursor"][1]
