@@ -12,6 +12,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import typer
 
 # Command -> module and function in this package, in the order of `--help`.
@@ -71,12 +73,12 @@ GROUPS = {
     "recipe": "Run and check read-only recipes.",
     "fleet": "Audit a team's mirror in PostgreSQL.",
 }
-HELP = """A terminal for AI agents that records what ran, who allowed it, and proves the record.
+HELP = """See what your coding agent did, undo it, and prove it to someone else.
 
 Every command takes --env-file FILE to read settings from a file."""
 EPILOG = """Try: term-mcp demo
 
-Then: term-mcp run "git log --oneline -3" && term-mcp ledger replay"""
+Then: term-mcp connect HOST, and in a project: term-mcp log"""
 # At Python's default, the collector takes a tenth of a short command's time.
 _OBJECTS_A_COLLECTION = 50_000
 _PASSWORD = r"(?<=://).*(?=@)|(?<=password=).*"
@@ -86,7 +88,7 @@ def build(arguments: list[str]) -> "typer.Typer":
     """The application, with one command if `arguments` name one and with all of them if not."""
     import typer
 
-    named = [name for name in COMMANDS if name.split() == arguments[: len(name.split())]]
+    named = _named(arguments)
     app = typer.Typer(
         help=HELP,
         epilog=EPILOG,
@@ -104,11 +106,28 @@ def build(arguments: list[str]) -> "typer.Typer":
         if group not in groups:
             groups[group] = typer.Typer(help=GROUPS[group], no_args_is_help=True)
             app.add_typer(groups[group], name=group)
-        module, function = COMMANDS[name].split(":")
-        groups[group].command(command)(
-            getattr(importlib.import_module(f"cli.commands.{module}"), function)
-        )
+        groups[group].command(command)(_function(name))
     return app
+
+
+def _named(arguments: list[str]) -> list[str]:
+    return [name for name in COMMANDS if name.split() == arguments[: len(name.split())]]
+
+
+def _function(name: str) -> "Callable[..., object]":
+    module, function = COMMANDS[name].split(":")
+    found: Callable[..., object] = vars(importlib.import_module(f"cli.commands.{module}"))[function]
+    return found
+
+
+def _usage_advice(arguments: list[str]) -> str:
+    """The example of the command that was misused, or the whole name of one that was cut short."""
+    if named := _named(arguments):
+        example = (_function(named[0]).__doc__ or "").partition("Example:")[2]
+        return f"Example: {' '.join(example.split())}\n"
+    typed = f" {arguments[0]}" if arguments else " "
+    meant = [f"`term-mcp {name}`" for name in COMMANDS if name.endswith(typed)]
+    return f"Try {' or '.join(meant)}.\n" if meant else ""
 
 
 def main() -> None:
@@ -169,7 +188,7 @@ def _invoke(arguments: list[str]) -> int:
         # Usage errors have Click's `show`, though typer does not export their class.
         cast(Any, misuse).show(usage := io.StringIO())
         # A usage error quotes the arguments, and a mirror's address may hold a password.
-        _complain(re.sub(_PASSWORD, "***", usage.getvalue()))
+        _complain(re.sub(_PASSWORD, "***", usage.getvalue()) + _usage_advice(arguments))
         return misuse.exit_code
     except Abort:
         _complain("\nStopped.\n")

@@ -101,6 +101,8 @@ def verify(
     else:
         print(f"FAILED at line {report.line}. {visible(report.error or '')}")
         print("Nothing in this bundle is proven.")
+    if key is None:
+        say("This was checked against this machine's own key. For another's bundle, give --key.")
     sys.exit(0 if report.ok else 1)
 
 

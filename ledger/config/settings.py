@@ -311,8 +311,8 @@ def check_workspace(settings: Settings) -> None:
     if home.is_relative_to(workspace) or workspace.is_relative_to(home):
         raise BadInput(
             f"The workspace {workspace} overlaps TERM_MCP_HOME ({home}), so commands could reach "
-            "the ledger and its keys. Set WORKSPACE_ROOT to a project's folder, or move "
-            "TERM_MCP_HOME."
+            "the ledger and its keys. Run this in a project's folder, set WORKSPACE_ROOT to one, "
+            "or move TERM_MCP_HOME."
         )
 
 

@@ -40,9 +40,9 @@ def gaps(preview: UndoPreview) -> list[str]:
     left: dict[Obstacle, list[str]] = {}
     for path, obstacle in preview.plan.left:
         left.setdefault(obstacle, []).append(path)
-    sentences = [f"Left as it is, because {OBSTACLES[o]}: {some(p)}." for o, p in left.items()]
+    sentences = [f"Not undone, because {OBSTACLES[o]}: {some(p)}." for o, p in left.items()]
     if folders := sorted({through_rebuilt_folder(path) for path in preview.rebuilt}):
-        sentences.append(f"Left as it is, because rebuilt folders are not saved: {some(folders)}.")
+        sentences.append(f"Not undone, because rebuilt folders are not saved: {some(folders)}.")
     if not preview.is_complete:
         sentences.append("Part of the workspace could not be examined, so changes may be missing.")
     if preview.former_git_folder:

@@ -36,7 +36,7 @@ def summary(result: "Previewed") -> list[str]:
     sentences = [stopped if code is None else f"It exited with code {code}.", *result.end.notes]
     if changes.folders:
         names = result.redact(", ".join(changes.folders[:10])) + ", …" * (len(changes.folders) > 10)
-        sentences.append(f"It also wrote in {names}, which the diff leaves out.")
+        sentences.append(f"It also changed {names}, which the diff leaves out.")
     if not changes.is_complete:
         sentences.append("It changed more files than are shown.")
     elif not (changes.files or changes.folders):

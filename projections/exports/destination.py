@@ -1,5 +1,6 @@
 """Where an export may go: anywhere but into the ledger's own folder."""
 
+import errno
 import os
 import re
 import stat
@@ -25,9 +26,11 @@ def export_file(name: str, home: Path) -> Iterator[BinaryIO]:
         raise
     except OSError as error:
         where = "standard output" if name == "-" else name
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         raise BadInput(
-            f"Cannot write to {where}: {error.strerror}. Free some space, or give -o a file in a "
-            "folder that you can write."
+            f"Cannot write to {where}: {error.strerror}. "
+            f"{'Free some space, or give' if is_full else 'Give'} -o a file in a folder that "
+            "exists and that you can write."
         ) from error
 
 

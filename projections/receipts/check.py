@@ -33,6 +33,10 @@ class Checked(Struct, frozen=True):
 def check_receipts(file: BinaryIO, key: bytes | None) -> Iterator[Checked]:
     """Receipts that each begin a line, compact or pretty-printed. No key checks form alone."""
     for line, data in _documents(file):
+        if b'"term-mcp-bundle/' in data[:40]:
+            # Its other lines would only bury this advice.
+            yield Checked(line, None, "is a bundle's header; check a bundle with `term-mcp verify`")
+            return
         try:
             receipt = parse_receipt(data)
         except Malformed as fault:
@@ -46,8 +50,6 @@ def parse_receipt(data: bytes) -> Receipt:
     """Raises Malformed unless `data` is one receipt in schema 1.0."""
     if data.startswith(b"["):
         raise Malformed("is a JSON list; write one receipt a line, as `jq -c '.[]'` does")
-    if b'"term-mcp-bundle/' in data[:40]:
-        raise Malformed("is a bundle's header; check a bundle with `term-mcp verify`")
     receipt: Receipt = strict_json.decode(data, Receipt)
     for names, is_right, what in (
         (("id", "plan_id", "session_id"), _UUID.fullmatch, "a UUID"),

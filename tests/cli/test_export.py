@@ -34,6 +34,8 @@ def test_a_stranger_verifies_a_share_safe_bundle(home, plans, tmp_path):
     assert done.returncode == 2 and "--key" in done.stderr
     done = term_mcp("verify", bundle, "--key", key, TERM_MCP_HOME=elsewhere)
     assert done.returncode == 0 and "complete" in done.stdout and "HMAC is not" in done.stdout
+    assert "own key" not in done.stderr
+    assert term_mcp("receipt", "validate", bundle, "--structure-only").stdout.count("\n") == 2
     done = term_mcp("verify", bundle, "--key", key_file, "--json", TERM_MCP_HOME=elsewhere)
     assert json.loads(done.stdout)["share_safe"] and not elsewhere.exists()
     done = term_mcp("verify", bundle, "--key", str(key)[:-1])
@@ -43,7 +45,7 @@ def test_a_stranger_verifies_a_share_safe_bundle(home, plans, tmp_path):
 def test_verify_trusts_this_machines_key_and_says_what_a_selection_lacks(home, plans, tmp_path):
     bundle = term_mcp("export", "--format", "bundle", "--plan", plans.pending[:8]).stdout
     done = term_mcp("verify", "-", stdin=bundle)
-    assert done.returncode == 0 and "complete" not in done.stdout
+    assert done.returncode == 0 and "complete" not in done.stdout and "own key" in done.stderr
     assert "a selection" in done.stdout and "later events may have been left out" in done.stdout
     make_ledger(tmp_path / "other")
     done = term_mcp("verify", "-", stdin=bundle, TERM_MCP_HOME=tmp_path / "other")

@@ -58,6 +58,20 @@ def test_bad_usage_exits_with_2_and_says_so_on_stderr(arguments):
     assert (done.returncode, done.stdout) == (2, "") and "Usage: term-mcp" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (("key",), "`term-mcp ledger key`"),
+        (("validate",), "`term-mcp receipt validate` or `term-mcp recipe validate`"),
+        (("run", "npm", "test"), 'Example: term-mcp run "git log'),
+        (("policy", "check", "ls", "-la"), 'Example: term-mcp policy check "'),
+        (("connect",), "Example: term-mcp connect claude-code"),
+    ],
+)
+def test_bad_usage_shows_what_would_work(arguments, advice):
+    assert advice in term_mcp(*arguments).stderr
+
+
 def test_a_bad_setting_is_one_line_and_exit_2():
     done = term_mcp("approvals", PORT="\x1b[2J")
     assert done.returncode == 2 and done.stderr.count("\n") == 1 and "\x1b" not in done.stderr

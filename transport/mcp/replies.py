@@ -244,7 +244,8 @@ def next_step(plan: Plan) -> str:
     if plan.status == "pending":
         return (
             f"Nothing has run, and only a person can approve it. Ask the user to "
-            f"{how_to_approve(plan)}. Then {again}; do not send the command again."
+            f"{how_to_approve(plan)}. Then {again}, which waits for the answer; do not send the "
+            "command again."
         )
     if holds_input(plan):
         return (

@@ -69,7 +69,7 @@ async def test_it_shows_the_effect_and_leaves_everything_as_it_was(
     assert contents(*folders) == before
     for line in ("# It exited with code 0.", "-hello", "+goodbye", "#   kept", "#   done"):
         assert line in shown.stdout.splitlines(), shown.stdout
-    assert "the real run may differ" in shown.stdout and "wrote in .git/" in shown.stdout
+    assert "the real run may differ" in shown.stdout and "also changed .git/" in shown.stdout
     subprocess.run(["git", "apply"], cwd=workspace, input=shown.stdout, text=True, check=True)
     assert os.listdir(workspace / "src") == ["new.py"]
     after = await desk.engine.story(story.plan.id)
