@@ -16,7 +16,7 @@ from transport.hosts.connection import (
 )
 from transport.hosts.documents import Document
 from transport.hosts.hooks.answer import call_mark
-from transport.hosts.known import HOSTS, Addition, Role
+from transport.hosts.known import HOSTS, Role
 
 
 class HostStatus(Struct, frozen=True):
@@ -47,11 +47,11 @@ def host_status(name: str, home: Path, environ: Mapping[str, str] = os.environ) 
                 continue
             document = Document(path, read_settings(path))
             for addition in additions:
-                is_there = document.find(addition) is not None
-                present[addition.role] = is_there and present.get(addition.role, True)
+                place = document.find(addition)
+                present[addition.role] = place is not None and present.get(addition.role, True)
                 if addition.role == "server":
                     lost_program = _lost(document.at((*addition.place, "command"))) or lost_program
-                    mode = _mode(document, addition) or mode
+                    mode = (_mode(document.found_at(place)) if place else None) or mode
             if file.hooks_off and document.at(file.hooks_off[0]) is file.hooks_off[1]:
                 hooks_off = f"{'.'.join(file.hooks_off[0])} in {path}"
         roles.update(role for role, is_there in present.items() if is_there)
@@ -60,9 +60,12 @@ def host_status(name: str, home: Path, environ: Mapping[str, str] = os.environ) 
     return HostStatus(frozenset(roles), hooks_off, lost_program, called_ms, mode)
 
 
-def _mode(document: Document, server: Addition) -> str | None:
-    found = (document.at((*server.place, key, "APPROVAL_MODE")) for key in ("env", "environment"))
-    return next((mode for mode in found if isinstance(mode, str)), None)
+def _mode(entry: object) -> str | None:
+    """Hosts keep an entry's variables under different keys, at different depths."""
+    if isinstance(entry, dict) and "APPROVAL_MODE" in entry:
+        return str(entry["APPROVAL_MODE"])
+    parts = entry.values() if isinstance(entry, dict) else entry if isinstance(entry, list) else ()
+    return next(filter(None, map(_mode, parts)), None)
 
 
 def _lost(command: object) -> str | None:

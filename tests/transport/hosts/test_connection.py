@@ -209,6 +209,7 @@ def test_the_person_is_told_what_is_left_to_do(user):
 def test_doctor_tells_how_far_each_installed_host_is_connected(user, workspace):
     for name in ("gemini", "codex", "claude-code"):
         succeeds("connect", name, "--yes")
+    succeeds("connect", "dsh", "--yes", "--mode", "trusted")
     (user / ".cursor").mkdir()
     config = user / ".codex/config.toml"
     config.write_text(config.read_text().replace("shell_tool = false", "shell_tool = true"))
@@ -217,7 +218,8 @@ def test_doctor_tells_how_far_each_installed_host_is_connected(user, workspace):
     said = {
         name: (checks[name]["status"], checks[name]["detail"]) for name in HOSTS if name in checks
     }
-    assert said.keys() == {"gemini", "codex", "claude-code", "cursor"}
+    assert said.keys() == {"gemini", "codex", "claude-code", "dsh", "cursor"}
+    assert said["dsh"][1].startswith("connected in trusted mode;")
     assert said["gemini"][0] == "ok" and "shell is off; its hook last called" in said["gemini"][1]
     assert said["gemini"][1].startswith("connected in confirm mode;")
     assert said["codex"][0] == "warning" and "shell is still on" in said["codex"][1]
