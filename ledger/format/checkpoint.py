@@ -14,9 +14,9 @@ import re
 from base64 import b64decode, b64encode
 from hashlib import sha256
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from msgspec import Struct
+from nacl.exceptions import CryptoError
+from nacl.signing import SigningKey, VerifyKey
 
 from ledger.errors import Problem
 
@@ -73,20 +73,20 @@ class VerifierKey(Struct, frozen=True):
             raise BadCheckpoint("was signed by another key")
         try:
             for signature in ours:
-                Ed25519PublicKey.from_public_bytes(self.public).verify(signature, text.encode())
-        except InvalidSignature as error:
+                VerifyKey(self.public).verify(text.encode(), signature)
+        except CryptoError as error:
             raise BadCheckpoint("does not match its signature") from error
         return checkpoint
 
 
 class Signer:
     def __init__(self, origin: str, seed: bytes) -> None:
-        self._private = Ed25519PrivateKey.from_private_bytes(seed)
-        self.key = VerifierKey(origin, self._private.public_key().public_bytes_raw())
+        self._private = SigningKey(seed)
+        self.key = VerifierKey(origin, bytes(self._private.verify_key))
 
     def sign(self, size: int, root: bytes) -> str:
         text = Checkpoint(self.key.origin, size, root).text()
-        signature = to_base64(self.key.id() + self._private.sign(text.encode()))
+        signature = to_base64(self.key.id() + self._private.sign(text.encode()).signature)
         return f"{text}\n— {self.key.origin} {signature}\n"
 
 

@@ -32,6 +32,13 @@ def test_no_character_of_a_note_can_change_or_go():
                 SIGNER.key.open(NOTE[:at] + other + NOTE[at + 1 :])
 
 
+@pytest.mark.parametrize("size", [0, 63, 65])
+def test_a_signature_of_the_wrong_length_does_not_match(size):
+    line = f"— {ORIGIN} {to_base64(SIGNER.key.id() + bytes(size))}\n"
+    with pytest.raises(BadCheckpoint, match="does not match"):
+        SIGNER.key.open(NOTE + line)
+
+
 def test_the_signatures_of_witnesses_are_ignored():
     witnesses = "".join(signature_line(Signer(f"witness{n}", bytes([n]) * 32)) for n in range(20))
     assert SIGNER.key.open(NOTE + witnesses).size == 1234

@@ -121,7 +121,7 @@ def test_the_tool_list_needs_none_of_the_heavy_libraries(workspace, tmp_path):
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert "terminal_run" in done.stdout
     assert "transport.mcp.stdio" in imported
-    heavy = {"aiosqlite", "anyio", "cryptography", "re2", "rich", "starlette", "uvicorn"}
+    heavy = {"aiosqlite", "anyio", "nacl", "re2", "rich", "starlette", "uvicorn"}
     assert not imported & {*heavy, "ledger.engine.engine", "transport.mcp.tools"}
 
 
@@ -217,4 +217,4 @@ def test_an_idle_server_never_wakes(client):
 def test_the_tool_list_waits_for_no_heavy_library():
     code = "import sys, cli.commands.stdio; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"typer", "anyio", "sqlite3", "cryptography", "re2", "rich"} & set(loaded)
+    assert not {"typer", "anyio", "sqlite3", "nacl", "re2", "rich"} & set(loaded)
