@@ -41,7 +41,12 @@ class Redactor:
         values = [
             line for value in given for line in lines_of(value) if len(line) >= MIN_SECRET_LENGTH
         ]
-        values += secret_values(os.environ.items())
+        # PWD looks like a password's name, and a path of any shape may stand under SSH_KEY.
+        values += secret_values(
+            (name, value)
+            for name, value in os.environ.items()
+            if not (os.path.isabs(value) and os.path.exists(value))
+        )
         return cls(values, EnvFiles(str(settings.workspace_root)))
 
     def refresh(self) -> None:

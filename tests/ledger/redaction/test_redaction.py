@@ -344,6 +344,13 @@ def test_trivial_values_do_not_shred_output(tmp_path, monkeypatch, name, value):
     assert redactor_in(tmp_path).text(f"see {value}") == f"see {value}"
 
 
+@pytest.mark.parametrize("name", ["PWD", "SSH_KEY"])
+def test_a_path_in_the_environment_is_no_secret(tmp_path, make_settings, monkeypatch, name):
+    (folder := tmp_path / "c++ (2)").mkdir()
+    monkeypatch.setenv(name, str(folder))
+    assert Redactor.for_workspace(make_settings()).text(f"{folder}/a") == f"{folder}/a"
+
+
 def test_refresh_learns_new_values_and_forgets_none(tmp_path, monkeypatch):
     monkeypatch.setattr(redaction_values, "SUBFOLDER_CHECK_INTERVAL_S", 0)
     # Without the grace for fresh timestamps, which would make every refresh read everything.
