@@ -101,8 +101,10 @@ class PlainRun:
                 if copy := await to_thread.run_sync(git_guard.copy_index, folder, scratch):
                     self._temporary_files.append(copy)
                     variables += (("GIT_INDEX_FILE", copy),)
+        # A script's $0 is the path that it was started by.
+        is_relative = stage.program == f"{self._cwd}/{argv[0]}" and "/" in argv[0]
         return Spawn(
-            program=stage.program or _NO_PROGRAM,
+            program=argv[0] if is_relative else stage.program or _NO_PROGRAM,
             argv=argv,
             cwd=self._cwd,
             variables=variables,

@@ -124,8 +124,8 @@ def _execute(
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-        # As in every shell, an executable text file with no `#!` line is a script for sh.
-        os.execve("/bin/sh", ("sh", program, *argv[1:]), environment)
+        # Bash takes an executable text file with no `#!` line for a script of its own.
+        os.execvpe("bash", ("bash", "--", program, *argv[1:]), environment)
     except FileNotFoundError as error:
         if os.path.isfile(program):
             _fail(argv[0], "its interpreter was not found; check its #! line", NOT_FOUND)
