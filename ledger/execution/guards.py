@@ -27,13 +27,34 @@ refuse() {
 }
 """
 # It peels flags off a bundle such as -nve, and passes over each option's value.
-_CHECK = """check() {{ skip=0; for word do
+_CHECK = """check() {{ skip=0; operands=0; left=$#; for word do
+  left=$((left - 1))
   case $word in --ext-*|--textc*) refuse "$word";; esac
   if [ $skip = 1 ]; then skip=0; continue; fi
   rest=$word
   while :; do case $rest in -[{letters}][!-]*) rest=-${{rest#-?}};; *) break;; esac; done
-  case $rest in --) break;; {valued}) skip=1;; {alone}) ;; -?*) refuse "$word";; esac
+  case $rest in
+    --) operands=$((operands + left)); break;;
+    {valued}) skip=1;; {alone}) ;; -?*) refuse "$word";;
+    *) operands=$((operands + 1));;
+  esac
 done; }}"""
+_ONE_OPERAND = 'for word do :; done; [ $operands -le 1 ] || refuse "$word"'
+# By rule: what would write a file although each option is harmless by itself.
+_FURTHER_CHECKS = {
+    "read.uniq": _ONE_OPERAND,
+    # xxd bundles no options, and takes even an option after its input for the output's name.
+    "read.xxd": f"""{_ONE_OPERAND}; case $operands$word in 1-?*) refuse "$word";; esac
+for word do case $word in -[abeipu]?*) refuse "$word";; esac; done""",
+    # To unzip, `--` cancels the option that follows.
+    "read.unzip": 'for word do case $word in --) refuse "$word";; esac; done',
+    # Of -l, -t and -d the last one wins, and only -c keeps -d from writing.
+    "read.compressor": """unpacks=; prints=; for word do
+  case $word in --decompress|-d*|-[!-]*d*) unpacks=$word;; esac
+  case $word in --) break;; --stdout|-c*|-[!-]*c*) prints=1;; esac
+done; [ -z "$unpacks" ] || [ "$prints" ] || refuse "$unpacks"
+""",
+}
 _FIND = """before=; for word do
   case $before in {actions}) case $word in {programs}) ;; *) refuse "$before $word";; esac;; esac
   case $word in -delete|-fprint*|-fls) refuse "$word";; esac
@@ -106,7 +127,8 @@ def _script(name: str, program: str) -> str:
     if name == "find":
         check = _FIND.format(actions="|".join(STARTS_PROGRAM), programs="|".join(STARTED_BY_FIND))
     else:
-        check = _check(RULES[name]) + '\ncheck "$@"'
+        rule = RULES[name]
+        check = "\n".join((_check(rule), 'check "$@"', _FURTHER_CHECKS.get(rule.id, "")))
     # A computed script could hold sed's `e`, `r` or `w`, which this option turns into errors.
     return f'{check}\nexec {program}{" --sandbox" * (name == "sed")} "$@"\n'
 

@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from ledger.config.boundary import Boundary, git_folders_at
 from ledger.config.environment import Environment
-from ledger.files import within
+from ledger.files import is_real_folder, within
 from ledger.format.bodies import Stage
-from ledger.policy.paths import OUTPUT_STREAMS, Paths, resolve
+from ledger.policy.paths import OUTPUT_STREAMS, READS_CONTENT, Access, Paths, resolve
 from ledger.policy.programs import virtualenv
 from ledger.policy.programs.archives import ARCHIVES
 from ledger.policy.programs.find import read_find
@@ -61,6 +61,8 @@ class Classifier:
             effects = self._effects(name, argv, folder, budget)
             if name == "rm" and cwd:
                 check_not_wiping(self.paths.workspace, cwd, argv, expanded=expanded)
+            elif name == "cp":
+                effects.paths += (self._copy_target(*pair, cwd, budget) for pair in effects.copies)
             elif (
                 cwd and effects.git and effects.kind == "read" and UNKNOWN not in effects.git.folder
             ):
@@ -87,7 +89,7 @@ class Classifier:
             if not name and effects.kind != "never":
                 # Only its folder is judged, since a virtualenv's Python is a link to one outside.
                 effects.paths.append((os.path.dirname(argv[0]) + "/", "mention"))
-        return self.stage(argv, effects, cwd, budget, program, expanded=expanded)
+        return self.stage(argv, effects, cwd, budget, program)
 
     def redirection(
         self, redirection: Redirection, cwd: str | None, budget: Budget
@@ -117,8 +119,6 @@ class Classifier:
         cwd: str | None,
         budget: Budget,
         program: str = "",
-        *,
-        expanded: bool = False,
     ) -> ClassifiedStage:
         """Judge the paths in `effects`."""
         paths: list[str] = []
@@ -137,7 +137,7 @@ class Classifier:
             if (real := self.paths.locate(cwd or "/", text, access, budget)) is None:
                 continue
             try:
-                self.paths.check(text, real, access, named=not expanded)
+                self.paths.check(text, real, access)
             except Refused as fault:
                 refusal = refusal or fault
                 can_be_opened &= self.paths.could_open(text, real, access)
@@ -146,7 +146,8 @@ class Classifier:
                 is_incidental = self.paths.is_scratch(real) or not self.paths.is_granted(real)
                 if not text or len(paths) >= MAX_STAGE_PATHS or is_incidental:
                     continue
-            if access not in ("read", "list", "send"):
+            # What a write merely lists must not pass for a file that it changes.
+            if access not in READS_CONTENT and (access, effects.kind) != ("list", "write"):
                 unread.append(len(paths))
             paths.append(real)
         stage = Stage(
@@ -188,8 +189,8 @@ class Classifier:
 
     def _effects(self, name: str, argv: Argv, cwd: str, budget: Budget) -> Effects:
         if rule := RULES.get(name):
-            if rule.kind == "read" and argv[1:] in ABOUT_ITSELF:
-                return Effects("read", rule.id)
+            if rule.kind in ("read", "network") and argv[1:] in ABOUT_ITSELF:
+                return Effects("read", rule.id) if rule.kind == "read" else project_code(argv)
             return rule.read(argv, cwd)
         if name == "git":
             return read_git(argv, cwd)
@@ -214,6 +215,18 @@ class Classifier:
         if needs_network(os.path.basename(argv[0]), argv):
             return Effects("network", "network.packages", guesses(argv, "guess"))
         return project_code(argv)
+
+    def _copy_target(
+        self, source: str, target: str, cwd: str | None, budget: Budget
+    ) -> tuple[str, Access]:
+        """A copied folder is merged into its target, so only what it holds is replaced there."""
+        if cwd and UNKNOWN not in source + target and "*" not in source:
+            folder, onto = (self.paths.resolve(cwd, each, budget) for each in (source, target))
+            is_link = os.path.islink(self.paths.stored(os.path.join(cwd, source)))
+            is_merged = is_real_folder(folder) and not is_link and self.paths.may_read(folder)
+            if is_merged and not self.paths.copy_meets_protected(folder, onto):
+                return target, "output"
+        return target, "replace"
 
     def _check_repositories(self, folder: str, budget: Budget) -> None:
         """No repository that git might find on its way up from `folder` may lead outside."""

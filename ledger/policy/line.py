@@ -17,8 +17,8 @@ A line of reads in bash stays a read though its arguments are computed, because 
    do that, or the line also writes and so gets another sandbox, the line is project code.
 2. Whatever could make bash itself run unseen text is project code: a computed program, `eval`,
    a variable such as PATH, or arithmetic on text (see `variables`). The walk calls these doubts.
-3. A program that a computed option could turn into a launcher, such as find or rg, starts through
-   a guard that refuses such options (see `execution.guards`). git always does.
+3. A program that a computed argument could make start another or write in /tmp, such as find or
+   uniq, starts through a guard that refuses those (see `execution.guards`). git always does.
 """
 
 import os
@@ -295,8 +295,8 @@ class LineWalk:
             self._notes.doubts.append(
                 f"{name} may get another script; put each value apart, quoted"
             )
-        can_launch = name == "find" or (rule and rule.can_launch)
-        if effects.kind == "read" and (name == "git" or (varies and can_launch)):
+        needs_guard = name == "find" or (rule and rule.needs_guard)
+        if effects.kind == "read" and (name == "git" or (varies and needs_guard)):
             self._guard(words[0])
         for start, end in effects.starts:
             inner = with_names(words[start:end], "{}", several=argv[end : end + 1] == ("+",))

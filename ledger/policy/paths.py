@@ -10,7 +10,7 @@ from ledger.config.boundary import Boundary
 from ledger.config.environment import TMP, Environment
 from ledger.config.protected import GIT_FILES, Survey, survey
 from ledger.config.secret_files import is_private_key
-from ledger.files import entries, within
+from ledger.files import entries, is_real_folder, within
 from ledger.sandbox.spec import SYSTEM
 from ledger.shell.ast import Refused, quoted
 from ledger.shell.budget import LOOKUP_STEPS, Budget
@@ -22,12 +22,23 @@ from ledger.shell.budget import LOOKUP_STEPS, Budget
 Access = Literal[
     "read", "list", "output", "change", "replace", "remove", "guess", "send", "mention"
 ]
+READS_CONTENT = ("read", "send")
 _GUESSES = ("guess", "send", "mention")
 MAX_LINKS = 64
 MAX_PATH_CHARACTERS = 4096
 _NOWHERE = "/dev/unresolvable"
-OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr")
-_INPUT_STREAMS = ("/dev/null", "/dev/stdin")
+OUTPUT_STREAMS = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2")
+_INPUT_STREAMS = (
+    "/dev/null",
+    "/dev/stdin",
+    "/dev/fd/0",
+    "/dev/zero",
+    "/dev/random",
+    "/dev/urandom",
+)
+_MACHINE_FACTS = (
+    *("/etc/os-release", "/proc/cpuinfo", "/proc/meminfo", "/proc/loadavg", "/proc/version"),
+)
 _SYSTEM_TEMP = re.compile(r"(/private)?(/var)?/tmp(?=/|\Z)")
 _GIT_FILE = rf"/(hooks/|({'|'.join(map(re.escape, GIT_FILES))})\Z)"
 _OWN_GIT_FILE = re.compile(r"/\.git" + _GIT_FILE)
@@ -123,7 +134,7 @@ class Paths:
         folder = f"{real}/"
         below = (folder[len(top) - 1 :] for top in self._shown if folder.startswith(top))
         is_settings = any(rest.startswith(("/etc/", "/local/etc/")) for rest in below)
-        return real == "/etc/os-release" or (folder.startswith(self._shown) and not is_settings)
+        return real in _MACHINE_FACTS or (folder.startswith(self._shown) and not is_settings)
 
     def is_scratch(self, real: str) -> bool:
         return within(real, self._scratch)
@@ -154,19 +165,18 @@ class Paths:
         is_new_path = slash and os.path.isdir(parent) and (parent != "/" or text[0] != "/")
         return real if is_new_path or _exists(real) else None
 
-    def check(self, text: str, real: str, access: Access, *, named: bool) -> None:
-        """A secret file that a glob found, rather than one that was `named`, may be listed."""
+    def check(self, text: str, real: str, access: Access) -> None:
         writes = access in ("output", "change", "replace", "remove")
         if not within(real, self.workspace) and not (
             any(within(real, f) for f in self._writable) if writes else self.may_read(real)
         ):
             key = "`writable`" if writes else "`readable`"
             raise self.outside(text, "`readable` or `writable`" if access == "guess" else key)
-        reads = access in ("read", "send") or (access == "list" and named)
         # A link can have a secret file's name, or lead to one.
         spellings = (real,) if real.endswith("/" + text) else (real, text)
-        is_key = access in ("read", "send") and is_private_key(real)
-        if is_key or (reads and any(map(self.is_secret, spellings))):
+        if access in READS_CONTENT and (
+            is_private_key(real) or any(map(self.is_secret, spellings))
+        ):
             raise Refused(
                 "secret_file",
                 f"{quoted(text)} is a secret file, which a command may not read. Leave it out, "
@@ -206,9 +216,7 @@ class Paths:
         inner = _INNER_GIT_FOLDER.search(lowered)
         if inner and _ANY_GIT_FILE.search(lowered, inner.end()):
             return True
-        if (guarded := self._guarded) is None:
-            guarded = self._guarded = self._find_guarded()
-        folder = lowered + "/"
+        guarded, folder = self._guarded_now(), lowered + "/"
         if access in _GUESSES:
             # A program is often given a script from a protected folder, only to run it.
             return any(folder == path for path, _ in guarded) and not os.path.isdir(real)
@@ -218,6 +226,20 @@ class Paths:
             if folder.startswith(path) or (holds_it and (access == "replace" or _exists(listed))):
                 return True
         return False
+
+    def copy_meets_protected(self, source: str, target: str) -> bool:
+        """Whether copying the folder `source` onto `target` could change a protected path."""
+        folder = f"{target.lower()}/"
+        return any(
+            _has_entry_for(source, listed[len(target) + 1 :])
+            for path, listed in self._guarded_now()
+            if path.startswith(folder)
+        )
+
+    def _guarded_now(self) -> list[tuple[str, str]]:
+        if (guarded := self._guarded) is None:
+            guarded = self._guarded = self._find_guarded()
+        return guarded
 
     def _find_guarded(self) -> list[tuple[str, str]]:
         """Each protected path as listed and as resolved: in lower case, and as it is."""
@@ -257,6 +279,14 @@ class Paths:
 def _exists(path: str) -> bool:
     """`lexists` without the cost of an exception."""
     return os.access(path, os.F_OK, follow_symlinks=False)
+
+
+def _has_entry_for(folder: str, path: str) -> bool:
+    """Whether `path` exists below `folder`, or a file or link stands on the way to it."""
+    for name in path.split("/"):
+        if not is_real_folder(folder := f"{folder}/{name}"):
+            return _exists(folder)
+    return True
 
 
 def _is_interpreter_link(link: str, real: str) -> bool:

@@ -179,6 +179,9 @@ class Policy:
         files = (classifier.redirection(one, cwd, budget) for one in planned.command.redirections)
         for now, shown in zip((own, *filter(None, files)), planned.stages, strict=True):
             kind = now.stage.kind
+            if (kind, shown.stage.kind) == ("project", "network"):
+                # An earlier stage has made git's remote a folder, so it needs less than planned.
+                kind = "network"
             verdict = self.rules.decide(kind, now.stage)[0]
             is_cleared = verdict == "run" and kind in ("read", shown.stage.kind)
             if verdict == "ask" and (kind, cwd) == (shown.stage.kind, planned.cwd):

@@ -102,7 +102,7 @@ class VerdictRules(Struct, frozen=True, kw_only=True):
 
     def _is_on_loopback(self, stage: Stage) -> bool:
         """Below the full level, the loopback is the host's own, or there is none."""
-        return self.sandbox_level == "full" and stays_on_loopback(stage.argv)
+        return self.sandbox_level == "full" and stays_on_loopback(stage)
 
     def _rule_for(self, stage: Stage) -> OperatorRule | None:
         """An ask or a deny also applies if a computed argument could make the stage match it."""

@@ -72,7 +72,7 @@ def _compressor(effects: Effects, parsed: Parsed, cwd: str) -> None:
 ARCHIVES = (
     Rule(
         id="read.tar",
-        can_launch=True,
+        needs_guard=True,
         programs="tar",
         options="-t -v -z -j -J -f< --list --verbose --gzip --bzip2 --xz --file< --wildcards",
         operands=None,
@@ -86,6 +86,7 @@ ARCHIVES = (
     ),
     Rule(
         id="read.unzip",
+        needs_guard=True,
         programs="unzip",
         options="-l -p -t -v -q",
         stops_at_operand=True,
@@ -108,6 +109,7 @@ ARCHIVES = (
     ),
     Rule(
         id="read.compressor",
+        needs_guard=True,
         programs="gzip gunzip bzip2 bunzip2 xz unxz",
         options="-c -d -l -t -k -q -v --stdout --decompress --list --test --keep",
         stops_at_operand=True,

@@ -2,7 +2,10 @@
 
 import os
 import re
+from pathlib import Path
 
+from ledger.config.boundary import git_folders
+from ledger.config.git_config import read_config
 from ledger.config.git_keys import is_harmless
 from ledger.policy.paths import Access, protected
 from ledger.policy.programs.options import Parsed, parse
@@ -16,7 +19,7 @@ from ledger.policy.programs.rule import (
     project_code,
     unknown_option,
 )
-from ledger.shell.ast import Refused
+from ledger.shell.ast import UNKNOWN, Refused
 
 _DIFF = """-p -u -s -U? -M? -C? -B? -D -R -a -b -w -W -z -r -t -S= -G= -I= --patch --no-patch --raw
 --unified? --stat? --stat-width= --stat-count= --numstat --shortstat --dirstat? --summary
@@ -62,6 +65,8 @@ _CONFIG_READS = ("-l", "--list", "--get", "--get-all", "--get-regexp")
 _CONFIG_WRITES = """--local --worktree --add --replace-all --unset --unset-all --all --append --bool
 --int --type= -f> --file>"""
 _LOCAL_SOURCE = re.compile(r"\.{0,2}/|\.\.?$|file://")
+_REMOTE_SECTION = re.compile(r'\[remote "([^"\n]*)"\]([^\[]*)')
+_REMOTE_ADDRESS = re.compile(r'^[ \t]*(?:push)?url[ \t]*=[ \t]*"?(.*)', re.M | re.I)
 
 
 def _lists_refs(effects: Effects, parsed: Parsed, cwd: str) -> None:
@@ -75,13 +80,14 @@ def _line_ranges(effects: Effects, parsed: Parsed, cwd: str) -> None:
 
 
 def _one_operand(effects: Effects, parsed: Parsed, cwd: str) -> None:
-    if len(parsed.operands) > 1:
-        effects.kind, effects.why = "write", "a second operand moves the ref"
+    if len(parsed.operands) > 1 or UNKNOWN in "".join(parsed.operands):
+        effects.kind, effects.why = "write", "a second or computed operand can move the ref"
 
 
 def _reads_config(effects: Effects, parsed: Parsed, cwd: str) -> None:
     words = parsed.operands
-    gets = words[:1] in (["get"], ["list"]) or (len(words) == 1 and "." in words[0])
+    is_one_key = len(words) == 1 and "." in words[0] and UNKNOWN not in words[0]
+    gets = is_one_key or words[:1] in (["get"], ["list"])
     if not (gets or parsed.has(*_CONFIG_READS)):
         # This is no read, so `_set_config` decides.
         effects.kind = "project"
@@ -260,7 +266,7 @@ def read_git(argv: Argv, cwd: str) -> Effects:
         return unknown_option(argv, start.unknown)
     folder = os.path.join("", *start.values("-C"))
     subcommand, *arguments = start.operands or ["version"]
-    effects = _read_subcommand(subcommand, arguments, cwd)
+    effects = _read_subcommand(subcommand, arguments, os.path.join(cwd, folder))
     if effects.kind in ("write", "network"):
         effects.paths.append((".", "output"))
     if folder:
@@ -292,7 +298,7 @@ def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Effects
             return effects
         if subcommand not in ("branch", "tag", "symbolic-ref", "config"):
             return unknown_option(argv, hidden) if hidden else effects
-    if subcommand == "clone" and _LOCAL_SOURCE.match(_clone_source(arguments)):
+    if subcommand in _NETWORK and _stays_on_this_machine(subcommand, arguments, cwd):
         # It needs no network, but its options can name programs.
         return project_code(argv)
     if subcommand in _NETWORK or action in _NETWORK_ACTIONS.get(subcommand, ()):
@@ -305,6 +311,24 @@ def _read_subcommand(subcommand: str, arguments: list[str], cwd: str) -> Effects
     if subcommand not in _WRITES or runs or "--unsafe-paths" in arguments:
         return project_code(argv)
     return Effects("write", "git.write", _written_paths(argv))
+
+
+def _stays_on_this_machine(subcommand: str, arguments: list[str], cwd: str) -> bool:
+    """Whether the other repository is a folder. Were we wrong, the sandbox would deny the rest."""
+    if subcommand == "clone":
+        return bool(_LOCAL_SOURCE.match(_clone_source(arguments)))
+    named = next((word for word in arguments if not word.startswith("-")), "")
+    if _LOCAL_SOURCE.match(named):
+        return True
+    folders = git_folders(Path(cwd)) if UNKNOWN not in cwd else ()
+    config = os.fsdecode(read_config(f"{folders[-1]}/config")) if folders else ""
+    addresses = [
+        address
+        for name, section in _REMOTE_SECTION.findall(config)
+        if named in ("", name)
+        for address in _REMOTE_ADDRESS.findall(section)
+    ]
+    return bool(addresses) and all(map(_LOCAL_SOURCE.match, addresses))
 
 
 def _clone_source(arguments: list[str]) -> str:

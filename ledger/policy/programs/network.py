@@ -42,10 +42,16 @@ _BUILD_TOOLS = ("mvn", "mvnw", "gradle", "gradlew", "sbt")
 _PUBLISHING_GOAL = re.compile(r"(?:.*:)?(?:deploy|perform|publish(?!.*Local)\w*)")
 
 
-def stays_on_loopback(argv: Argv) -> bool:
-    """Whether it names the loopback, and has no URL that leads elsewhere."""
-    elsewhere = [word for word in argv[1:] if not _LOOPBACK.match(word)]
-    return len(elsewhere) < len(argv) - 1 and not any(map(_URL.match, elsewhere))
+def stays_on_loopback(stage: Stage) -> bool:
+    """Whether it may mean the loopback, and has no URL that leads elsewhere."""
+    # A computed word is recorded as it was typed.
+    words = [re.sub("['\"]", "", word) for word in stage.argv]
+    elsewhere = [word for word in words if not _LOOPBACK.match(word)]
+    # In `curl "$BASE/health"`, only bash knows the host.
+    is_unknown = stage.rule == "network.client" and any(
+        words[at].startswith("$") for at in stage.computed
+    )
+    return (is_unknown or len(elsewhere) < len(words)) and not any(map(_URL.match, elsewhere))
 
 
 def publishes(stage: Stage) -> bool:

@@ -81,7 +81,9 @@ def _checksum(effects: Effects, parsed: Parsed, cwd: str) -> None:
 def _rg(effects: Effects, parsed: Parsed, cwd: str) -> None:
     if parsed.has("--files"):
         # Only names are printed, so a glob may pick secret files.
-        effects.paths = [(text, "list") for text, access in effects.paths if access == "read"]
+        effects.paths = [(text, "list") for text in parsed.operands] + [
+            (file, "read") for file in parsed.values("-f", "--file", "--ignore-file")
+        ]
 
 
 def _jq(effects: Effects, parsed: Parsed, cwd: str) -> None:
@@ -211,7 +213,7 @@ READS = (
     ),
     Rule(
         id="read.rg",
-        can_launch=True,
+        needs_guard=True,
         programs="rg",
         options="""-A= -B= -C= -E= -F -H -I -L -M= -N -P -S -T= -U -V -a -b -c -d= -e= -f< -g= -h
         -i -j= -l -m= -n -o -p -q -r= -s -t= -u -v -w -x -0 -. --after-context= --before-context=
@@ -242,7 +244,7 @@ READS = (
     ),
     Rule(
         id="read.fd",
-        can_launch=True,
+        needs_guard=True,
         programs="fd fdfind",
         options="""-H -I -u -s -i -g -F -a -p -0 -1 -L -d= -t= -e= -E= -S= -c= --hidden --no-ignore
         --no-ignore-vcs --unrestricted --case-sensitive --ignore-case --glob --regex --follow
@@ -257,7 +259,7 @@ READS = (
     ),
     Rule(
         id="read.sed",
-        can_launch=True,
+        needs_guard=True,
         programs="sed",
         options="""-n -E -r -s -u -z -e= -f< -i? -l= --quiet --silent --regexp-extended --separate
         --unbuffered --null-data --expression= --file< --in-place? --line-length= --sandbox
@@ -280,7 +282,7 @@ READS = (
     ),
     Rule(
         id="read.sort",
-        can_launch=True,
+        needs_guard=True,
         programs="sort",
         options="""-b -c -C -d -f -g -h -i -k= -m -M -n -o> -r -R -s -S= -t= -u -V -z --check?
         --ignore-leading-blanks --dictionary-order --ignore-case --general-numeric-sort --key=
@@ -293,6 +295,7 @@ READS = (
     ),
     Rule(
         id="read.shuf",
+        needs_guard=True,
         programs="shuf",
         options="-n= -i= -r -z --head-count= --input-range=",
         match=("shuf -n 3 a",),
@@ -300,6 +303,7 @@ READS = (
     ),
     Rule(
         id="read.uniq",
+        needs_guard=True,
         programs="uniq",
         options="""-c -d -D -f= -i -s= -u -w= -z --count --repeated --all-repeated? --group?
         --skip-fields= --ignore-case --skip-chars= --unique --check-chars= --zero-terminated""",
@@ -309,6 +313,7 @@ READS = (
     ),
     Rule(
         id="read.xxd",
+        needs_guard=True,
         programs="xxd",
         options="-a -b -c= -e -g= -i -l= -p -s= -u",
         stops_at_operand=True,
@@ -347,6 +352,7 @@ READS = (
     ),
     Rule(
         id="read.file",
+        needs_guard=True,
         programs="file",
         options="-b -h -i -I -k -L -N --brief --mime --mime-type --mime-encoding --dereference",
         match=("file -b --mime-type a",),
@@ -354,7 +360,7 @@ READS = (
     ),
     Rule(
         id="read.tree",
-        can_launch=True,
+        needs_guard=True,
         programs="tree",
         options="""-a -d -f -i -l -x -L= -P= -I= -q -N -Q -p -u -g -s -h -D -F -v -t -c -U -r -n -C
         -A -J -X --dirsfirst --filesfirst --noreport --prune --gitignore --matchdirs --du --si

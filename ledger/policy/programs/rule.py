@@ -30,6 +30,8 @@ class Effects(Struct):
     why: str = ""
     # Trees in which the program follows links.
     follows: Sequence[str] = ()
+    # The source and the target of each recursive copy.
+    copies: Sequence[tuple[str, str]] = ()
     git: GitCall | None = None
     # The start and the end, in the argv, of each command that it starts.
     starts: list[tuple[int, int]] = []
@@ -48,8 +50,8 @@ class Rule(Struct, frozen=True, kw_only=True):
     options: str = ""
     # Set for programs that can neither write nor execute, whatever their options.
     any_option: bool = False
-    # Set where an option that is not listed can start a program.
-    can_launch: bool = False
+    # Set where a computed argument could make it start a program or write a file.
+    needs_guard: bool = False
     stops_at_operand: bool = False
     joins_values: bool = True
     # None if the operands are text.
@@ -110,7 +112,7 @@ class Rule(Struct, frozen=True, kw_only=True):
                 roots = files if files and not self.any_option else None
                 effects.follows = effects.follows or roots or [*files, "."]
             elif _is_among(name, self.picks) and not value.startswith(("!", "/")):
-                effects.paths.append((value.rstrip("*"), "list"))
+                effects.paths.append((value.rstrip("*"), "read"))
         if self.refine:
             self.refine(effects, parsed, cwd)
         if effects.kind != "read" and effects.rule.startswith("read."):

@@ -4,7 +4,7 @@ import os
 import re
 
 from ledger.files import entries
-from ledger.policy.paths import OUTPUT_STREAMS, Access, resolve, wipe
+from ledger.policy.paths import OUTPUT_STREAMS, resolve, wipe
 from ledger.policy.programs.options import Parsed
 from ledger.policy.programs.rule import Argv, Effects, Rule
 from ledger.shell.ast import UNKNOWN
@@ -91,9 +91,11 @@ def _sources_and_targets(parsed: Parsed, cwd: str) -> list[tuple[str, str]]:
 
 def _copy(effects: Effects, parsed: Parsed, cwd: str) -> None:
     copies = _sources_and_targets(parsed, cwd)
-    access: Access = "replace" if parsed.has(*_RECURSIVE) else "output"
-    for source, target in copies:
-        effects.paths += [(source, "read"), (target, access)]
+    effects.paths += [(source, "read") for source, _ in copies]
+    if parsed.has(*_RECURSIVE):
+        effects.copies = copies
+    else:
+        effects.paths += [(target, "output") for _, target in copies]
     # Links already below a target would be written through.
     effects.follows = [target for _, target in copies]
 

@@ -50,6 +50,9 @@ async def test_everyday_reads_run_unasked_with_bashs_output_and_leave_no_trace(c
         "grep -c '' a",
         "find .",
         f"cat {files}/a",
+        "test -f .env && ls .env && stat -c %s .env && git status -s .env",
+        "head -c 4 /dev/urandom /dev/zero | wc -c",
+        "grep -c processor /proc/cpuinfo",
     ):
         expected = terminal.bash(command)
         before = snapshot(files)
@@ -57,6 +60,27 @@ async def test_everyday_reads_run_unasked_with_bashs_output_and_leave_no_trace(c
         assert (result.decision.verdict, result.exit_code) == ("run", 0), command
         assert result.stdout == expected.stdout != "", command
         assert snapshot(files) == before, command
+
+
+async def test_a_script_starts_as_bash_would_start_it(make_terminal, files):
+    script(files / "named", 'echo "$0"')
+    script(files / "bare", "").write_text('[[ $1 == a ]] && echo "$0"\n')
+    terminal = await make_terminal(APPROVAL_MODE="trusted")
+    assert (await terminal.agrees_with_bash("./named; ./bare a")).stdout == "./named\n./bare\n"
+
+
+def test_a_copied_folder_is_judged_by_what_it_holds(make_policy, files):
+    policy = make_policy(APPROVAL_MODE="trusted")
+
+    def verdicts(source):
+        commands = (f"cp -r {source}/. .", f"cp -a {source}/.github .")
+        return [policy.judge(command).decision.verdict for command in commands]
+
+    for folder in ("plain/.github/workflows", "hooked/.github/hooks", "linked"):
+        (files / folder).mkdir(parents=True)
+    (files / "linked/.github").symlink_to("../src")
+    assert verdicts("plain") == ["run", "run"]
+    assert verdicts("hooked") == verdicts("linked") == verdicts("absent") == ["block", "block"]
 
 
 async def test_each_stage_records_its_folder(terminal, files):

@@ -1,7 +1,10 @@
 """A read whose arguments are computed, judged by its effects. Bash first shows each harm."""
 
+import lzma
 import os
 import shutil
+import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -131,12 +134,31 @@ async def test_no_read_runs_project_code(confined, files):
     assert stayed_reads > 10
 
 
-async def test_a_computed_output_reaches_only_the_scratch_folder(confined, files):
-    for target in ("made", "~/made", "/dev/shm/made", "/tmp/made"):
-        result = await confined.run(f"uniq $(echo a {target}) && echo wrote > /dev/stderr")
-        assert result.decision.kind == "read"
-        assert ("wrote" in result.stderr) == (target == "/tmp/made"), target
-    assert os.path.exists(f"{confined.sandbox.environment.scratch}/made")
+async def test_no_computed_argument_makes_a_read_write_in_tmp(confined, files):
+    scratch = Path(confined.sandbox.environment.scratch)
+    for name in ("a", "8", "magic"):
+        (scratch / name).write_text("0 string pear fruit\n")
+    (scratch / "made.xz").write_bytes(lzma.compress(b"x"))
+    with zipfile.ZipFile(scratch / "a.zip", "w") as archive:
+        archive.writestr("made", "x")
+    before = snapshot(scratch)
+    for read in (
+        *("uniq $(echo a made)", "uniq $(echo -- a made)", "echo a made | xargs uniq -w 1"),
+        *("xxd $(echo a made)", "xxd $(echo a -p)", "xxd $(echo -pc 8 made)"),
+        *("shuf $(echo -o made) a", "file $(echo -C -m magic)", "xz -lk $(echo -d made.xz)"),
+        "unzip -l $(echo -- -l a.zip)",
+    ):
+        command = f"cd $TMPDIR && {read}"
+        result = await confined.run(command)
+        assert (result.decision.kind, snapshot(scratch)) == ("read", before), read
+        confined.bash(command)
+        (made,) = snapshot(scratch).keys() - before.keys()
+        made.unlink()
+    for command in ("git config -f /tmp/made user.$(echo name A)", "git symbolic-ref $(echo a b)"):
+        assert confined.policy.judge(command).decision.kind != "read", command
+    await confined.agrees_with_bash(
+        "f=a; uniq -w 2 -c $f; xxd -l 4 $f; file $f; cd $TMPDIR; xz -dc m$f*.xz; unzip -p $f.zip"
+    )
 
 
 async def test_no_read_starts_a_program_that_a_command_can_write(

@@ -98,7 +98,7 @@ def test_never_is_blocked_even_in_trusted_mode(make_policy, files):
             *HIDDEN_SUDO,
         ],
         "outside_workspace": [
-            *("python ../x", "../x", "dd of=/dev/zero", "pytest --junitxml=/tmp/report"),
+            *("python ../x", "../x", "dd of=/dev/full", "pytest --junitxml=/tmp/report"),
             *("echo > /tmp/new", "echo > ~/new", "git -C .. commit", "cd / && make"),
         ],
         "protected_path": [

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import git
+
 PUBLISHING = """
 git push
 git -C src push --force origin main
@@ -57,6 +59,9 @@ def test_the_operator_can_allow_publishing_and_inspect_mode_blocks_it(decide, tm
         ("curl -s -H 'Origin: http://example.invalid' localhost:3000/a", "run"),
         ("wget -qO- 'http://[::1]:3000'", "run"),
         ("for port in 1 2; do curl http://127.0.0.1:$port; done", "run"),
+        ('for page in a b; do curl "http://localhost:3000/$page"; done', "run"),
+        ('base=http://localhost:3000; curl "$base/a"', "run"),
+        ('curl "https://example.invalid/$page" -o "$page"', "block"),
         ("nc -z localhost 5432", "run"),
         ("pip install --index-url=http://localhost:8080/simple a", "run"),
         ("curl http://localhost.example.invalid", "block"),
@@ -69,3 +74,18 @@ def test_a_command_aimed_at_the_private_loopback_needs_no_network(make_policy, c
     assert (decision.verdict, decision.network) == (verdict, False)
     weaker = make_policy("partial", APPROVAL_MODE="trusted").judge(command).decision
     assert weaker.codes == ("network_off",)
+
+
+@pytest.mark.anyio
+async def test_a_remote_that_is_a_folder_needs_no_network(make_terminal, files):
+    git(files, "init", "--quiet", "--bare", "bare.git")
+    git(files, "remote", "add", "origin", "./bare.git")
+    offline = await make_terminal(APPROVAL_MODE="trusted")
+    for command in ("git push -u origin HEAD", "git -C src fetch", "git pull", "git fetch ."):
+        assert (await offline.run(command)).exit_code == 0, command
+    assert git(files / "bare.git", "rev-parse", "--all") == git(files, "rev-parse", "HEAD")
+    git(files, "remote", "add", "far", "https://example.invalid/a")
+    for command in ("git push far", "git fetch --all", "git push git@example.invalid:a"):
+        assert offline.policy.judge(command).decision.codes == ("network_off",), command
+    online = await make_terminal(APPROVAL_MODE="trusted", ALLOW_NETWORK="true")
+    assert (await online.run("git remote add new ./bare.git && git fetch new")).exit_code == 0
