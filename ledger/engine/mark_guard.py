@@ -60,7 +60,7 @@ def _targets(decision: Decision, command: str) -> Iterator[tuple[str, bool]]:
         is_replaced = stage.argv[:1] == (">",) or (
             stage.argv[:1] == ("tee",) and {"-a", "--append"}.isdisjoint(stage.argv)
         )
-        for position in stage.unread:
+        for position in stage.unread if stage.kind != "read" else ():
             yield stage.paths[position], is_replaced
     if any(s.kind == "project" or (s.kind == "write" and not s.unread) for s in decision.stages):
         # A script or a variable names its file somewhere in the text.
