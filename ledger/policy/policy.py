@@ -17,6 +17,7 @@ from ledger.policy.classify import ClassifiedStage, Classifier, refused
 from ledger.policy.decision import Decision
 from ledger.policy.line import WRITING_KINDS, BashLine, LineWalk, PlainCommand, PlainLine
 from ledger.policy.programs.rule import Effects
+from ledger.policy.programs.writes import installs_from_cache
 from ledger.policy.verdict import KINDS, RISKS, TABLE, VERDICTS, VerdictRules, only_reads
 from ledger.shell.ast import Refused, quoted, too_large
 from ledger.shell.budget import DECISION_STEPS, START_STEPS, Budget
@@ -318,5 +319,7 @@ def _explain(found: ClassifiedStage, verdict: Verdict, code: str, rule: Operator
         return f"{why} {way_forward.replace(_OR_ALLOW, '')}"
     if rule and not rule.matches(stage.argv):
         way_forward += " A computed argument could match its rule; write the arguments out."
+    if code == "network_off" and installs_from_cache(stage.argv):
+        way_forward += " With --offline it needs none, if the packages are cached."
     cause = f"{subject} {_DOES[stage.kind]}{': ' * bool(why)}{why}."
     return f"{cause} {way_forward} {rule.reason if rule else ''}".rstrip()

@@ -24,6 +24,11 @@ _NETWORK_WORDS = {
     for programs, words in _NETWORK_SUBCOMMANDS.items()
     for program in programs.split()
 }
+_OFFLINE_WORDS = {
+    "npm": ("install", "i", "ci", "add"),
+    "pnpm": ("install", "i", "add"),
+    "uv": ("sync", "add"),
+}
 _WORKING_FOLDER = re.compile(r"(\$PWD|\$\{PWD(:?\?)?\}|\$\(pwd\)|`pwd`|~\+)(?=/|$)")
 _BRACE_LIST = re.compile(r"(?<!\$)\{([^{},]*,[^{}]*)\}")
 _MAX_SPELLINGS = 64
@@ -38,6 +43,11 @@ def needs_network(name: str, argv: Argv) -> bool:
         del words[0]
     is_offline = "--offline" in argv or "--no-index" in argv
     return bool(words) and words[0] in _NETWORK_WORDS.get(name, ()) and not is_offline
+
+
+def installs_from_cache(argv: Argv) -> bool:
+    """Whether `--offline` would let this package manager install what it has cached."""
+    return len(argv) > 1 and argv[1] in _OFFLINE_WORDS.get(os.path.basename(argv[0]), ())
 
 
 def launched(name: str, argv: Argv) -> str:

@@ -89,3 +89,11 @@ async def test_a_remote_that_is_a_folder_needs_no_network(make_terminal, files):
         assert offline.policy.judge(command).decision.codes == ("network_off",), command
     online = await make_terminal(APPROVAL_MODE="trusted", ALLOW_NETWORK="true")
     assert (await online.run("git remote add new ./bare.git && git fetch new")).exit_code == 0
+
+
+def test_a_blocked_install_is_told_of_the_cache(make_policy):
+    policy = make_policy(APPROVAL_MODE="trusted")
+    for command in ("npm ci", "pnpm install", "uv sync"):
+        assert "With --offline" in policy.judge(command).decision.reasons[0]
+        assert policy.judge(f"{command} --offline").decision.verdict == "run"
+    assert "--offline" not in policy.judge("npm publish").decision.reasons[0]
