@@ -199,10 +199,14 @@ def _show(rewrites: Sequence["Rewrite"], as_json: bool) -> None:
 
 
 def _diff(rewrite: "Rewrite") -> list[str]:
-    """Without context, since the lines nearby may hold another server's token."""
+    """Redacted and without context, since the user's own lines may hold a token."""
+    from ledger.redaction.redactor import Redactor
+    from ledger.redaction.values import EnvFiles
+
+    redact = Redactor((), EnvFiles(os.devnull)).text
     before, after = ((text or "").splitlines() for text in (rewrite.before, rewrite.after))
     old, new = (
         "/dev/null" if text is None else visible(str(rewrite.path))
         for text in (rewrite.before, rewrite.after)
     )
-    return list(difflib.unified_diff(before, after, old, new, n=0, lineterm=""))
+    return list(map(redact, difflib.unified_diff(before, after, old, new, n=0, lineterm="")))

@@ -31,6 +31,7 @@ from transport.hosts.known import (
     SERVER,
     Addition,
     HostSettings,
+    Role,
 )
 
 MAX_SETTINGS_BYTES = 64 << 20
@@ -87,6 +88,9 @@ class HostFiles:
             if not (file.plugin or additions) or (text := read_settings(path)) is None:
                 continue
             original = originals.get(str(path))
+            if originals and not original:
+                # `connect` left this file alone, so what it holds is the user's own.
+                continue
             if file.plugin:
                 rewrites.append(Rewrite(path, text, None))
             elif original and original.connected == _digest(text) and not _is_moved(path, original):
@@ -94,7 +98,7 @@ class HostFiles:
             else:
                 earlier = original.text if original else None
                 rewrites.append(Rewrite(path, text, _without(path, file, text, additions, earlier)))
-        if not originals and not is_ours(self._name, self._files):
+        if not originals and not _is_connected(self._name, self._files):
             return []
         if not originals:
             self._check_unshared(rewrites)
@@ -103,8 +107,13 @@ class HostFiles:
 
     def connect(self, rewrites: Sequence[Rewrite]) -> None:
         """The earlier texts are on disk first, so `disconnect` can take back a half-done change."""
-        was_connected = is_ours(self._name, self._files)
-        originals = self._originals() if was_connected else {}
+        was_connected = _is_connected(self._name, self._files)
+        # The user may have taken out the hooks and left the server's entry.
+        originals = {
+            path: earlier
+            for path, earlier in self._originals().items()
+            if was_connected or _holds(self._name, {Path(path): self._files[Path(path)]}, "server")
+        }
         # Where the record is lost, or stayed on another machine, the text holds our additions.
         lost_record = was_connected and not originals and HOSTS[self._name].hooks
         for rewrite in () if lost_record else rewrites:
@@ -225,9 +234,12 @@ def with_additions_for(
         yield path, file, [filled(addition, values) for addition in file.additions]
 
 
-def is_ours(name: str, places: Mapping[Path, HostSettings]) -> bool:
+def _is_connected(name: str, places: Mapping[Path, HostSettings]) -> bool:
     """Whether `connect` wrote any of these files. The user may have set the shell's switch."""
-    role = "hooks" if HOSTS[name].hooks else "server"
+    return _holds(name, places, "hooks" if HOSTS[name].hooks else "server")
+
+
+def _holds(name: str, places: Mapping[Path, HostSettings], role: Role) -> bool:
     return any(
         Document(path, read_settings(path)).find(addition)
         for path, _, additions in with_additions_for(name, places, ANY_INVOCATION)

@@ -129,6 +129,31 @@ def test_settings_that_came_connected_from_another_machine_are_disconnected(user
     assert [path for path in user.rglob("*") if path.is_file()] == []
 
 
+def test_an_entry_that_the_user_had_pasted_stays(user, act):
+    act("connect")
+    pasted = (user / ".claude.json").read_text()
+    act("disconnect")
+    write(user, {".claude.json": pasted})
+    before = contents(user)
+    act("connect")
+    act("disconnect")
+    assert contents(user) == before
+
+
+def test_the_server_goes_too_after_the_hooks_were_lost_and_set_again(user, act):
+    act("connect")
+    (user / ".claude/settings.json").unlink()
+    act("connect")
+    act("disconnect")
+    assert [path for path in user.rglob("*") if path.is_file()] == []
+
+
+def test_the_change_that_is_shown_holds_no_key_of_the_users(user):
+    write(user, {".claude/settings.json": '{"env": {"ANTHROPIC_API_KEY": "Zq8w-R41x-kT7p"}}'})
+    shown = succeeds("connect", "claude-code", "--dry-run").stdout
+    assert "Zq8w" not in shown and shown.count("[REDACTED]") == 2 and "hook claude-code" in shown
+
+
 def test_a_file_that_two_hosts_share_is_left_to_the_one_that_is_connected(user, act):
     write(user, {".cursor/mcp.json": "{}", ".copilot/config.json": "{}"})
     (user / ".copilot/mcp-config.json").symlink_to("../.cursor/mcp.json")
