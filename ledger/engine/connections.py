@@ -136,6 +136,12 @@ def _answer_in(story: Story, subject: str) -> ConnectionResult | None:
 
 
 def _reasons_given(story: Story) -> str:
+    """For denying connections. An interactive run may also have had inputs denied."""
     publics = (event.public for event in story.events)
-    acts = (story.private(each) for each in publics if isinstance(each, e.QuestionAnswered))
+    answers = (each for each in publics if isinstance(each, e.QuestionAnswered))
+    acts = (
+        story.private(answer)
+        for answer in answers
+        if (asked := story.question(answer.approval_id)) and asked.about == "connection"
+    )
     return "".join(f" Reason: {act.reason}" for act in acts if act and act.reason)

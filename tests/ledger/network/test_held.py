@@ -61,6 +61,17 @@ def test_a_denial_an_expiry_and_a_client_that_gives_up(start, world):
     assert destinations(fields)["secret.unknown.test:80 denied"].connections == 2
     assert "denied by a person" in fields["reasons"][0] and "Not that one." in fields["reasons"][0]
 
+    plan = {"plan_id": client.fields("plan", command="bash", interactive=True)["id"]}
+    asker = start("ask", APPROVAL_MODE="confirm")
+    client.fields("run", **plan, wait_seconds=60)
+    typed = asker.fields("input", **plan, text="ls\n", wait_seconds=0)
+    term_mcp("deny", typed["approval_id"], "--reason", "About the input.")
+    client.fields("input", **plan, text=f"{GET} other.test; exit\n", wait_seconds=0)
+    term_mcp("deny", until_held(client, plan)["approval_id"])
+    eventually(lambda: story(plan["plan_id"]).plan.end)
+    (reason,) = (text for text in outcome(client, plan)["reasons"] if "denied by" in text)
+    assert "About the input" not in reason
+
     fields = held(client, f"{GET} other.test")
     client.tool("cancel", plan_id=fields["plan_id"])
     assert list(destinations(fields)) == ["other.test:80 unanswered"]
