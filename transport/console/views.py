@@ -152,7 +152,7 @@ def whole_plan(proven: ProvenPlan, *, is_ours: bool) -> dict[str, object]:
         "steps": _steps(story, receipt, is_ours),
         "reasons": list(map(readable, ending_reasons(story) if is_past_policy else reasons(story))),
         "review": approval_request(story) if plan.awaited else None,
-        "files_changed": plan.end.files_changed if isinstance(plan.end, e.RunFinished) else None,
+        "files_changed": _source_files(plan.end) if isinstance(plan.end, e.RunFinished) else None,
         "signature": receipt and receipt.signature,
         "events": narrative.steps(story),
     }

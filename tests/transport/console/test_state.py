@@ -193,3 +193,9 @@ def test_grants_and_agents_can_be_told_apart_and_an_expired_grant_goes(page, ser
     expect(grants).to_contain_text([f"{workspace},", f"{workspace}/src,", f"{workspace}/docs,"])
     expect(grants).to_contain_text(sessions)
     expect(button(page, "Revoke")).to_have_count(2)
+    button(page, "Revoke").first.click()
+    expect(button(page, "Revoke")).to_have_count(1)
+    with closing(Stdio()) as agent:
+        again = agent.fields("plan", command="sleep 15")
+    term_mcp("approve", again["approval_id"], "--remember", "1h").check_returncode()
+    expect(button(page, "Revoke")).to_have_count(2)

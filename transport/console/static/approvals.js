@@ -145,10 +145,10 @@ function markEnded(node, words, tone = "calm") {
  * Shows `items` in `list`. New ones go to the end and ended ones stay for a while, so that nothing
  * slides under the pointer. `onGone` is told of each that has ended without this page's doing.
  */
-function showInPlace(list, items, build, onGone) {
+function showInPlace(list, items, build, onGone, idOf = (item) => item.id) {
   const nodes = new Map([...list.children].map((node) => [node.dataset.id, node]));
   for (const item of items) {
-    if (!nodes.delete(item.id)) list.append(build(item));
+    if (!nodes.delete(idOf(item))) list.append(build(item));
   }
   for (const node of nodes.values()) if (!node.dataset.endedMs) onGone(node);
 }
@@ -199,6 +199,9 @@ function requestCard(server, request, onAnswered) {
   return node;
 }
 
+// The same terms give the same grant id, also when they are remembered again after a revocation.
+const grantRowId = (grant) => `${grant.id} ${grant.expires_ms}`;
+
 function grantRow(grant) {
   async function revoke() {
     await post(`grants/${grant.id}/revoke`);
@@ -207,7 +210,7 @@ function grantRow(grant) {
   const subject = ui.named(grant.id, grant.command);
   const node = h(
     "li.row",
-    { "data-id": grant.id },
+    { "data-id": grantRowId(grant) },
     h(
       "a",
       { href: `#ledger/${grant.plan_id}` },
@@ -243,7 +246,7 @@ export function approvalsView(server) {
       more && h("p.notice.wait", "These are the oldest. More are waiting."),
     );
     showInPlace(queue, requests, card, explainEnd);
-    showInPlace(grants, standing, grantRow, (row) => markEnded(row, "Ended"));
+    showInPlace(grants, standing, grantRow, (row) => markEnded(row, "Ended"), grantRowId);
     return validMs === null ? undefined : Math.min(validMs, LONGEST_TIMER_MS);
   }
 

@@ -23,6 +23,7 @@ const CHANGES = {
   Modified: "wait",
   Deleted: "bad",
   Folders: "calm",
+  "Not saved": "bad",
   Caution: "wait",
 };
 const BLANK_STEPS = [
