@@ -73,7 +73,7 @@ SCENES = (
 
 
 async def demonstrate() -> tuple[Demo, list[Story]]:
-    """The findings, and the plans as a replay of the ledger gives them."""
+    """The results, and the plans as a replay of the ledger gives them."""
     with tempfile.TemporaryDirectory(prefix="term-mcp-demo-") as folder:
         workspace, home = Path(folder, "project"), Path(folder, "home")
         workspace.mkdir()
@@ -89,14 +89,14 @@ async def demonstrate() -> tuple[Demo, list[Story]]:
         shared = io.BytesIO()
         write_bundle(home, shared, share_safe=True)
     bundle = check_bundle(io.BytesIO(shared.getvalue()), VerifierKey.parse(report.key))
-    findings = (
+    checks = (
         all(scene.ok for scene in scenes),
         is_back,
         tampered.index == tampered_index,
         bundle.ok and bundle.complete and bundle.share_safe,
         not any(word.encode() in shared.getvalue() for word in _PRIVATE_WORDS),
     )
-    return Demo(all(findings), scenes, report, tampered_index, tampered, bundle), stories
+    return Demo(all(checks), scenes, report, tampered_index, tampered, bundle), stories
 
 
 async def _play_all(workspace: Path, home: Path) -> list[Played]:

@@ -163,7 +163,9 @@ def replay(
     """
     failed = False
     if public and filters.reads_private:
-        raise BadInput("--grep, --path and --workspace read private bodies. Leave out --public.")
+        raise BadInput(
+            "--grep, --path, --host and --workspace read private bodies. Leave out --public."
+        )
     with _fleet(url, only) as (mirror, ledgers):
         if at is not None and len(ledgers) > 1:
             raise BadInput("--at is an index in one ledger. Choose it with --ledger ORIGIN.")

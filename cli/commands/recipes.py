@@ -20,8 +20,8 @@ def list_(json: JsonFlag = False) -> None:
 
     Example: term-mcp recipe list
     """
-    readings = map(read_recipe, shipped_paths().values())
-    recipes = [reading.recipe for reading in readings if reading.recipe]
+    shipped = map(read_recipe, shipped_paths().values())
+    recipes = [parsed.recipe for parsed in shipped if parsed.recipe]
     if json:
         print_json(recipes)
         return
@@ -68,8 +68,8 @@ def run(
     from transport.recipes.run import all_faults, run_recipe
 
     settings = context.settings(WORKSPACE_ROOT=workspace)
-    reading = read_recipe(locate(name))
-    recipe, faults = reading.recipe, all_faults(reading, settings)
+    parsed = read_recipe(locate(name))
+    recipe, faults = parsed.recipe, all_faults(parsed, settings)
     if faults or recipe is None:
         if json:
             print_json(_verdict(name, faults))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cli.terminal.output import DIM, GREEN, RED, YELLOW, paint
+from cli.terminal.output import DIM, STATUS_STYLES, YELLOW, paint
 from ledger.plan.plan_events import Story
 from ledger.text import visible
 from projections.display.amounts import counted
@@ -16,18 +16,15 @@ if TYPE_CHECKING:
     from ledger.workspace.undo import UndoPreview
 
 _WHO_WIDTH, _WHAT_WIDTH = 24, 80
-_STYLES = {
-    "succeeded": GREEN,
-    "recorded": DIM,
-    **dict.fromkeys(("failed", "timed_out", "blocked", "denied", "lost"), RED),
-}
 
 
 def log_lines(entries: Sequence[HistoryEntry], filters: Filters, *, colour: bool) -> Iterator[str]:
     names = [_cut(entry.who or "-", _WHO_WIDTH) for entry in entries]
     who_width, status_width = max(map(len, names)), max(len(entry.status) for entry in entries)
     for entry, who in zip(entries, names, strict=True):
-        status = paint(f"{entry.status:<{status_width}}", _STYLES.get(entry.status, YELLOW), colour)
+        status = paint(
+            f"{entry.status:<{status_width}}", STATUS_STYLES.get(entry.status, YELLOW), colour
+        )
         notes = _file_notes(entry)
         notes += ["possibly that path"] * entry.only_possibly_touches(filters)
         notes += ["not yet signed"] * (not entry.is_proven)

@@ -10,6 +10,11 @@ import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 GREEN, RED, YELLOW, CYAN, BOLD, DIM = "32", "31", "33", "36", "1", "2"
+STATUS_STYLES = {
+    "succeeded": GREEN,
+    "recorded": DIM,
+    **dict.fromkeys(("failed", "timed_out", "blocked", "denied", "lost"), RED),
+}
 
 
 class EscapedJson:

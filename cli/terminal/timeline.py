@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
-from cli.terminal.output import BOLD, CYAN, DIM, GREEN, RED, YELLOW, paint, uses_colour
+from cli.terminal.output import BOLD, CYAN, DIM, STATUS_STYLES, YELLOW, paint, uses_colour
 from cli.terminal.review import one_line
 from ledger.plan.plan_events import Story
 from ledger.text import visible
@@ -18,10 +18,6 @@ from projections.display.status import shown_status
 from projections.files.entries import HistoryEntry
 from projections.files.host_edit import changes_of, is_erased
 
-_STATUS_STYLES = {
-    "succeeded": GREEN,
-    **dict.fromkeys(("failed", "timed_out", "blocked", "denied", "lost"), RED),
-}
 # What a brief story leaves to `show`.
 _FINE_PRINT = frozenset({"Session", "Limits", "Stages", "Ran", "Workspace", "Approval"})
 _BRIEF_LINES = 8
@@ -45,7 +41,7 @@ class Timeline:
         if day := self._new_day(told[0].at_ms):
             yield from (self.paint(day, BOLD), "")
         status, draft = shown_status(plan), story.private(plan.terms)
-        style = _STATUS_STYLES.get(status, YELLOW)
+        style = STATUS_STYLES.get(status, YELLOW)
         absent = "(erased)" if plan.erasure else "(text not available)"
         command = f"$ {one_line(draft.command)}" if draft else absent
         name = visible(plan.id[:8] if self._brief else plan.id)

@@ -53,14 +53,14 @@ def print_replay(
     as_json: bool = False,
 ) -> None:
     """The plans, then a summary. Exits with 1 if the ledger is damaged."""
-    report, hindsight = replay.report, None
+    report, rejudging = replay.report, None
     if policy:
         from projections.query.policy_replay import PolicyReplay
 
-        hindsight = PolicyReplay(replay, policy)
-    tally = print_plans(replay, filters, at=at, hindsight=hindsight, quiet=quiet, as_json=as_json)
+        rejudging = PolicyReplay(replay, policy)
+    tally = print_plans(replay, filters, at=at, rejudging=rejudging, quiet=quiet, as_json=as_json)
     if as_json and quiet:
-        judged = hindsight and hindsight.counts
+        judged = rejudging and rejudging.counts
         print_json({"plans": tally.plans, "tally": tally, "policy": judged, "verified": report})
     else:
         stream = sys.stderr if as_json else sys.stdout
@@ -68,7 +68,7 @@ def print_replay(
         if not (report.ok or quiet or as_json):
             mark = f"━━━ Trust ends here, before event {report.index} ━━━"
             print(paint(mark, RED, uses_colour(stream)), end="\n\n")
-        facts = list(_replay_facts(tally, hindsight, at))
+        facts = list(_replay_facts(tally, rejudging, at))
         if filters.reads_private and report.tally and report.tally.erased:
             facts.append(
                 ("Erased", f"{counted(report.tally.erased, 'plan')} could not be searched")
@@ -85,29 +85,29 @@ def print_plans(
     at: int | None,
     quiet: bool,
     as_json: bool,
-    hindsight: "PolicyReplay | None" = None,
+    rejudging: "PolicyReplay | None" = None,
     labels: dict[str, object] | None = None,
 ) -> Tally:
     """`quiet` only counts them. `labels` are added to each plan's JSON."""
     with progress_bar("Replaying", enabled=quiet or not sys.stdout.isatty()) as bar:
-        if quiet and not hindsight:
+        if quiet and not rejudging:
             return replay.tally(filters, at=at, progress=bar)
         tally, timeline = Tally(), Timeline(last_index=replay.report.sound, brief=True)
         for story in replay.sound_entries(filters, at=at, progress=bar):
             if isinstance(story, HistoryEntry):
                 # No policy judged an edit, so none would judge it otherwise.
-                if as_json and not hindsight:
+                if as_json and not rejudging:
                     print_json(edit_record(story) | (labels or {}))
-                elif not hindsight:
+                elif not rejudging:
                     print("\n".join(timeline.edit_lines(story)), end="\n\n")
                 continue
-            differences = hindsight.differences(story) if hindsight else []
-            if hindsight and not differences:
+            differences = rejudging.differences(story) if rejudging else []
+            if rejudging and not differences:
                 continue
             tally.count(story.plan)
             is_only_possible = filters.path and filters.path_match(story) == "possible"
             if as_json and not quiet:
-                rejudged: dict[str, object] = {"rejudged": differences} if hindsight else {}
+                rejudged: dict[str, object] = {"rejudged": differences} if rejudging else {}
                 rejudged |= {"path_only_possible": True} if is_only_possible else {}
                 print_json(plan_record(story) | rejudged | (labels or {}))
             elif not quiet:
@@ -128,11 +128,11 @@ def _difference(difference: "Difference", versions: int) -> str:
     return f"{text} Because of: {listed}"
 
 
-def _replay_facts(tally: Tally, hindsight: "PolicyReplay | None", at: int | None) -> Iterator[Fact]:
+def _replay_facts(tally: Tally, rejudging: "PolicyReplay | None", at: int | None) -> Iterator[Fact]:
     if at is not None:
         yield "As of", f"event {at}"
-    if hindsight:
-        counts = hindsight.counts
+    if rejudging:
+        counts = rejudging.counts
         judged = counted(counts.judged, "command")
         yield "Policy", f"{counts.differing:,} of {judged} would be judged differently"
         if counts.unjudged:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ledger.config.settings import Settings
 from ledger.errors import BadInput, Problem
+from ledger.redaction.rules import MARKER
 
 # The API itself drops a request that has queued for ten minutes.
 MAX_QUEUED_S = 660
@@ -232,7 +233,7 @@ async def _body(response: httpx.Response) -> _Chunk:
 def _detail(settings: Settings, chunk: _Chunk) -> str:
     """DeepSeek's own words about an error, which may quote the key."""
     words = chunk.error.message if isinstance(chunk.error, _Detail) else chunk.error or ""
-    words = words.replace(str(settings.deepseek_api_key), "[REDACTED]")
+    words = words.replace(str(settings.deepseek_api_key), MARKER.decode())
     return words and f": {words[:_MAX_DETAIL_CHARACTERS]}"
 
 

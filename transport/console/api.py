@@ -58,7 +58,7 @@ async def _advice(context: RequestContext) -> Response:
 # Through these routes, the agent token reaches only the plans of its own workspace.
 FOR_ANY_TOKEN: dict[str, Handler] = {
     "GET /server": _server,
-    "GET /pulse": _feed,
+    "GET /feed": _feed,
     "GET /plans": audit.timeline,
     "GET /matches": audit.matches,
     "GET /review": review.overview,

@@ -40,7 +40,7 @@ class RecipeRun(Struct, frozen=True):
     receipts: list[Receipt]
 
 
-def all_faults(reading: ParsedRecipe, settings: Settings) -> list[Fault]:
+def all_faults(parsed: ParsedRecipe, settings: Settings) -> list[Fault]:
     """The structural faults, then what policy has against each step. Nothing is recorded."""
     settings = _read_only(settings)
     check_workspace(settings)
@@ -48,8 +48,8 @@ def all_faults(reading: ParsedRecipe, settings: Settings) -> list[Fault]:
     environment = Environment(settings, operator.pass_variables)
     # A recipe is valid on any machine. A weaker sandbox refuses a step in bash when it runs.
     policy = Policy(settings, operator, Boundary(settings, operator), environment, "full")
-    faults = list(reading.faults)
-    for place, command, cwd in reading.commands:
+    faults = list(parsed.faults)
+    for place, command, cwd in parsed.commands:
         decision = policy.judge(command, cwd=cwd, literal_globs=True).decision
         if not _is_unasked_read(decision):
             field = "command" if decision.words or not cwd or _is_sound(policy, cwd) else "cwd"

@@ -77,10 +77,10 @@ def test_the_agent_token_sees_no_other_workspace(server, home):
         assert "private" not in server.agent.get(f"/api/{path}").text
     assert server.operator.get("/api/activity").json()["hours"]
     assert not server.agent.get("/api/activity").json()["hours"]
-    with server.operator.stream("GET", "/api/pulse") as pulse:
-        assert any(json.loads(line)["waiting"] for line in pulse.iter_lines())
-    with server.agent.stream("GET", "/api/pulse") as pulse:
-        assert json.loads(next(pulse.iter_lines()))["waiting"] == 0
+    with server.operator.stream("GET", "/api/feed") as feed:
+        assert any(json.loads(line)["waiting"] for line in feed.iter_lines())
+    with server.agent.stream("GET", "/api/feed") as feed:
+        assert json.loads(next(feed.iter_lines()))["waiting"] == 0
     # Not even the operator makes this server run it.
     assert server.operator.post(f"/api/plans/{kept.plan.id}/execute").status_code == 404
 
@@ -111,7 +111,7 @@ def test_a_remembered_approval_lasts_until_it_is_revoked(server):
 
 
 def test_an_open_page_sees_a_request_expire(workspace):
-    with serving(APPROVAL_TIMEOUT=1) as server, server.operator.stream("GET", "/api/pulse"):
+    with serving(APPROVAL_TIMEOUT=1) as server, server.operator.stream("GET", "/api/feed"):
         assert until(server.agent, submit(server.agent, "sleep 15"), "expired")["signature"]
 
 

@@ -62,7 +62,7 @@ def assert_marked(server, plan_id):
 
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edited_plan_is_marked_and_gets_no_receipt(home, name):
-    with serving() as server, server.operator.stream("GET", "/api/pulse"):
+    with serving() as server, server.operator.stream("GET", "/api/feed"):
         plan_id = until(server.agent, submit(server.agent, "ls absent", start=True), "failed")["id"]
         until(server.agent, submit(server.agent, "pwd", start=True), "succeeded")
         server.operator.get("/api/plans")

@@ -59,7 +59,7 @@ def test_shutdown_answers_calls_ends_streams_and_records_runs(workspace, number)
     with (
         ThreadPoolExecutor() as pool,
         serving(APPROVAL_MODE="trusted") as server,
-        server.operator.stream("GET", "/api/pulse") as pulse,
+        server.operator.stream("GET", "/api/feed") as feed,
         socket.create_connection(("127.0.0.1", server.port)) as stalled,
     ):
         head = f"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.auth_token}"
@@ -68,7 +68,7 @@ def test_shutdown_answers_calls_ends_streams_and_records_runs(workspace, number)
         eventually(lambda: server.operator.get("/api/plans?status=running").json()["plans"])
         assert server.stop(number) == 0
         assert call.result()["status"] == "cancelled"
-        assert "tick" in pulse.read().decode()
+        assert "tick" in feed.read().decode()
         assert server.log() == ""
     assert json.loads(term_mcp("export").stdout)["status"] == "cancelled"
 

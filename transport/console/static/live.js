@@ -18,7 +18,7 @@ export async function follow({ onConnect, onBeat, onLoss }) {
     let tick;
     let loss = new Error("The stream ended.");
     try {
-      for await (const beat of stream("pulse", null, abort.signal)) {
+      for await (const beat of stream("feed", null, abort.signal)) {
         clearTimeout(timer);
         timer = setTimeout(() => abort.abort(), SILENCE_MS);
         if (tick === undefined) await onConnect();
