@@ -1,8 +1,10 @@
 """An undo that an agent asks for: a write like any other, which policy may hold or block."""
 
+import os
 from functools import partial
 
 from anyio import to_thread
+from msgspec.structs import replace
 
 from ledger.config.protected import survey
 from ledger.engine.history.undo import Ending, carry_out, refuse_conflicts, undo_decision
@@ -15,6 +17,7 @@ from ledger.format.manifest import is_a_folder
 from ledger.format.output import Output
 from ledger.plan.plan_events import Story
 from ledger.policy.decision import Decision
+from ledger.sandbox.git.vetting import would_steer_git
 from ledger.workspace import undo_text
 from ledger.workspace.layout import inside_git, is_git_data, steers_git
 from ledger.workspace.manifests import net_kinds
@@ -56,12 +59,36 @@ class AgentUndo:
             partial(Undo, services.tracker, self._terms, self._is_protected),
             self._plan_id,
             services.engine_id,
-            check=_check_for_agent,
+            check=self._check,
             is_stopped=lambda: self._is_stopped,
             redactor=services.redactor,
             max_output_bytes=self._most_bytes,
         )
         return await to_thread.run_sync(work)
+
+    def _check(self, preview: UndoPreview) -> None:
+        """An agent cannot be asked whether a part will do, so it gets a whole undo or none."""
+        way_on = "A person can review it with `term-mcp undo`."
+        refuse_conflicts(preview, way_on)
+        left = (*preview.plan.left, *((path, "protected") for path in self._steering_git(preview)))
+        if preview.former_git_folder or any(why != "not_empty" for _, why in left):
+            gaps = " ".join(undo_text.gaps(replace(preview, plan=replace(preview.plan, left=left))))
+            message = f"Nothing was changed: it cannot be whole. {gaps} {way_on}"
+            raise Refusal("undo_not_whole", message)
+
+    def _steering_git(self, preview: UndoPreview) -> list[str]:
+        """A git folder can have any name, so it takes the whole plan to tell what lies in one."""
+        locate = self._services.tracker.roots().locate
+        steps = {locate(step.path): step for step in preview.plan.steps}
+
+        def will_exist(path: str) -> bool:
+            return bool(steps[path].wanted) if path in steps else os.path.lexists(path)
+
+        return [
+            step.path
+            for path, step in steps.items()
+            if step.wanted and would_steer_git(path, will_exist, is_new=step.now is None)
+        ]
 
     def _is_protected(self, step: Restoration) -> bool:
         services = self._services
@@ -98,12 +125,3 @@ def judge_undo(services: Services, request: Request) -> Decision:
     verdict, code, _ = services.policy.rules.decide("write", stage)
     reason = f"It takes back the changes to {what}. {_WHAT_NEXT[verdict]}"
     return undo_decision(request, workspace, verdict, code, reason, shown)
-
-
-def _check_for_agent(preview: UndoPreview) -> None:
-    """An agent cannot be asked whether a part will do, so it gets a whole undo or none."""
-    way_on = "A person can review it with `term-mcp undo`."
-    refuse_conflicts(preview, way_on)
-    if preview.former_git_folder or any(why != "not_empty" for _, why in preview.plan.left):
-        gaps = " ".join(undo_text.gaps(preview))
-        raise Refusal("undo_not_whole", f"Nothing was changed: it cannot be whole. {gaps} {way_on}")

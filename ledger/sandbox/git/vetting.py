@@ -36,6 +36,15 @@ def may_steer_git(path: str) -> bool:
     return name in _NAMES or folder.endswith("/hooks")
 
 
+def would_steer_git(path: str, exists: Callable[[str], bool], *, is_new: bool) -> bool:
+    """Whether writing `path` gives a git folder hooks or settings. `exists` says what is there."""
+    folder, name = _place_in_git_folder(path)
+    if not (may_steer_git(path) and _is_git_folder(folder, exists)):
+        return False
+    founds = is_new and name in _FOUNDING and not folder.endswith("/.git")
+    return name in GIT_FILES or (founds and any(exists(f"{folder}/{each}") for each in GIT_FILES))
+
+
 class Vetting:
     """Lasts for one run. What was there when it began is the user's, and stays."""
 
@@ -85,9 +94,7 @@ class Vetting:
         """
         found = []
         for path in filter(may_steer_git, changed):
-            folder, name = os.path.split(path)
-            if folder.endswith("/hooks"):
-                folder, name = os.path.split(folder)
+            folder, name = _place_in_git_folder(path)
             if name == ".git":
                 self._vet_pointer(path)
             elif folder not in self._known and _is_git_folder(folder):
@@ -168,9 +175,15 @@ def named_keys(keys: Iterable[str]) -> str:
     return ", ".join(names[:MAX_NAMED_KEYS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _is_git_folder(folder: str) -> bool:
+def _place_in_git_folder(path: str) -> tuple[str, str]:
+    """The folder that would be the git folder, and the name in it. A hook counts as `hooks`."""
+    folder, name = os.path.split(path)
+    return os.path.split(folder) if folder.endswith("/hooks") else (folder, name)
+
+
+def _is_git_folder(folder: str, exists: Callable[[str], bool] = os.path.lexists) -> bool:
     def has(name: str) -> bool:
-        return os.path.lexists(f"{folder}/{name}")
+        return exists(f"{folder}/{name}")
 
     is_whole = has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
     return is_whole or folder.endswith("/.git")

@@ -54,6 +54,16 @@ def test_only_a_person_restores_a_protected_path(connect, workspace):
     ok("undo", removal, "--yes")
     assert (workspace / ".mcp.json").exists()
 
+    # Each part is harmless while the other is absent, so no run's vetting would see them together.
+    head = "mkdir -p x/objects x/refs; echo 'ref: refs/heads/main' > x/HEAD"
+    config = "mkdir -p x; echo '[core] fsmonitor = touch ran' > x/config"
+    for name, first, second in (("x/config", config, head), ("x/HEAD", head, config)):
+        client.fields("run", command=f"rm -rf x; {first}")
+        removal = client.fields("run", command=f"rm {name}")["plan_id"]
+        client.fields("run", command=second)
+        assert f"only a person can restore it: {name}" in client.refusal("undo", plan_id=removal)
+        assert not (workspace / name).exists()
+
 
 def test_a_persons_edits_are_not_blamed_on_a_running_server(connect, workspace):
     client = connect(APPROVAL_MODE="trusted")
