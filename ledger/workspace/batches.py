@@ -81,9 +81,11 @@ class Batches:
             bytes.fromhex(state.blake3) if state and state.blake3 else None
             for state in (change.before, change.after)
         )
+        # One scan notes a path twice where a rebuilt file and a folder replace each other.
+        key = f"/{change.path}" if rebuilt else change.path
         self._db.execute(
             "INSERT INTO noticed VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (batch_id, change.path, change.step, rebuilt, _encode(change), *digests),
+            (batch_id, key, change.step, rebuilt, _encode(change), *digests),
         )
 
     def keep(self, batch_id: int, digest: bytes) -> None:

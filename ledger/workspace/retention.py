@@ -5,23 +5,26 @@ explained. A workspace's current contents go only when the workspace itself is f
 """
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing
 
 from msgspec import Struct
 
+from ledger.clock import wall_clock_ms
 from ledger.format.bodies import Act
 from ledger.format.codec import decode_public
 from ledger.format.events import LEDGER_STREAM, FilesExpired
-from ledger.store.reader import Reader
+from ledger.store.reader import Reader, reading
 from ledger.store.transaction import Transaction
 from ledger.text import original, storable
-from ledger.workspace.batches import mark_recorded, recorded_event
+from ledger.workspace.batches import Batches, mark_recorded, recorded_event
 from ledger.workspace.saver import SaveLimits
 from ledger.workspace.store import FileStore, removal_lock, workspace_lock
 
 # Expiry goes a little past each limit, so that it need not follow every write.
 _SIZE_MARGIN, _AGE_MARGIN = 0.9, 1.01
+# Longer than a host may take over an edit. After it, only a run may still wait to be recorded.
+_RECORDED_WITHIN_MS = 3_600_000
 _USES = """
     SELECT batch, before AS digest FROM noticed WHERE before IS NOT NULL
     UNION SELECT batch, after FROM noticed WHERE after IS NOT NULL"""
@@ -127,8 +130,7 @@ def drop_stream(store: FileStore, stream: str) -> int:
         query = f"SELECT digest FROM ({_USES}) WHERE batch = ?"
         digests = {row for batch in batches for row in db.execute(query, batch)}
         _drop(db, batches)
-        query = "SELECT 1 FROM contents WHERE digest = ?"
-        return sum(bool(db.execute(query, digest).fetchone()) for digest in digests)
+        return sum(store.holds(digest) for (digest,) in digests)
 
 
 def settle(store: FileStore, reader: Reader) -> None:
@@ -141,26 +143,35 @@ def settle(store: FileStore, reader: Reader) -> None:
 
 
 def _forget(store: FileStore, path: str) -> None:
-    """A workspace that is being scanned, or that has a run under way, is not idle after all."""
+    """Changes that never reached the ledger go with it, or a killed run would keep it for ever."""
     with closing(workspace_lock(store.home, original(path))) as lock:
+        # One that is being scanned is not idle after all.
         if not lock.take_if_free():
             return
+        with reading(store.home.path) as reader:
+            settle(store, reader)
         with store.transaction() as db:
-            row = db.execute(
-                "SELECT id FROM workspaces WHERE path = ? "
-                "AND id NOT IN (SELECT workspace FROM batches WHERE event IS NULL)",
-                (path,),
-            ).fetchone()
-            if row:
-                db.execute("DELETE FROM files WHERE workspace = ?", row)
-                db.execute("DELETE FROM rebuilt_files WHERE workspace = ?", row)
-                db.execute("DELETE FROM workspaces WHERE id = ?", row)
+            query = "SELECT id, step / 1000 FROM workspaces WHERE path = ?"
+            workspace_id, used_ms = db.execute(query, (path,)).fetchone() or (-1, 0)
+            unrecorded = Batches(db, workspace_id).unrecorded()
+            is_recent = wall_clock_ms() - used_ms < _RECORDED_WITHIN_MS
+            owners = (batch.cause.owner for batch in unrecorded if batch.cause.owner)
+            if (unrecorded and is_recent) or any(map(store.home.is_alive, owners)):
+                return
+            _delete_batches(db, [(batch.id,) for batch in unrecorded])
+            db.execute("DELETE FROM files WHERE workspace = ?", (workspace_id,))
+            db.execute("DELETE FROM rebuilt_files WHERE workspace = ?", (workspace_id,))
+            db.execute("DELETE FROM workspaces WHERE id = ?", (workspace_id,))
 
 
-def _drop(db: sqlite3.Connection, batches: Iterable[tuple[int]]) -> None:
-    for batch in batches:
-        db.execute("DELETE FROM noticed WHERE batch = ?", batch)
-        db.execute("DELETE FROM batches WHERE id = ?", batch)
+def _delete_batches(db: sqlite3.Connection, batches: Sequence[tuple[int]]) -> None:
+    db.executemany("DELETE FROM noticed WHERE batch = ?", batches)
+    db.executemany("DELETE FROM batches WHERE id = ?", batches)
+
+
+def _drop(db: sqlite3.Connection, batches: Sequence[tuple[int]]) -> None:
+    """Also every content that no file and no other batch has."""
+    _delete_batches(db, batches)
     db.execute(
         f"""DELETE FROM contents WHERE digest IN (
             SELECT digest FROM contents EXCEPT {_CURRENT} EXCEPT SELECT digest FROM ({_USES}))"""

@@ -21,6 +21,7 @@ from ledger.store.reader import connect
 from ledger.text import storable
 from ledger.workspace import libc
 
+# Ids are never used again: a process may still hold one whose row is gone.
 _SCHEMA = """
 BEGIN;
 CREATE TABLE digest_key (key BLOB NOT NULL);
@@ -38,8 +39,8 @@ CREATE INDEX unsaved_files ON files (workspace, size) WHERE flags = 4;
 CREATE TABLE rebuilt_files (
     workspace INTEGER, folder TEXT, names TEXT, PRIMARY KEY (workspace, folder)) WITHOUT ROWID;
 CREATE TABLE batches (
-    id INTEGER PRIMARY KEY, workspace INTEGER NOT NULL, stream TEXT NOT NULL, cause BLOB NOT NULL,
-    is_open INTEGER NOT NULL, event INTEGER, at_ms INTEGER);
+    id INTEGER PRIMARY KEY AUTOINCREMENT, workspace INTEGER NOT NULL, stream TEXT NOT NULL,
+    cause BLOB NOT NULL, is_open INTEGER NOT NULL, event INTEGER, at_ms INTEGER);
 CREATE INDEX unrecorded_batches ON batches (workspace) WHERE event IS NULL;
 CREATE TABLE noticed (
     batch INTEGER, path TEXT, step INTEGER, rebuilt INTEGER, change BLOB, before BLOB, after BLOB,

@@ -159,10 +159,20 @@ class DiskSurvey:
             else:
                 if name in listed:
                     adopted.add(name)
-                    row = _seen(status)._replace(flags=REBUILT)
+                    row = self._as_rebuilt(folder, status)
                 self._file(folder, name, row, status, watcher, was_named=tree is not None)
         if folder.rebuilt or listed:
             self._compare_names(folder, listed - adopted, files, tree, must_store=bool(adopted))
+
+    def _as_rebuilt(self, folder: _Folder, status: os.stat_result) -> Seen:
+        """The earlier row of a file that was known only by name, and is saved from now on."""
+        if self._was_modified(folder, status.st_ctime_ns):
+            return Seen(0, 0, status.st_mode, 0, None, REBUILT)
+        return _seen(status)._replace(flags=REBUILT)
+
+    def _was_modified(self, folder: _Folder, changed_ns: int) -> bool:
+        looked_ns = self._scope.looked_ns
+        return looked_ns is not None and (changed_ns > looked_ns or folder.is_replaced)
 
     def _list(self, folder: _Folder, known: Collection[str]) -> tuple[list[str], set[str]]:
         """The names that need a closer look, and those of the files that a tool rebuilds."""
@@ -189,12 +199,12 @@ class DiskSurvey:
         self, folder: _Folder, before: set[str], now: set[str], tree: Tree | None, must_store: bool
     ) -> None:
         self.has_seen_rebuilt = True
-        modified, looked_ns = [], self._scope.looked_ns
-        if before and looked_ns is not None:
+        modified = []
+        if before and self._scope.looked_ns is not None:
             for name in before.intersection(now, now if tree is None else tree):
                 with suppress(FileNotFoundError):
                     changed_ns = os.lstat(name, dir_fd=folder.descriptor).st_ctime_ns
-                    if changed_ns > looked_ns or folder.is_replaced:
+                    if self._was_modified(folder, changed_ns):
                         modified.append(name)
                         self.newest_ns = max(self.newest_ns, changed_ns)
         if before != now or modified or must_store:

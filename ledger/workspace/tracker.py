@@ -22,7 +22,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -36,7 +35,8 @@ from ledger.files import within
 from ledger.format.events import ChangeEvent
 from ledger.format.manifest import OUTER_GIT
 from ledger.ids import new_id
-from ledger.plan.lifecycle import ACTIVE
+from ledger.plan.lifecycle import ACTIVE, Plan
+from ledger.plan.plan_events import Story
 from ledger.store.home import Home
 from ledger.store.reader import Reader
 from ledger.text import original, storable
@@ -107,11 +107,16 @@ class Tracker:
             return self._due()
 
     def recover(self) -> list[Record]:
-        """What dead processes left unrecorded. It scans only if there is a lost run."""
+        """What dead processes left unrecorded. It scans only where a lost run could write."""
         with self.turn():
-            batches = self.batches().unrecorded()
-            if any(batch.is_open and not self._is_under_way(batch.cause) for batch in batches):
+            causes = (batch.cause for batch in self.batches().unrecorded() if batch.is_open)
+            lost = [c for c in causes if c.kind == "run" and not self._is_under_way(c)]
+            if any(cause.only is None for cause in lost):
                 self._scan(None, must_save=False)
+            elif lost:
+                # The folder of an edit may be a whole home, which must never be saved for its undo.
+                paths = {original(path) for cause in lost for path in cause.only or ()}
+                self._scan(paths, must_save=False)
             return self._due()
 
     def begin(
@@ -275,10 +280,11 @@ class Tracker:
         try:
             scan = self._new_scan(descriptors, ending, must_save)
             others = (b for b in scan.under_way if b.cause.stream != ending)
-            abandoned = [batch for batch in others if not self._is_under_way(batch.cause)]
-            if any(batch.cause.kind == "run" for batch in abandoned):
-                # This is the last chance to find all that a lost run changed.
-                only = None
+            abandoned = [
+                batch
+                for batch in others
+                if _may_close(batch.cause, only) and not self._is_under_way(batch.cause)
+            ]
             survey = self._survey(scan, only, suspects, check_stop)
             saver = Saver(self.store, scan, self.limits, self._is_secret)
             saver.take(survey, check_stop)
@@ -379,10 +385,12 @@ class Tracker:
     def _due(self) -> list[Record]:
         due, batches = [], self.batches()
         for batch in batches.unrecorded():
-            if batch.is_open or recorded_event(self.reader.stream(batch.cause.stream)):
+            # One read answers both questions, since the owner may commit between two.
+            if batch.is_open or recorded_event(events := self.reader.stream(batch.cause.stream)):
                 continue
             if batch.cause.kind == "run":
-                status = self._status_of(batch.cause)
+                plan = Story(Plan(batch.cause.stream)).then(events).plan
+                status = None if plan.erasure else plan.status
                 if status in ACTIVE:
                     continue
                 if status != "lost":
@@ -396,31 +404,29 @@ class Tracker:
             due.append(self._record(batch))
         return due
 
-    def _status_of(self, cause: Cause) -> str | None:
-        try:
-            plan = self.reader.story(cause.stream).plan
-        except NotFound:
-            return None
-        return None if plan.erasure else plan.status
-
     def _record(self, batch: Batch) -> Record:
-        batches = self.batches()
-        files, rebuilt = (batches.changes(batch, rebuilt=flag) for flag in (False, True))
-        save = partial(self._save_path, batches, batch)
-        return make_record(
-            batch.cause,
-            self.root,
-            with_redacted_paths(files, self._redact, save),
-            with_redacted_paths(rebuilt, self._redact, None),
-        )
+        batches, true_paths = self.batches(), dict[bytes, bytes]()
 
-    def _save_path(self, batches: Batches, batch: Batch, path: str) -> str:
-        data = path.encode(errors="surrogateescape")
-        digest = self.store.digest(data, keyed=True)
-        with self.store.transaction() as db:
-            db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", (digest, data))
-            batches.keep(batch.id, digest)
-        return digest.hex()
+        def save(path: str) -> str:
+            data = path.encode(errors="surrogateescape")
+            true_paths[digest := self.store.digest(data, keyed=True)] = data
+            return digest.hex()
+
+        files = with_redacted_paths(batches.changes(batch, rebuilt=False), self._redact, save)
+        rebuilt = with_redacted_paths(batches.changes(batch, rebuilt=True), self._redact, None)
+        if true_paths:
+            with self.store.transaction() as db:
+                db.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?)", true_paths.items())
+                for digest in true_paths:
+                    batches.keep(batch.id, digest)
+        return make_record(batch.cause, self.root, files, rebuilt)
+
+
+def _may_close(abandoned: Cause, only: Collection[str] | None) -> bool:
+    """A lost run stays open until one scan looks at every path that it could have changed."""
+    if only is None or abandoned.kind == "edit":
+        return True
+    return abandoned.only is not None and abandoned.only.issubset(map(storable, only))
 
 
 def _foreign_paths(roots: Roots, survey: DiskSurvey) -> list[str]:

@@ -90,12 +90,19 @@ class Operations:
         path = path or self.existing()
         shutil.rmtree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()
 
-    def retype(self):
-        was_folder = stat.S_ISDIR((path := self.existing()).lstat().st_mode)
+    def retype(self, path=None):
+        was_folder = stat.S_ISDIR((path := path or self.existing()).lstat().st_mode)
         self.remove(path)
         if not was_folder:
             path.mkdir()
         (path if was_folder else path / "inner").write_bytes(self.text())
+
+    def mark(self):
+        """Turn a folder into a rebuilt one or back, and retype something in it at the same time."""
+        folder = self.existing(stat.S_ISDIR)
+        mark = folder / "CACHEDIR.TAG"
+        mark.unlink() if mark.exists() else mark.touch()
+        self.retype(self.random.choice(sorted(set(folder.iterdir()) - {mark})))
 
     def git(self):
         git(self.root, "-c", "gc.auto=0", *self.random.choice(GIT_COMMANDS).split())
@@ -169,6 +176,23 @@ def test_rebuilt_folders_are_listed_alike_and_truly(workspace, make_recorded, tm
                 assert kind == MODIFIED or (kind is None and before[path] == after[path])
             else:
                 assert kind == (CREATED if path in after else DELETED)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 14])
+def test_folders_become_rebuilt_and_cease_to_be(workspace, make_recorded, tmp_path, seed):
+    watching = make_recorded()
+    walking = make_recorded(watch=False, TERM_MCP_HOME=tmp_path / "second")
+    operations = Operations(workspace, seed, "write write edit rename folder remove mark mark")
+    operations.some(30)
+    for _ in range(8):
+        before = as_git_sees_it(workspace)
+        with watching.run(), walking.run():
+            operations.some()
+        after, listed = as_git_sees_it(workspace), dict(changed_files(watching.last.manifest))
+        assert listed == dict(changed_files(walking.last.manifest))
+        for kind, paths in ((CREATED, after.keys() - before), (DELETED, before.keys() - after)):
+            assert {path for path in listed if listed[path] == kind} == paths
+        assert {path for path in before if before[path] != after.get(path)} <= listed.keys()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

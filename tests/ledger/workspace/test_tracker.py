@@ -16,7 +16,7 @@ from ledger.workspace import retention, saver, survey, undo_apply
 from ledger.workspace.attribution import Cause
 from ledger.workspace.git_index import has_same_entries
 from ledger.workspace.lost import has_lost_changes
-from ledger.workspace.store import NotSaved
+from ledger.workspace.store import NotSaved, saved_files
 from ledger.workspace.watcher import ChangeWatcher
 from projections.display.status import ending_reasons
 from projections.files.choice import choose
@@ -24,7 +24,8 @@ from projections.files.diffs import Concealment, net_changes, patch_of
 from projections.files.entries import open_timeline
 from projections.query.filters import Filters
 from projections.verification.verifier import verify_ledger
-from tests.ledger.workspace.harness import picture, write
+from tests.ledger.samples import finish
+from tests.ledger.workspace.harness import Recorded, picture, write
 from tests.support import eventually, git
 
 
@@ -342,6 +343,66 @@ def test_a_run_that_a_living_owner_lost_is_recorded_by_the_next_reader(workspace
     recover(recorded.settings)
     recorded.undo(plan_id)
     assert not (workspace / "made").exists()
+
+
+def test_a_run_that_is_recorded_during_anothers_scan_is_recorded_once(workspace, recorded):
+    plan_id, tracker = recorded.begin(), recorded.tracker
+    write(workspace, "made")
+    record, stream = tracker.end(plan_id), tracker.reader.stream
+
+    def commit_after_reading(name):
+        tracker.reader.stream, events = stream, stream(name)
+        recorded.record([record])
+        recorded.writer.transact(lambda t: t.act(plan_id, finish(recorded.writer.id)))
+        return events
+
+    tracker.reader.stream = commit_after_reading
+    assert tracker.recover() == []
+
+
+def test_a_run_without_changes_never_gets_those_of_another_workspace(
+    workspace, make_recorded, monkeypatch
+):
+    (other_root := workspace.with_name("other")).mkdir()
+    recorded, other = make_recorded(), make_recorded(WORKSPACE_ROOT=other_root)
+    other.tracker.catch_up()
+    plan_id, record = recorded.begin(), recorded.tracker._record
+    write(other_root, "theirs")
+    monkeypatch.setattr(
+        recorded.tracker, "_record", lambda batch: other.tracker.catch_up() and record(batch)
+    )
+    assert recorded.end(plan_id).is_empty
+
+
+@pytest.mark.parametrize("kind", ["edit", "undo"])
+def test_what_names_its_paths_has_no_others_saved_when_it_is_lost(workspace, recorded, kind):
+    tracker, writer = recorded.tracker, recorded.writer
+    cause = edit_of("README.md", until_ms=0)
+    if kind == "undo":
+        cause = Cause(stream=new_id(), kind="run", owner="dead", only=cause.only)
+    tracker.begin(cause, ["README.md"])
+    write(workspace, "README.md")
+    if kind == "undo":
+        assert tracker.catch_up(["unrelated"]) == []
+    recover(recorded.settings)
+    assert tracker.index().listing("").keys() == {"README.md"}
+    assert not has_lost_changes(writer.home, str(workspace))
+
+
+def test_an_idle_workspace_is_forgotten_though_a_killed_run_is_not_recorded(recorded, monkeypatch):
+    def contents_after_expiry(hours_later):
+        now_ms = wall_clock_ms() + hours_later * 3_600_000
+        monkeypatch.setattr(retention, "wall_clock_ms", lambda: now_ms)
+        with saved_files(recorded.writer.home) as store:
+            retention.drop_expired(
+                store, retention.find_expiry(store, recorded.writer.reader, now_ms)
+            )
+            return store.db.execute("SELECT count(*) FROM contents").fetchone()[0]
+
+    with closing(Recorded(recorded.settings)) as killed:
+        killed.begin(background=True)
+        assert contents_after_expiry(2)
+    assert contents_after_expiry(0.5) and not contents_after_expiry(2)
 
 
 def test_past_the_size_limit_the_oldest_contents_go(workspace, make_recorded):
