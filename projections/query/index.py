@@ -22,7 +22,7 @@ from ledger.store.reader import Reader, storage_problem
 from projections.display.amounts import Progress
 from projections.display.status import shown_status
 
-_LAYOUT = 1
+_LAYOUT = 2
 # A release that knows other types or features folds the same events to other rows.
 SCHEMA_VERSION = int.from_bytes(
     blake3(repr((_LAYOUT, sorted(TYPES), sorted(e.FEATURES))).encode()).digest(length=3), "big"
@@ -143,10 +143,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             expires_at_ms = public.expires_at_ms if isinstance(public, e.GrantEvent) else 0
             db.execute("REPLACE INTO grants VALUES (?, ?)", (name, expires_at_ms))
             continue
-        if isinstance(public, e.ChangeObserved) and event.private is not None:
-            workspace = workspace_key(decode_private(public, event.private).workspace)
-            row = (public.index, name, public.session_id, public.happened_at_ms, workspace)
-            db.execute("INSERT INTO observed VALUES (?, ?, ?, ?, ?)", row)
+        _index_observed(db, event)
         if is_never_in_plans(public):
             continue
         earlier = [] if name in plans or public.seq == 0 else _plan_so_far(reader, public)
@@ -179,6 +176,18 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             for name, plan in plans.items()
         ),
     )
+
+
+def _index_observed(db: sqlite3.Connection, event: Event) -> None:
+    """An erased change has the workspace 0, as an erased plan has, whenever it was indexed."""
+    public, private = event.public, event.private
+    if isinstance(public, e.ChangeObserved):
+        workspace = workspace_key(decode_private(public, private).workspace) if private else 0
+        row = (public.index, public.stream, public.session_id, public.happened_at_ms, workspace)
+        db.execute("INSERT INTO observed VALUES (?, ?, ?, ?, ?)", row)
+    elif isinstance(public, e.PlanErased):
+        erased = [(index,) for index in public.indexes]
+        db.executemany("UPDATE observed SET workspace = 0 WHERE first_index = ?", erased)
 
 
 def _plan_so_far(reader: Reader, public: e.Public[Any]) -> list[Event]:
