@@ -120,10 +120,10 @@ def test_a_plan_with_a_restricting_field_is_not_started(home, plans):
 
 def test_an_erasure_takes_annotations_too_and_refuses_what_it_does_not_know(home, plans):
     with Writer(home) as writer:
-        assert not deletion.erase_from_files(writer, plans["annotated"], PERSON).unfinished
+        assert not deletion.erase_from_files(home, plans["annotated"], PERSON).unfinished
         assert [e.private for e in writer.reader.stream(plans["annotated"])[:-1]] == [None] * 8
         with pytest.raises(Refusal, match="newer"):
-            deletion.erase_from_files(writer, plans["new type after the end"], PERSON)
+            deletion.erase_from_files(home, plans["new type after the end"], PERSON)
     assert verify_ledger(home).ok and checked(exported(home, "bundle"), home).ok
     annotate(home, plans["annotated"])
     assert "nothing may annotate an erased plan" in verify_ledger(home).error
@@ -146,9 +146,9 @@ def test_a_feature_required_of_writers_leaves_only_reading_and_ending_runs(home,
             for attempt in (
                 lambda: writer.transact(lambda t: samples.add_plan(t, writer.id)),
                 lambda: other.transact(lambda t: t.act(running.id, c.Cancel(PERSON))),
-                lambda: deletion.erase_from_files(other, closed.id, PERSON),
-                lambda: deletion.prune_from_files(other, closed.end.index + 1, PERSON),
-                lambda: back_up(other, tmp_path / "copy", lambda *_: None),
+                lambda: deletion.erase_from_files(home, closed.id, PERSON),
+                lambda: deletion.prune_from_files(home, closed.end.at_ms + 1, PERSON, print),
+                lambda: back_up(home, tmp_path / "copy", lambda *_: None),
             ):
                 with pytest.raises(Refusal, match="time_travel"):
                     attempt()

@@ -93,15 +93,12 @@ def checkpoint(as_json: JsonFlag = False) -> None:
 
     Example: term-mcp ledger checkpoint > monday.checkpoint
     """
-    from ledger.store.writer import Writer
+    from projections.verification.signed_ledger import sign_all
 
     home = context.settings().term_mcp_home
     with reading(home) as reader:
         verifier = _verifier_key(reader)
-        if os.access(home, os.W_OK) and reader.home.signing_key.exists():
-            with Writer(home, only_to_sign=True) as writer:
-                note = writer.sign()
-        else:
+        if (note := sign_all(reader.home)) is None:
             signing.last_signed(reader, verifier)
             note = reader.note()
             say("This copy cannot be signed, so this is the newest checkpoint that it holds.")

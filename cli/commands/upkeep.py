@@ -13,11 +13,9 @@ from cli.terminal.confirm import YesFlag, confirm
 from cli.terminal.output import JsonFlag, print_json
 from cli.terminal.progress import progress_bar
 from ledger.config.settings import Settings
-from ledger.errors import LedgerUnavailable, NotFound
+from ledger.errors import LedgerUnavailable
 from ledger.store.home import Home
-from ledger.store.pruning import outputs_before
 from ledger.store.reader import no_ledger, reading
-from ledger.store.writer import Writer
 from ledger.text import visible
 from ledger.upkeep import archive as archiving
 from ledger.upkeep import deletion
@@ -26,6 +24,7 @@ from projections.display.amounts import counted
 from projections.display.status import iso_time
 from projections.display.times import moment_ms
 from projections.files.entries import entry_of
+from projections.files.host_edit import find_stream
 from projections.query import index
 
 
@@ -53,8 +52,8 @@ def backup(
     """
     path = context.settings().term_mcp_home
     folder = Path(os.path.expanduser(folder)).absolute()
-    with Writer.existing(path) as writer, progress_bar("Copying") as bar:
-        events = back_up(writer, folder, bar)
+    with progress_bar("Copying") as bar:
+        events = back_up(path, folder, bar)
     home, copy, aside = (shlex.quote(str(p)) for p in (path, folder, f"{path}.replaced"))
     _report(
         as_json,
@@ -79,18 +78,12 @@ def erase(
     """
     settings = context.settings()
     with context.history() as history:
-        try:
-            name = history.find_entry(plan_id)
-        except NotFound:
-            # It may be an approval's id.
-            name = history.find_plan(plan_id).plan.id
-        entry = entry_of(history.reader.stream(name), is_proven=False)
+        entry = entry_of(history.reader.stream(find_stream(history, plan_id)), is_proven=False)
     plan_id, noun = entry.id, "plan" if entry.kind in ("command", "undo") else "change"
     if entry.workspace:
         lost = "text, output and saved files" if entry.changed else "text and output"
         confirm(f"Erase the {lost} of {noun} {plan_id} ({entry.what[:80]}) for good?", yes)
-    with Writer.existing(settings.term_mcp_home) as writer:
-        done = deletion.erase_from_files(writer, plan_id, context.operator())
+    done = deletion.erase_from_files(settings.term_mcp_home, plan_id, context.operator())
     state = "was already" if done.was_erased_already else "is"
     unfinished, copies = done.unfinished, _copies_out_of_reach(settings)
     if done.contents_kept:
@@ -130,19 +123,18 @@ def prune(
     Example: term-mcp ledger prune --before 90d
     """
     before_ms = moment_ms(before, datetime.now())
-    with Writer.existing(context.settings().term_mcp_home) as writer:
-        old = outputs_before(writer.reader, before_ms)
-        what = f"{old.size_bytes:,} bytes of output from {counted(old.runs, 'run')}"
-        expiry = deletion.old_contents(writer, before_ms)
-        changes = counted(expiry.manifests, "change")
-        files = f"{expiry.size_bytes:,} bytes of files saved for {changes}"
-        has_files = bool(expiry.manifests or expiry.idle_workspaces)
-        if old.runs or has_files:
-            also = f", and {files} that can then not be undone" if has_files else ""
-            confirm(f"Delete {what} that ended before {iso_time(before_ms)}{also}?", yes)
-        deletion.expire_contents(writer, expiry, context.operator())
-        unfinished = deletion.prune_from_files(writer, old.before_index, context.operator())
-        database_bytes = writer.home.database.stat().st_size
+    home = Home(context.settings().term_mcp_home)
+
+    def confirm_if_any(found: deletion.Pruning) -> None:
+        output, files = _pruned_amounts(found)
+        if found.outputs.runs or files:
+            also = f", and {files} that can then not be undone" if files else ""
+            confirm(f"Delete {output} that ended before {iso_time(before_ms)}{also}?", yes)
+
+    done = deletion.prune_from_files(home.path, before_ms, context.operator(), confirm_if_any)
+    old, expiry, unfinished = done.outputs, done.contents, done.unfinished
+    output, files = _pruned_amounts(done)
+    database_bytes = home.database.stat().st_size
     _report(
         as_json,
         {
@@ -153,8 +145,8 @@ def prune(
             "saved_bytes": expiry.size_bytes,
             "complete": not unfinished,
         },
-        f"Deleted {what}." if old.runs else "No stored output is that old.",
-        *([f"Deleted {files}."] if has_files else []),
+        f"Deleted {output}." if old.runs else "No stored output is that old.",
+        *([f"Deleted {files}."] if files else []),
         f"The database takes {database_bytes:,} bytes.",
     )
     if unfinished:
@@ -186,6 +178,16 @@ def archive(yes: YesFlag = False, as_json: JsonFlag = False) -> None:
         else "No checkpoint of the old ledger could be read, so the new one cites none.",
         "Waiting plans and remembered approvals stayed with the old one.",
         f"Give the new key to whoever verifies your exports: {first.key}",
+    )
+
+
+def _pruned_amounts(pruning: deletion.Pruning) -> tuple[str, str]:
+    """Of output and of saved files, in words. The second is empty where there are none."""
+    old, expiry = pruning.outputs, pruning.contents
+    files = f"{expiry.size_bytes:,} bytes of files saved for {counted(expiry.manifests, 'change')}"
+    return (
+        f"{old.size_bytes:,} bytes of output from {counted(old.runs, 'run')}",
+        files if expiry.manifests or expiry.idle_workspaces else "",
     )
 
 

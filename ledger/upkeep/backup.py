@@ -21,8 +21,13 @@ _OPERATOR_FILES = ("policy.toml", ".env")
 _STEPS_PER_REPORT = 200_000
 
 
-def back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) -> int:
+def back_up(home: Path, folder: Path, progress: Callable[[int, int], None]) -> int:
     """Returns the number of events in the copy. A failure leaves none of it behind."""
+    with Writer.existing(home) as writer:
+        return _back_up(writer, folder, progress)
+
+
+def _back_up(writer: Writer, folder: Path, progress: Callable[[int, int], None]) -> int:
     home = writer.home
     if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(home.path)):
         raise BadInput(

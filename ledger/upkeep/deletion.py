@@ -6,8 +6,10 @@ that no export meets an unexplained gap, and only then rewrite the database's fi
 
 import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,13 +18,11 @@ from ledger.engine import grants
 from ledger.errors import LedgerUnavailable, Problem
 from ledger.format.bodies import Act
 from ledger.format.codec import Event
-from ledger.format.events import (
-    PlanErased,
-)
+from ledger.format.events import PlanErased
 from ledger.plan.actions import Caller, Erase, Expire
 from ledger.plan.streams import begins_plan
 from ledger.store.home import LedgerBusy
-from ledger.store.pruning import prune
+from ledger.store.pruning import OldOutputs, outputs_before, prune
 from ledger.store.reader import BUSY_TIMEOUT_S
 from ledger.store.schema import unknown_tables
 from ledger.store.space import is_nearly_full
@@ -46,25 +46,44 @@ class Erasure(Struct, frozen=True):
     contents_kept: int = 0
 
 
-def erase_from_files(writer: Writer, name: str, by: Caller) -> Erasure:
-    done = writer.transact(lambda transaction: erase(transaction, name, by))
-    unfinished, kept = _sign_and_compact(writer), 0
-    # After a kill at this point, the same command carries on.
-    if writer.home.saved_files.exists():
-        try:
-            with saved_files(writer.home) as store:
-                kept = retention.drop_stream(store, name)
-                compact(store)
-        except Problem as cause:
-            unfinished = unfinished or str(cause).rstrip(".")
-    if tables := ", ".join(unknown_tables(writer.db)):
-        unfinished = f"this release cannot clear the tables {tables[:200]}. Upgrade term-mcp"
+class Pruning(Struct, frozen=True):
+    outputs: OldOutputs
+    contents: retention.Expiry
+    # Why the disk did not get the space back, and what to do about it, as a clause.
+    unfinished: str | None = None
+
+
+def erase_from_files(home: Path, name: str, by: Caller) -> Erasure:
+    with Writer.existing(home) as writer:
+        done = writer.transact(lambda transaction: erase(transaction, name, by))
+        unfinished, kept = _sign_and_compact(writer), 0
+        # After a kill at this point, the same command carries on.
+        if writer.home.saved_files.exists():
+            try:
+                with saved_files(writer.home) as store:
+                    kept = retention.drop_stream(store, name)
+                    compact(store)
+            except Problem as cause:
+                unfinished = unfinished or str(cause).rstrip(".")
+        if tables := ", ".join(unknown_tables(writer.db)):
+            unfinished = f"this release cannot clear the tables {tables[:200]}. Upgrade term-mcp"
     return replace(done, unfinished=unfinished, contents_kept=kept)
 
 
-def prune_from_files(writer: Writer, before_index: int, by: Caller) -> str | None:
-    """Returns why the space was not given back, if it was not. Index 0 only compacts."""
-    writer.transact(Transaction.require_known_features)
+def prune_from_files(
+    home: Path, before_ms: int, by: Caller, confirm: Callable[[Pruning], None]
+) -> Pruning:
+    """`confirm` sees what would go, and raises to keep it. The database is always compacted."""
+    with Writer.existing(home) as writer:
+        writer.transact(Transaction.require_known_features)
+        old = Pruning(outputs_before(writer.reader, before_ms), _old_contents(writer, before_ms))
+        confirm(old)
+        _expire_contents(writer, old.contents, by)
+        _prune_outputs(writer, old.outputs.before_index, by)
+        return replace(old, unfinished=_sign_and_compact(writer))
+
+
+def _prune_outputs(writer: Writer, before_index: int, by: Caller) -> None:
     done, step = 0, before_index
     while done < before_index:
         end = min(done + step, before_index)
@@ -77,10 +96,9 @@ def prune_from_files(writer: Writer, before_index: int, by: Caller) -> str | Non
             step //= 2
             if isinstance(error, LedgerBusy) or not (step and is_nearly_full(writer.home.path)):
                 raise
-    return _sign_and_compact(writer)
 
 
-def old_contents(writer: Writer, before_ms: int) -> retention.Expiry:
+def _old_contents(writer: Writer, before_ms: int) -> retention.Expiry:
     by_ledger = retention.manifests_before(writer.reader, before_ms)
     with saved_files(writer.home) as store:
         found = retention.find_expiry(store, writer.reader, before_ms)
@@ -88,7 +106,7 @@ def old_contents(writer: Writer, before_ms: int) -> retention.Expiry:
     return replace(found, before_index=before_index, manifests=by_ledger.manifests)
 
 
-def expire_contents(writer: Writer, expiry: retention.Expiry, by: Caller) -> None:
+def _expire_contents(writer: Writer, expiry: retention.Expiry, by: Caller) -> None:
     writer.transact(lambda transaction: retention.record_expiry(transaction, expiry, by.actor))
     if writer.home.saved_files.exists():
         with saved_files(writer.home) as store:

@@ -9,12 +9,10 @@ from msgspec.structs import replace
 
 from ledger.errors import NotFound
 from ledger.format.events import ChangeObserved, PlanErased, Public
-from ledger.workspace.manifests import changed_files
+from ledger.workspace.manifests import KIND_NAMES, changed_files
 from projections.files.entries import HistoryEntry, entry_matches, entry_of
 from projections.query.filters import Filters
 from projections.query.history import History
-
-KINDS_OF_CHANGE = ("created", "modified", "deleted")
 
 
 def begins_edit(public: Public[Any]) -> bool:
@@ -22,14 +20,11 @@ def begins_edit(public: Public[Any]) -> bool:
 
 
 def find_stream(history: History, prefix: str) -> str:
-    """A plan by its id or an approval's, or else an edit or an outside change."""
+    """A plan, an edit or an outside change by its id, or else a plan by an approval's."""
     try:
+        return history.find_entry(prefix)
+    except NotFound:
         return history.find_plan(prefix).plan.id
-    except NotFound as no_plan:
-        try:
-            return history.find_entry(prefix)
-        except NotFound:
-            raise no_plan from None
 
 
 def is_selected(edit: HistoryEntry, filters: Filters) -> bool:
@@ -54,10 +49,10 @@ def is_erased(edit: HistoryEntry) -> bool:
 
 def changes_of(edit: HistoryEntry) -> dict[str, list[str]]:
     """Its files by kind of change. Empty if it is erased or withheld."""
-    changes: dict[str, list[str]] = {kind: [] for kind in KINDS_OF_CHANGE}
+    changes: dict[str, list[str]] = {kind: [] for kind in KIND_NAMES}
     manifest = edit.manifest()
     for path, kind in changed_files(manifest) if manifest else ():
-        changes[KINDS_OF_CHANGE[kind]].append(path)
+        changes[KIND_NAMES[kind]].append(path)
     return changes
 
 

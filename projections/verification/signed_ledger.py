@@ -17,7 +17,7 @@ from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import missing_body
 from ledger.store import signing
-from ledger.store.home import read_key
+from ledger.store.home import Home, read_key
 from ledger.store.proof import SignedRows, damaged
 from ledger.store.reader import Reader, checked_event, reading
 
@@ -120,10 +120,16 @@ def sign_tail(reader: Reader, through: int | None = None) -> None:
     """Have the events up to index `through`, or all, signed if they are not. Appends nothing."""
     # A bad note is reported by the reads that follow. A full disk leaves what is signed.
     with suppress(BadCheckpoint, LedgerUnavailable):
-        home, last = reader.home, reader.size() - 1 if through is None else through
-        is_behind = parse_note(reader.note())[0].size <= last
-        if is_behind and os.access(home.path, os.W_OK) and home.signing_key.exists():
-            from ledger.store.writer import Writer
+        last = reader.size() - 1 if through is None else through
+        if parse_note(reader.note())[0].size <= last:
+            sign_all(reader.home)
 
-            with Writer(home.path, only_to_sign=True) as writer:
-                writer.sign()
+
+def sign_all(home: Home) -> str | None:
+    """The new checkpoint. None for a copy that is read-only or has no key."""
+    if not (os.access(home.path, os.W_OK) and home.signing_key.exists()):
+        return None
+    from ledger.store.writer import Writer
+
+    with Writer(home.path, only_to_sign=True) as writer:
+        return writer.sign()

@@ -12,7 +12,7 @@ from tests.ledger import samples
 
 
 def copy(writer, folder):
-    return back_up(writer, folder, lambda done, total: None)
+    return back_up(writer.home.path, folder, lambda done, total: None)
 
 
 def test_copies_taken_while_a_server_writes_are_whole_prefixes(home, tmp_path):
