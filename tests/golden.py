@@ -17,6 +17,7 @@ from ledger.format.bodies import (
     Act,
     Endpoint,
     Forecast,
+    HeredocWrite,
     Origin,
     Private,
     SettingsInForce,
@@ -158,14 +159,19 @@ def later_additions(t, engine, session):
 
 def run_by_prefixes(t, engine, session):
     def proposal():
-        asked = propose("make && ninja", "ask", session_id=session.id, engine=engine)
-        stages = tuple(Stage(argv=(p,), kind="project", rule="project") for p in ("make", "ninja"))
-        ruling = replace(asked.ruling, stages=stages)
-        return replace(asked, ruling=ruling, forecast=Forecast(asking=(0, 1), saves_files=True))
+        command = "make && ninja && cat > a.txt <<END\nnew\nEND"
+        asked = propose(command, "ask", session_id=session.id, engine=engine)
+        stages = [Stage(argv=(name,), kind="project", rule="project") for name in ("make", "ninja")]
+        written = {"paths": (f"{WORKSPACE}/a.txt",), "unread": (0,)}
+        stages.append(Stage(argv=(">", "a.txt"), kind="write", rule="write.redirect", **written))
+        heredoc = HeredocWrite(stage=2, path="a.txt", is_new=True, diff="@@ -0,0 +1 @@\n+new\n")
+        forecast = Forecast(asking=(0, 1, 2), saves_files=True, heredocs=(heredoc,), edits=(2,))
+        return replace(asked, ruling=replace(asked.ruling, stages=tuple(stages)), forecast=forecast)
 
     first, again = proposal(), proposal()
     story = steps(t, Story(Plan(new_id())), first, c.Preview(PERSON, first.approval_id))
-    grants.approve(t, story.plan.id, c.Approve(PERSON, first.approval_id, ("make", "ninja")), 1000)
+    approval = c.Approve(PERSON, first.approval_id, ("make", "ninja", "cat >"))
+    grants.approve(t, story.plan.id, approval, 1000)
     again = replace(again, remembered=grants.find(t, again, NO_RULES))
     steps(t, Story(Plan(new_id())), again, start(engine), finish(engine))
 
