@@ -1,6 +1,6 @@
 """A plan's status, and why it ended as it did, in the words that users see."""
 
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 from typing import Literal, cast
 
 from ledger.format import events as e
@@ -29,7 +29,8 @@ _ENDINGS: dict[type, tuple[str, str]] = {
     e.PlanCancelled: ("cancelled_before_start", "Cancelled before it started"),
     e.RunLost: ("run_lost", "The process that ran it ended before it could record the outcome"),
 }
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_EPOCH = datetime(1970, 1, 1)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 def shown_status(plan: Plan) -> ShownStatus:
@@ -73,7 +74,7 @@ def reasons(story: Story) -> list[str]:
 
 
 def iso_time(at_ms: int) -> str:
-    return (_EPOCH + timedelta(milliseconds=at_ms)).isoformat(timespec="milliseconds")
+    return (_EPOCH + at_ms * _MILLISECOND).isoformat("T", "milliseconds") + "+00:00"
 
 
 def attributed(

@@ -12,15 +12,16 @@ from msgspec import UNSET
 
 from ledger.errors import Problem
 from ledger.format.checkpoint import to_base64
-from ledger.format.codec import Event
+from ledger.format.codec import ZERO_HASH, Event, decode_public
 from ledger.format.merkle import TILE_SIZE
-from ledger.plan.lifecycle import Plan
+from ledger.plan.lifecycle import Plan, evolve
 from ledger.plan.plan_events import Story
 from ledger.plan.streams import begins_plan, missing_body
 from ledger.store.reader import no_ledger
 from projections.display.amounts import Progress
 from projections.exports import bundle_lines as lines
 from projections.exports.open_plans import OpenPlans
+from projections.exports.read_ahead import read_ahead
 from projections.exports.selection import (
     EVERYTHING,
     VERIFYING_PERCENT,
@@ -31,7 +32,7 @@ from projections.exports.selection import (
 )
 from projections.files.host_edit import begins_edit
 from projections.query.filters import Filters
-from projections.receipts.proven import proven_in
+from projections.receipts.proven import ProvenPlan, proven_in
 from projections.receipts.receipt import has_receipt
 from projections.strict_json import MAX_LINE_BYTES
 from projections.verification.signed_ledger import (
@@ -42,6 +43,9 @@ from projections.verification.signed_ledger import (
 
 _PROGRESS_EVENTS = 8192
 _encode = msgspec.json.Encoder().encode
+
+# An event, the hash before it, its public body as stored, and whether it ends a run of indexes.
+_ToWrite = tuple[Event, bytes, bytes, bool]
 
 
 def write_bundle(
@@ -60,48 +64,35 @@ def write_bundle(
     with signed_ledger(home, sign_first=True) as ledger, closing(OpenPlans()) as unfinished:
         if ledger is None:
             raise no_ledger(home)
-        size = ledger.checkpoint.size
         if filters == EVERYTHING:
             may_be_unknown = bool(verified(ledger, progress).report.unknown)
-            runs: Iterable[tuple[int, int]] = [(0, size)]
-            writing = phase(progress, VERIFYING_PERCENT, 100)
+            events, writing = _all_events(ledger), phase(progress, VERIFYING_PERCENT, 100)
         else:
             runs, may_be_unknown = _runs(ledger, filters, phase(progress, 0, 50))
-            writing = phase(progress, 50, 100)
+            events, writing = _events_in(ledger, runs), phase(progress, 50, 100)
         out.write(_encode(lines.Header(lines.BUNDLE_FORMAT, str(ledger.key), ledger.note)) + b"\n")
-        plans, events = _Plans(ledger, unfinished, may_be_unknown), 0
-        for start, end in runs:
-            for proven in ledger.span(start, end):
-                index, private = proven.event.public.index, proven.event.private
-                due = plans.add(proven.event)
-                line = lines.EventLine(
-                    index,
-                    proven.previous.hex(),
-                    proven.public.decode(),
-                    UNSET if share_safe or private is None else private.decode(),
-                    list(map(to_base64, ledger.proof(index))) if index == end - 1 else UNSET,
-                )
-                out.write(_encode(line) + b"\n")
-                if due:
-                    out.write(_receipt_line(ledger, due, share_safe))
-                events += 1
-                if writing and not events % _PROGRESS_EVENTS:
-                    writing(index, size)
+        plans = _Plans(ledger, unfinished, may_be_unknown)
+        for line in read_ahead(_lines(ledger, events, plans, share_safe, writing)):
+            out.write(line if isinstance(line, bytes) else _receipt_line(line))
         for story in unfinished:
             require_bodies(story.events)
-        out.write(_encode(lines.EndLine(lines.Count(events))) + b"\n")
+        out.write(_encode(lines.EndLine(lines.Count(plans.events))) + b"\n")
         return Exported(plans.count, ledger.unsigned_events(), plans.edits)
 
 
 class _Plans:
-    """Folds plans as their events pass, and holds each only until its receipt is due."""
+    """Folds plans as their events pass, and holds each only until its receipt is due.
+
+    Verifying or choosing the plans has shown that their steps are legal.
+    """
 
     def __init__(self, ledger: SignedLedger, unfinished: OpenPlans, may_be_unknown: bool) -> None:
         self._ledger, self._open, self._may_be_unknown = ledger, unfinished, may_be_unknown
-        self.count = self.edits = 0
+        self.count = self.edits = self.events = 0
 
     def add(self, event: Event) -> Story | None:
         public = event.public
+        self.events += 1
         story = self._open.take(public)
         if begins_plan(public):
             story = Story(Plan(public.stream))
@@ -109,7 +100,7 @@ class _Plans:
         if story is None:
             self.edits += begins_edit(public)
             return None
-        story = story.then((event,))
+        story = Story(evolve(story.plan, public), (*story.events, event))
         # A closed plan without its bodies has one more event to come: its erasure.
         if has_receipt(story.plan) and missing_body(story.events) is None:
             # An unknown event after the end takes the receipt away, as in every other interface.
@@ -117,6 +108,44 @@ class _Plans:
             return story if has_receipt(whole.plan) else None
         self._open.put(story)
         return None
+
+
+def _lines(
+    ledger: SignedLedger,
+    events: Iterable[_ToWrite],
+    plans: _Plans,
+    share_safe: bool,
+    progress: Progress | None,
+) -> Iterator[bytes | ProvenPlan]:
+    """The line of each event, and after it any plan whose receipt is then due."""
+    for event, previous, public, ends_run in events:
+        index, private = event.public.index, event.private
+        line = lines.EventLine(
+            index,
+            previous.hex(),
+            public.decode(),
+            UNSET if share_safe or private is None else private.decode(),
+            list(map(to_base64, ledger.proof(index))) if ends_run else UNSET,
+        )
+        yield _encode(line) + b"\n"
+        if due := plans.add(event):
+            yield proven_in(ledger, due, share_safe=share_safe)
+        if progress and not plans.events % _PROGRESS_EVENTS:
+            progress(index, ledger.checkpoint.size)
+
+
+def _all_events(ledger: SignedLedger) -> Iterator[_ToWrite]:
+    """Of a ledger that has just been verified, so that they need no second proof."""
+    previous, size = ZERO_HASH, ledger.checkpoint.size
+    for index, _, stored, public, private in ledger.reader.rows(0, size):
+        yield Event(decode_public(public), private), previous, public, index == size - 1
+        previous = stored
+
+
+def _events_in(ledger: SignedLedger, runs: Iterable[tuple[int, int]]) -> Iterator[_ToWrite]:
+    for start, end in runs:
+        for proven in ledger.span(start, end):
+            yield proven.event, proven.previous, proven.public, proven.event.public.index == end - 1
 
 
 def _runs(
@@ -147,14 +176,13 @@ def _runs(
     return runs, has_unknown
 
 
-def _receipt_line(ledger: SignedLedger, story: Story, share_safe: bool) -> bytes:
-    proven = proven_in(ledger, story, share_safe=share_safe)
+def _receipt_line(proven: ProvenPlan) -> bytes:
     output = proven.output
     beside = map(lines.beside_receipt, (output.stdout, output.stderr) if output else ())
     line = _encode(lines.ReceiptLine(proven.receipt(), *beside)) + b"\n"
     if len(line) >= MAX_LINE_BYTES:
         raise Problem(
-            f"The receipt of plan {story.plan.id} is over a bundle's limit of "
+            f"The receipt of plan {proven.story.plan.id} is over a bundle's limit of "
             f"{MAX_LINE_BYTES >> 20} MiB a line. Use --share-safe, or filter that plan out."
         )
     return line

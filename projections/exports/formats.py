@@ -10,6 +10,7 @@ from ledger.plan.plan_events import Story
 from ledger.store.reader import no_ledger
 from projections.display.amounts import Progress
 from projections.exports.bundle import write_bundle
+from projections.exports.read_ahead import read_ahead
 from projections.exports.selection import EVERYTHING, Exported, selected
 from projections.files.entries import HistoryEntry
 from projections.files.host_edit import public_only
@@ -57,7 +58,6 @@ def write_export(
             plans = write_report(out, ledger, chosen, filters, share_safe=share_safe)
         else:
             stories = (entry for entry in entries if isinstance(entry, Story))
-            stories = (story.public_only() if share_safe else story for story in stories)
             plans = _write_receipts(out, ledger, stories, share_safe)
         return Exported(plans, ledger.unsigned_events(), edits)
 
@@ -65,10 +65,8 @@ def write_export(
 def _write_receipts(
     out: BinaryIO, ledger: SignedLedger, stories: Iterable[Story], share_safe: bool
 ) -> int:
-    count = 0
-    for story in stories:
-        if has_receipt(story.plan):
-            receipt = proven_in(ledger, story, share_safe=share_safe).receipt()
-            out.write(msgspec.json.encode(receipt) + b"\n")
-            count += 1
+    count, closed = 0, (story for story in stories if has_receipt(story.plan))
+    for proven in read_ahead(proven_in(ledger, story, share_safe=share_safe) for story in closed):
+        out.write(msgspec.json.encode(proven.receipt()) + b"\n")
+        count += 1
     return count

@@ -26,8 +26,9 @@ PRIVATE_COLUMNS = (
 )  # fmt: skip
 # Excel holds 32,767 characters in a cell, and reads what is left over as further rows.
 MAX_CELL_CHARACTERS = 30_000
+_FORMULA = re.compile(r"[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20]|'")
 # Where the list separator is a semicolon, a cell also begins after each of those.
-_FORMULA = re.compile(r"^(?=[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20]|')|(?<=;)(?=\"*[-=+@'])")
+_SEMICOLON_BEFORE_FORMULA = re.compile(r";(?=\"*[-=+@'])")
 
 
 def write_csv(out: BinaryIO, entries: Iterable[Story | HistoryEntry], *, share_safe: bool) -> int:
@@ -48,7 +49,11 @@ def write_csv(out: BinaryIO, entries: Iterable[Story | HistoryEntry], *, share_s
 
 
 def as_text(value: str) -> str:
-    text = _FORMULA.sub("'", visible(value[: MAX_CELL_CHARACTERS + 1]))
+    text = visible(value[: MAX_CELL_CHARACTERS + 1])
+    if _FORMULA.match(text):
+        text = f"'{text}"
+    if ";" in text:
+        text = _SEMICOLON_BEFORE_FORMULA.sub(";'", text)
     return text if len(text) <= MAX_CELL_CHARACTERS else text[:MAX_CELL_CHARACTERS] + " [cut]"
 
 

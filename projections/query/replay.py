@@ -4,7 +4,7 @@ The whole ledger is verified before the first plan is given out, because a rewri
 only at the checkpoint, far after it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from projections.files.entries import HistoryEntry, entry_of
 from projections.files.host_edit import begins_edit, is_selected
 from projections.query.filters import Filters
 from projections.query.tally import Tally
+from projections.verification.ranges import Findings
 from projections.verification.source import Source
 from projections.verification.sqlite import open_source
 from projections.verification.verifier import Report, unreadable, verify
@@ -31,13 +32,22 @@ _PROGRESS_EVENTS = 16_384
 class Replay:
     """A source and the report of its verification."""
 
-    def __init__(self, source: Source | None, report: Report) -> None:
+    def __init__(
+        self, source: Source | None, report: Report, ranges: Sequence[tuple[int, int]] = ()
+    ) -> None:
         self._source = source
         self.report = report
+        # In order: where each range of events ends, and the latest time that a stream began in it.
+        self._ranges = ranges
 
     @classmethod
     def of(cls, source: Source, progress: Progress | None = None) -> "Replay":
-        return cls(source, verify(source, progress=progress))
+        ranges: list[tuple[int, int]] = []
+
+        def note(end: int, found: Findings) -> None:
+            ranges.append((end, found.last_opened_ms))
+
+        return cls(source, verify(source, progress=progress, on_range=note), ranges)
 
     def stories(
         self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
@@ -57,7 +67,7 @@ class Replay:
         self, filters: Filters, *, at: int | None = None, progress: Progress | None = None
     ) -> Iterator[Story | HistoryEntry]:
         """As `sound_stories`, with the hosts' edits in their places."""
-        told = self._fold(self.end(at), progress)
+        told = self._fold(self._start(filters.since_ms), self.end(at), progress)
         return told if filters == Filters() else filter(partial(matches, filters), told)
 
     def tally(
@@ -86,10 +96,22 @@ class Replay:
         rows = list(self._source.stream_rows(name, end)) if self._source else []
         return [Event(decode_public(row[3]), row[4]) for row in reversed(rows)]
 
-    def _fold(self, end: int, progress: Progress | None) -> Iterator[Story | HistoryEntry]:
+    def _start(self, since_ms: int | None) -> int:
+        """No stream below this index began since then, even if the clock was ever set back."""
+        start = 0
+        for end, last_opened_ms in self._ranges:
+            if since_ms is None or last_opened_ms >= since_ms:
+                break
+            start = end
+        return start
+
+    def _fold(
+        self, start: int, end: int, progress: Progress | None
+    ) -> Iterator[Story | HistoryEntry]:
         """Folds each plan in passing. A window of them waits, so that they leave in order."""
         window: dict[str, tuple[Plan | None, list[Event]]] = {}
-        for index, _, _, data, private in self._source.rows(0, end) if self._source and end else ():
+        rows = self._source.rows(start, end) if self._source and start < end else ()
+        for index, _, _, data, private in rows:
             public = decode_public(data)
             name = public.stream
             if progress and not index % _PROGRESS_EVENTS:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import BinaryIO
 
-import msgspec
 from msgspec import Struct
 
 from projections import strict_json
@@ -63,7 +62,7 @@ def parse_receipt(data: bytes) -> Receipt:
 
 
 def is_signed_by(receipt: Receipt, key: bytes) -> bool:
-    return hmac.compare_digest(receipt.signature, signature(msgspec.to_builtins(receipt), key))
+    return hmac.compare_digest(receipt.signature, signature(receipt, key))
 
 
 def _is_time(text: str) -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -56,8 +55,7 @@ class ProvenPlan(Struct, frozen=True):
                 "written. Check the free space and permissions of TERM_MCP_HOME, then try again."
             )
         receipt = public_receipt(plan) if share_safe else full_receipt(self.story, self.output)
-        fields = msgspec.to_builtins(receipt)
-        return replace(receipt, signature=signature(fields, self.read_receipt_key()))
+        return replace(receipt, signature=signature(receipt, self.read_receipt_key()))
 
 
 def prove_plan(reader: Reader, plan_id: str) -> ProvenPlan:

@@ -2,10 +2,10 @@
 
 import hmac
 import json
-from collections.abc import Mapping
 from hashlib import sha256
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
+import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from projections.display.status import iso_time, reason_codes, reasons
 
 WITHHELD = "[REDACTED FOR SHARING]"
 PRUNED = "[PRUNED]"
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 Uuid = Annotated[str, Meta(extra_json_schema={"format": "uuid"})]
 Time = Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
@@ -119,8 +120,14 @@ def full_receipt(story: Story, output: Output | None) -> Receipt:
     )
 
 
-def signature(fields: Mapping[str, Any], key: bytes) -> str:
+def signature(receipt: Receipt, key: bytes) -> str:
     """Hex HMAC-SHA256 over every field but `signature`, as sorted, compact, ASCII JSON."""
-    signed = {name: value for name, value in fields.items() if name != "signature"}
-    text = json.dumps(signed, sort_keys=True, separators=(",", ":"))
-    return hmac.digest(key, text.encode(), "sha256").hex()
+    return hmac.digest(key, _ascii_json(replace(receipt, signature=UNSET)), "sha256").hex()
+
+
+def _ascii_json(receipt: Receipt) -> bytes:
+    # msgspec writes the same text several times as fast, but escapes nothing from DEL up.
+    text = _encode_sorted(receipt)
+    if text.isascii() and b"\x7f" not in text:
+        return text
+    return json.dumps(msgspec.to_builtins(receipt), sort_keys=True, separators=(",", ":")).encode()

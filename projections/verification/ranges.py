@@ -45,6 +45,8 @@ class Findings(Struct):
     tiles: list[bytes] = []
     head: bytes = b""
     streams_opened: int = 0
+    # The latest time at which one of those began.
+    last_opened_ms: int = -1
     unknown: dict[str, int] = {}
     # Events that joined a plan after its end, other than erasures.
     after_end: int = 0
@@ -158,6 +160,8 @@ class _Range:
         """The stream as it stood before this event."""
         if public.seq == 0:
             self._found.streams_opened += 1
+            if public.at_ms > self._found.last_opened_ms:
+                self._found.last_opened_ms = public.at_ms
             return opened_by(public)
         # A session can be very long, and its newest event says all that the rules need.
         newest = next(stream_publics(self._source, public.stream, public.index), None)

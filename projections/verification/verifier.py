@@ -5,7 +5,7 @@ Ranges of events are checked apart (`ranges`), on other cores where that pays
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -32,6 +32,9 @@ from projections.verification.tree import TreeCheck
 RANGE_EVENTS = 64 * TILE_SIZE
 # Below this, starting workers takes longer than it saves.
 PARALLEL_FROM_EVENTS = 50_000
+
+# Is told where each range ends and what was found in it, in order and as far as any fault.
+OnRange = Callable[[int, Findings], None]
 
 
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -88,10 +91,11 @@ def verify(
     against: str | None = None,
     progress: Progress | None = None,
     with_contents: bool = False,
+    on_range: OnRange = lambda end, found: None,
 ) -> Report:
     try:
         if size := source.size():
-            return _Verification(source, size, against).report(progress, with_contents)
+            return _Verification(source, size, against, on_range).report(progress, with_contents)
         if against is not None or source.checkpoints():
             raise LedgerDamaged("a checkpoint was signed, but there are no events")
     except LedgerDamaged as damage:
@@ -105,8 +109,8 @@ def unreadable(damage: LedgerDamaged) -> Report:
 
 
 class _Verification:
-    def __init__(self, source: Source, size: int, against: str | None) -> None:
-        self._source, self._size = source, size
+    def __init__(self, source: Source, size: int, against: str | None, on_range: OnRange) -> None:
+        self._source, self._size, self._on_range = source, size, on_range
         self._key = _recorded_key(source)
         self._tree = TreeCheck(source, self._key, against) if self._key else None
         self._fault: Fault | None = None
@@ -158,6 +162,7 @@ class _Verification:
                     found = check_range(self._source, start, end)
                 if not self._fault:
                     self._merge(found)
+                    self._on_range(end, found)
                 # Past a fault, the tree may still prove the events before it.
                 if not (self._tree and self._tree.add(start, found.tiles)):
                     break

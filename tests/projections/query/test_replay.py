@@ -5,6 +5,7 @@ import pytest
 
 from ledger.engine import sessions
 from ledger.errors import BadInput, LedgerDamaged
+from ledger.format.merkle import TILE_SIZE
 from ledger.plan import actions as c
 from ledger.store.reader import Reader
 from ledger.store.writer import Writer
@@ -13,6 +14,7 @@ from projections.display.status import shown_status
 from projections.query.filters import Filters
 from projections.query.history import History
 from projections.query.replay import Replay, open_replay
+from projections.verification import verifier
 from tests.ledger.samples import PERSON, add_plan, finish, start
 from tests.projections import audited
 from tests.projections.audited import Mirror, forge_unknown, indexes, sql
@@ -73,6 +75,16 @@ def test_plans_that_interleave_at_random(home, seed):
     assert replayed(home) == looked_up(home)
     with open_replay(home) as replay:
         assert replay.tally(ALL) == replay.tally(ALL, at=replay.report.events - 1)
+
+
+def test_since_skips_no_plan_although_the_clock_was_set_back(home, monkeypatch):
+    monkeypatch.setattr(verifier, "RANGE_EVENTS", TILE_SIZE)
+    now = [0]
+    with Writer(home, lambda: now[0]) as writer:
+        for now[0], plans in ((100, 70), (300, 1), (200, 140), (400, 70)):
+            writer.transact(lambda t, n=plans: [add_plan(t, writer.id) for _ in range(n)])
+    counts = [len(replayed(home, Filters(since_ms=ms))) for ms in (100, 200, 300, 400, 401)]
+    assert counts == [281, 211, 71, 70, 0]
 
 
 def test_the_state_at_a_past_index(home, plans):

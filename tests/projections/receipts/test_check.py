@@ -57,6 +57,11 @@ def test_receipts_as_people_save_them(indent, newline):
     assert errors(text.replace("\n", newline)) == [(1, None), (first.count("\n") + 3, None)]
 
 
+def test_each_character_is_signed_as_the_json_module_writes_it():
+    for point in (*range(0x101), 0x2028, 0xFFFF, 0x10FFFF):
+        assert errors(json.dumps(signed(command=f"cat {chr(point)}"))) == [(1, None)]
+
+
 def test_every_field_is_under_the_signature():
     changes = {"command": "ls", "stdout": "", "exit_code": 1, "sharing_redacted": False}
     for name, value in changes.items():
