@@ -16,6 +16,8 @@ _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _MS_REMOUNT_BIND_RDONLY, _MS_NOSUID_NODEV_NOEXEC = 0x1021, 0xE
 _MS_BIND, _CLONE_NEWNS = 0x1000, 0x20000
+# Before Linux 5.16, a filter would otherwise slow every command with a defence against Spectre.
+_SET_MODE_FILTER, _KEEP_SPECULATION, _FILTER_STEP_BYTES = 1, 4, 8
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _CANARY_SECONDS = 2
 
@@ -128,10 +130,20 @@ def _harden(setup: dict[str, Any]) -> None:
         prctl(_PR_SET_NO_NEW_PRIVS, 1)
         header = _CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + bytes(4)
         check(libc.capset(header, bytes(24)))
+    if setup.get("socket_filter"):
+        check(_install_filter(libc, *setup["socket_filter"]))
     # Commands share our user id. This keeps them from our memory and descriptors.
     prctl(_PR_SET_DUMPABLE, 0)
     # Orphans become our children, so that nothing leaves the tree.
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _install_filter(libc: Any, seccomp_call: int, steps: bytes) -> int:
+    import ctypes
+
+    held = ctypes.create_string_buffer(steps)
+    program = (ctypes.c_ulong * 2)(len(steps) // _FILTER_STEP_BYTES, ctypes.addressof(held))
+    return int(libc.syscall(seccomp_call, _SET_MODE_FILTER, _KEEP_SPECULATION, program))
 
 
 def _load_nono(path: str) -> Any:

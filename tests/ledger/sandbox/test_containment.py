@@ -1,5 +1,6 @@
 """What a script can and cannot reach on each back end. Every target is one that the test made."""
 
+import errno
 import json
 import os
 import shutil
@@ -35,6 +36,19 @@ async def what_works(box, attempts, **options):
     result = await box.python(PROBE, json.dumps(attempts), **options)
     assert result.code == 0, result.stderr
     return set(json.loads(result.stdout))
+
+
+async def test_no_socket_to_the_hypervisor_can_be_made(start, writes):
+    script = """
+import ctypes, socket
+libc = ctypes.CDLL(None, use_errno=True)
+for family in (socket.AF_VSOCK, socket.AF_INET):
+    print(libc.socket(family, socket.SOCK_STREAM, 0) < 0 and ctypes.get_errno())
+io_uring_setup = 425
+print(libc.syscall(io_uring_setup, 0, None) < 0 and ctypes.get_errno())
+"""
+    printed = (await (await start()).python(script, writes=writes)).stdout
+    assert printed.split() == [str(errno.EAFNOSUPPORT), "False", str(errno.ENOSYS)]
 
 
 @pytest.fixture
