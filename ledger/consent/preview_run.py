@@ -62,7 +62,13 @@ async def _run(trial: Trial) -> TrialEnd:
             captures[stream].feed(data, may_skip=True)
 
         stdin = original(draft.stdin).encode(errors="surrogateescape")
-        job = sandbox.job(script.decision.writes, False, stdin, receive)
+        job = sandbox.job(
+            script.decision.writes,
+            False,
+            stdin,
+            receive,
+            compares_work_tree=script.decision.compares_work_tree,
+        )
         timer = asyncio.get_running_loop().call_later(trial.timeout_s, job.stop)
         try:
             execution = await execute(script, job)

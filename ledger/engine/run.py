@@ -53,6 +53,7 @@ class Run:
             on_output=self._receive_on_terminal if decision.interactive else self._output.receive,
             background=decision.background,
             terminal=decision.interactive,
+            compares_work_tree=decision.compares_work_tree,
         )
         self.typist = Typist(self._job) if decision.interactive else None
         self._connections: RunConnections | None = None

@@ -1,5 +1,7 @@
 """What policy concluded about a command."""
 
+import re
+
 from msgspec import Struct
 
 from ledger.format.bodies import Stage
@@ -35,3 +37,15 @@ class Decision(Struct, frozen=True, kw_only=True):
     def is_job(self) -> bool:
         """Whether it is meant to go on while other commands come and go."""
         return self.background or self.interactive
+
+    @property
+    def compares_work_tree(self) -> bool:
+        """Whether a git read in it tells which files are modified."""
+        return any(map(_compares_work_tree, self.stages))
+
+
+def _compares_work_tree(stage: Stage) -> bool:
+    if stage.rule != "git.files":
+        return stage.rule in ("git.status", "git.diff")
+    # Of `ls-files`, that is only -m, --modified and --eol.
+    return bool(stage.computed) or any(re.match(r"-\w*m|--modified|--eol", w) for w in stage.argv)

@@ -1,4 +1,4 @@
-"""Finds the untracked secret files that reads must not see, and notices when that list changes.
+"""Finds the secret files that reads must not see, and notices when that list changes.
 
 Rebuilt folders are left out: they hold other people's code, whose keys are test data.
 """
@@ -10,14 +10,17 @@ from itertools import filterfalse
 
 from ledger.config.boundary import git_folders
 from ledger.config.repository import by_repository, tracked
+from ledger.config.secret_files import is_env_file
 from ledger.config.source_tree import may_be_source, source_folders
-from ledger.files import Stamp, file_stamp
+from ledger.files import Stamp, file_stamp, within
 from ledger.workspace import libc
 
 # The search goes breadth first, so these limits cut off the deepest folders.
 MAX_FOLDERS = 20_000
 MAX_ENTRIES = 300_000
 MAX_HIDDEN = 500
+# Each mount slows a sandbox's start, and a project that tracks hundreds of keys has test data.
+MAX_TRACKED = 50
 # A larger workspace is searched only once a read needs it, so that nothing else waits for that.
 QUICK_ENTRIES = 2_000
 # Where the kernel gives no watch, this many folders are checked by their time before each read.
@@ -30,7 +33,10 @@ class HiddenFiles:
     def __init__(
         self, roots: Iterable[str], is_secret: Callable[[str], bool], search_path: str
     ) -> None:
+        """Where there are too many files to hide, those of the earlier `roots` come first."""
         self.hidden: tuple[str, ...] = ()
+        # Those among them that git would call modified, so it must see them to compare them.
+        self.tracked: frozenset[str] = frozenset()
         self._roots = tuple(dict.fromkeys(roots))
         self._is_secret = is_secret
         self._search_path = search_path
@@ -54,7 +60,7 @@ class HiddenFiles:
 
     def refresh(self) -> bool:
         """Catch up. True if the mounts that hide files must be made again."""
-        before = self.hidden
+        before, was_tracked = self.hidden, self.tracked
         folders, files = self._take_events()
         polled = _changed(self._polled)
         # A mount comes off with the file under it, and the new file may reuse the inode number.
@@ -65,7 +71,8 @@ class HiddenFiles:
         self._unfinished = False
         if files or found or _changed(self._indexes) or not all(map(os.path.exists, before)):
             self._choose()
-        return replaced or bool(found.intersection(before)) or self.hidden != before
+        has_changed = (self.hidden, self.tracked) != (before, was_tracked)
+        return replaced or bool(found.intersection(before)) or has_changed
 
     def close(self) -> None:
         if self._inotify:
@@ -120,17 +127,23 @@ class HiddenFiles:
             self._polled[folder] = stamp
 
     def _choose(self) -> None:
-        """Hiding a tracked file would make `git status` lie."""
+        """A tracked env file is source that a search must find, and redaction knows its values."""
         self._found = set(filter(os.path.lexists, self._found))
         files = set(map(os.path.realpath, filter(os.path.isfile, self._found)))
         files = {f for f in files if any(f.startswith(f"{root}/") for root in self._roots)}
-        self._indexes = {}
+        self._indexes, in_git = {}, set()
         for root, paths in by_repository(files).items():
             if root and (folders := git_folders(root)):
                 index = f"{folders[0]}/index"
                 self._indexes[index] = file_stamp(index)
-                files -= tracked(root, paths, self._search_path)
-        self.hidden = tuple(sorted(files, key=lambda path: (path.count("/"), path))[:MAX_HIDDEN])
+                in_git |= tracked(root, paths, self._search_path)
+        not_env = (path for path in files & in_git if not is_env_file(os.path.basename(path)))
+        others = sorted(not_env, key=self._rank)[:MAX_TRACKED]
+        self.hidden = (*sorted(files - in_git, key=self._rank)[:MAX_HIDDEN], *others)
+        self.tracked = frozenset(others)
+
+    def _rank(self, path: str) -> tuple[list[bool], int, str]:
+        return [not within(path, root) for root in self._roots], path.count("/"), path
 
 
 def _changed(stamps: dict[str, Stamp]) -> list[str]:

@@ -18,8 +18,9 @@ from ledger.config.boundary import Boundary
 from ledger.config.environment import Environment
 from ledger.config.settings import Settings
 from ledger.errors import BadInput, Problem
-from ledger.files import within
+from ledger.files import within, within_any
 from ledger.format.vocabulary import SandboxBackend
+from ledger.network.socket_filter import socket_filter
 from ledger.sandbox import bubblewrap, canary, nono, toolchains
 from ledger.sandbox.connection import Connection, LauncherFailed
 from ledger.sandbox.covers import can_cover, covers_of, kept_in_tmp
@@ -64,7 +65,8 @@ class LauncherPool:
         self._can_mount = False
         self._secrets: HiddenFiles | None = None
         self.stand_ins = StandIns(f"{environment.temp}/stand-ins")
-        self._reader: Connection | None = None
+        # The launchers that reads share, by whether they show the tracked secret files.
+        self._readers: dict[bool, Connection] = {}
         # The few paths whose versions are compared before every read.
         self._anchors: dict[str, object] = {}
         self._catching_up = asyncio.Lock()
@@ -75,8 +77,8 @@ class LauncherPool:
         self._starting: set[asyncio.Task[Connection | None]] = set()
         self._connections: dict[Connection, LauncherSpec] = {}
         self._closed = False
-        # Whether an enclosing repository is in view, whose secret files are hidden from writes too.
-        self._sees_beyond_workspace = False
+        # An enclosing repository or monorepo. Its untracked secret files are hidden from writes.
+        self._enclosing: set[str] = set()
         # Whether bubblewrap runs inside a second one, and what it is tested with at its start.
         self._is_enclosed = False
         self._trap: list[str] = []
@@ -125,7 +127,7 @@ class LauncherPool:
             self._trap = []
         if not canary.was_trapped(bait):
             return leaks
-        self._retire_reader()
+        self._retire_readers()
         self._is_enclosed = True
         try:
             return (await self._start_reader(extra)).leaks
@@ -133,8 +135,9 @@ class LauncherPool:
             self._is_enclosed = False
             return [*leaks, canary.SET_UP_LEAK]
 
-    async def shared(self) -> Connection:
-        reader, secrets = self._reader, self._secrets
+    async def shared(self, for_git: bool) -> Connection:
+        """`for_git` says that git compares the work tree, and so must see all that it tracks."""
+        reader, secrets = self._readers.get(self._shows_tracked(for_git)), self._secrets
         usable = reader and not reader.problem and not self._catching_up.locked()
         if reader and usable and self._anchored() and (secrets is None or secrets.quiet()):
             self.stand_ins.keep_true()
@@ -142,16 +145,17 @@ class LauncherPool:
         async with self._catching_up:
             self._catch_up()
             self.stand_ins.keep_true()
-            return self._reader or await self._start_reader({})
+            shows_tracked = self._shows_tracked(for_git)
+            return self._readers.get(shows_tracked) or await self._start_reader({}, shows_tracked)
 
     async def fresh(
-        self, writes: bool, network: bool, terminal: bool, read_only: tuple[str, ...]
+        self, writes: bool, network: bool, terminal: bool, read_only: tuple[str, ...], for_git: bool
     ) -> Connection:
         if not writes:
             async with self._catching_up:
                 self._catch_up()
-                return await self._start(False, network, {"shared": False})
-        if self._sees_beyond_workspace:
+                return await self._start(False, network, {"shared": False}, shows_tracked=for_git)
+        if self._enclosing:
             async with self._catching_up:
                 self._catch_up()
         if network or terminal or read_only:
@@ -170,8 +174,10 @@ class LauncherPool:
 
     def describe(self, writes: bool, network: bool) -> SandboxSpec:
         secrets = self._secrets.hidden if self._secrets else ()
-        if writes:
-            secrets = tuple(path for path in secrets if not within(path, self._git.workspace))
+        if writes and self._secrets:
+            untracked = (path for path in secrets if path not in self._secrets.tracked)
+            enclosing = filter(within_any(self._enclosing), untracked)
+            secrets = tuple(path for path in enclosing if not within(path, self._git.workspace))
         environment = self._environment
         if writes:
             shown = self._for_writes | toolchains.virtualenv(environment) | self.home.readable
@@ -204,17 +210,21 @@ class LauncherPool:
             self.home.overlays.close()
             self._scratch.remove()
 
+    def _shows_tracked(self, for_git: bool) -> bool:
+        return bool(for_git and self._secrets and self._secrets.tracked)
+
     def _anchored(self) -> bool:
         return _versions(self._anchors) == self._anchors
 
     def _catch_up(self) -> None:
         if not self._anchored():
             self._look_afresh()
-        if (self._secrets and self._secrets.refresh()) or (self._reader and self._reader.problem):
-            self._retire_reader()
+        has_failed = any(reader.problem for reader in self._readers.values())
+        if (self._secrets and self._secrets.refresh()) or has_failed:
+            self._retire_readers()
 
     def _look_afresh(self) -> None:
-        self._retire_reader()
+        self._retire_readers()
         self._check_open()
         self._scratch.prepare(writes=False)
         self._forget_secrets()
@@ -225,24 +235,25 @@ class LauncherPool:
         repository = self._git.repository()
         worktrees = (f"{folder}/worktrees" for folder in repository.git_folders)
         self._anchors = _versions((*map(str, anchors), *worktrees))
-        roots = str(workspace), repository.root, *self._boundary.monorepo
-        self._sees_beyond_workspace = len(set(roots)) > 1
+        self._enclosing = {repository.root, *self._boundary.monorepo} - {str(workspace)}
+        granted = filter(os.path.isdir, (*self._boundary.writable, *self._boundary.readable))
+        roots = str(workspace), *sorted(self._enclosing), *map(str, granted)
         if self._backend in ("bubblewrap", "seatbelt"):
             self._secrets = HiddenFiles(roots, self._boundary.is_secret, self._search_path)
 
-    def _retire_reader(self) -> None:
-        if self._reader:
-            self._reader.retire()
-            self._reader = None
+    def _retire_readers(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].retire()
 
     def _forget_secrets(self) -> None:
         if self._secrets:
             self._secrets.close()
             self._secrets = None
 
-    async def _start_reader(self, extra: dict[str, Any]) -> Connection:
-        self._reader = await self._start(False, False, extra)
-        return self._reader
+    async def _start_reader(self, extra: dict[str, Any], shows_tracked: bool = False) -> Connection:
+        reader = await self._start(False, False, extra, shows_tracked=shows_tracked)
+        self._readers[shows_tracked] = reader
+        return reader
 
     async def _take_spare(self) -> Connection | None:
         if self._spare is None:
@@ -271,16 +282,23 @@ class LauncherPool:
         return None
 
     async def _start(
-        self, writes: bool, network: bool, extra: dict[str, Any], read_only: tuple[str, ...] = ()
+        self,
+        writes: bool,
+        network: bool,
+        extra: dict[str, Any],
+        read_only: tuple[str, ...] = (),
+        *,
+        shows_tracked: bool = False,
     ) -> Connection:
-        launcher = self._launcher_spec(writes, network, read_only)
+        current_spec = partial(self._launcher_spec, writes, network, read_only, shows_tracked)
+        launcher = current_spec()
         for _ in range(START_ATTEMPTS - 1):
             try:
                 return await self._connect(launcher, extra)
             except LauncherFailed:
                 if not writes:
                     self._catch_up()
-                failed, launcher = launcher, self._launcher_spec(writes, network, read_only)
+                failed, launcher = launcher, current_spec()
                 if launcher == failed:
                     raise
         return await self._connect(launcher, extra)
@@ -308,7 +326,11 @@ class LauncherPool:
             )
 
     def _launcher_spec(
-        self, writes: bool, network: bool, read_only: tuple[str, ...] = ()
+        self,
+        writes: bool,
+        network: bool,
+        read_only: tuple[str, ...] = (),
+        shows_tracked: bool = False,
     ) -> LauncherSpec:
         self._check_open()
         self._scratch.prepare(writes=writes)
@@ -328,6 +350,11 @@ class LauncherPool:
         spec = self.describe(writes, network)
         if read_only:
             spec = with_read_only(spec, read_only)
+        # A stand-in keeps `grep -r` quiet. Where one could be committed, an error is safer.
+        in_project = [path for path in spec.hidden if not path.startswith("/etc/")]
+        if shows_tracked and self._secrets:
+            hidden = (path for path in spec.hidden if path not in self._secrets.tracked)
+            spec = replace(spec, hidden=tuple(hidden))
         versions = _versions((*spec.readable, *spec.writable, *spec.hidden))
         versions |= _versions(spec.protected, folders_too=True)
         if self._backend != "bubblewrap":
@@ -337,8 +364,6 @@ class LauncherPool:
         program = next((path for path in programs if os.access(path, os.X_OK)), None)
         if program is None:
             raise LauncherFailed("`bwrap` is not on PATH")
-        # A stand-in keeps `grep -r` quiet. Where one could be committed, an error is safer.
-        in_project = [path for path in spec.hidden if not path.startswith("/etc/")]
         stand_ins = {} if writes else self.stand_ins.for_files(in_project)
         if enter := self.enter_loopback if writes and not network else []:
             # The network that bubblewrap starts on, and now keeps, is that loopback.
@@ -353,6 +378,7 @@ class LauncherPool:
         )
         checks = {
             "pinned": pinned,
+            "socket_filter": None if network else socket_filter(),
             "seal_devices": os.geteuid() == 0,
             "servers_user_namespace": os.stat("/proc/self/ns/user").st_ino,
         }

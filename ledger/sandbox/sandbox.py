@@ -81,6 +81,7 @@ class Sandbox:
         *,
         background: bool = False,
         terminal: bool = False,
+        compares_work_tree: bool = False,
     ) -> Job:
         """A job with a `terminal` writes, and is one process."""
         shared = not (writes or network or background)
@@ -88,8 +89,8 @@ class Sandbox:
         read_only: tuple[str, ...] = ()
         if writes and background and not terminal and self.backend == "bubblewrap":
             read_only = host_folders(str(environment.workspace), str(environment.user_home))
-        fresh = partial(launchers.fresh, writes, network, terminal, read_only)
-        connect = launchers.shared if shared else fresh
+        fresh = partial(launchers.fresh, writes, network, terminal, read_only, compares_work_tree)
+        connect = partial(launchers.shared, compares_work_tree) if shared else fresh
         self._last_job_id = self._last_job_id % 0xFFFFFFFF + 1
         return Job(
             self._last_job_id,

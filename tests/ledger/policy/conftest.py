@@ -66,6 +66,7 @@ class Terminal:
             network=decision.network,
             stdin=stdin.encode(),
             on_output=lambda stream, data: output[stream].extend(data),
+            compares_work_tree=decision.compares_work_tree,
         )
         try:
             execution = await execute(checked, self.job)

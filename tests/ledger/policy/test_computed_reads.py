@@ -220,6 +220,27 @@ async def test_no_read_shows_a_file_that_is_outside_or_secret(make_terminal, fil
         assert "PRIVATE" not in result.stdout + result.stderr, command
 
 
+async def test_tracked_and_neighbouring_secret_files_are_hidden_but_git_stays_true(
+    make_terminal, files, home, tmp_path
+):
+    (library := tmp_path / "library").mkdir()
+    home.mkdir(exist_ok=True)
+    (home / "policy.toml").write_text(f'readable = ["{library}"]\nsecret_files = ["*.tfvars"]')
+    for path in (files / "master.key", files / "prod.tfvars", library / ".env"):
+        path.write_text("PRIVATE\n")
+    terminal = await make_terminal(SANDBOX="auto", APPROVAL_MODE="trusted")
+    await terminal.agrees_with_bash("git status -s")
+    git(files, "add", "master.key", "prod.tfvars")
+    for command in ("git status -s", "git diff --stat", "(git ls-files -m)"):
+        await terminal.agrees_with_bash(command)
+    for command in ("cat $(git ls-files)", "git grep PRIV", "grep -r PRIV . ../library"):
+        assert "PRIVATE" in terminal.bash(command).stdout, command
+        result = await terminal.run(command)
+        assert not result.refusal and "PRIVATE" not in result.stdout, command
+    script(files / "load", "cat master.key ../library/.env")
+    await terminal.agrees_with_bash("./load")
+
+
 @pytest.mark.parametrize(
     ("setting", "read"),
     [

@@ -24,9 +24,9 @@ async def showing_canary(box, **options):
     return sorted(result.stdout.split())
 
 
-async def test_untracked_secrets_are_hidden_from_reads(start, backend, workspace):
-    shown = ["./.env.example", "./tests/tracked.key"]
-    secret = ["./.env", "./deploy/id_rsa", "./local.cfg"]
+async def test_secrets_are_hidden_from_reads(start, backend, workspace):
+    shown = ["./.env.example", "./tests/.env.test"]
+    secret = ["./.env", "./deploy/id_rsa", "./local.cfg", "./tests/tracked.key"]
     for name in shown + secret:
         plant(workspace / name)
     (workspace / ".env.local").symlink_to("local.cfg")
@@ -36,8 +36,6 @@ async def test_untracked_secrets_are_hidden_from_reads(start, backend, workspace
         seen = await showing_canary(box, network=network)
         assert seen == (shown if backend == "bubblewrap" else everything)
     assert await showing_canary(box, writes=True) == everything
-    status = await box.sh("git --no-optional-locks status --short")
-    assert status.stdout == git(workspace, "status", "--short")
 
 
 @pytest.mark.parametrize("watched", [True, False])
