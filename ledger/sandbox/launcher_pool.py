@@ -376,7 +376,7 @@ class LauncherPool:
             locked_file=self._scratch.locked_file,
             covered=[place for place, _, _ in covers],
         )
-        checks = {
+        checks: dict[str, Any] = {
             "pinned": pinned,
             "socket_filter": None if network else socket_filter(),
             "seal_devices": os.geteuid() == 0,
