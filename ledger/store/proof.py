@@ -1,7 +1,10 @@
 """Proving stored events, so that nothing is decided or reported from a row that was edited.
 
 An event is proven if this process wrote it, if it leads to the signed checkpoint, or if it lies on
-the chain from there to the heads that the writers recorded outside the database.
+a chain from there that passes through each head that a writer recorded outside the database.
+
+Rows past every head pass too. A crash, a power cut, a backup and release 0.1.0 all leave such rows,
+and nothing tells theirs from a stranger's: only the folder's permissions keep strangers out.
 
 A tile of stored hashes is trusted once its root leads to the checkpoint's, so proving an event
 costs one tile and O(log n) nodes, wherever it stands.

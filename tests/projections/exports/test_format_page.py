@@ -1,8 +1,11 @@
 """docs/format.md against the code, and a verifier that follows it against real bundles."""
 
 import ast
+import hmac
+import json
 import re
 import sqlite3
+import uuid
 from contextlib import closing
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -14,10 +17,14 @@ from ledger.format import events, vocabulary
 from ledger.format.codec import TYPES
 from ledger.plan.lifecycle import STEPS
 from ledger.plan.streams import FOLLOWS
+from ledger.store.home import Home
+from ledger.store.reader import reading
 from ledger.store.schema import add_piece_tables, create_tables
+from ledger.workspace.store import saved_files
 from projections.exports.spreadsheet import PRIVATE_COLUMNS, PUBLIC_COLUMNS
 from projections.receipts.receipt import Receipt, ReceiptPolicy
 from tests import golden
+from tests.ledger.samples import WORKSPACE
 from tests.projections.exports import stranger
 from tests.projections.exports.samples import checked, exported, key_of, make_ledger, parsed
 from tests.support import ROOT
@@ -116,6 +123,44 @@ def test_every_table_and_column_is_listed():
         tables = db.execute(query).fetchall()
         actual = {n: [row[1] for row in db.execute(f"PRAGMA table_info({n})")] for (n,) in tables}
     assert {name: names(row[0]) for name, row in table("Table", "Columns").items()} == actual
+
+
+def test_the_tables_of_saved_contents_are_as_listed(home):
+    with saved_files(Home(home)) as store:
+        for name, (columns, _) in table("Table of `files.db`", "Columns").items():
+            actual = store.db.execute(f"PRAGMA table_info({name})")
+            assert names(columns) == [row[1].decode() for row in actual]
+
+
+def test_the_ids_of_grants_follow_from_their_terms(home):
+    def grant_id(*terms):
+        text = json.dumps(terms, separators=(",", ":"), ensure_ascii=False).encode()
+        digest = hmac.digest((home / "receipt.key").read_bytes()[:64], b"grant\n" + text, "sha256")
+        digits = list(digest[:16].hex())
+        digits[12], digits[16] = "4", "89ab"[digest[8] & 3]
+        return str(uuid.UUID("".join(digits)))
+
+    golden.write_ledger(home)
+    with reading(home) as reader:
+        publics = [event.public for event in reader.events(0, reader.size())]
+    place, stage = WORKSPACE, ("/usr/bin/npm", ("npm", "test"), ())
+    assert {public.stream for public in publics if isinstance(public, events.GrantEvent)} == {
+        grant_id(
+            ("confirm", "full", False),
+            ("npm test", "", place, place, False),
+            (20_000, 1 << 20),
+            [stage],
+        ),
+        *(
+            grant_id(
+                ("prefix", place, [word], "project"),
+                ("confirm", "full", False, None, []),
+                (False, False),
+            )
+            for word in ("make", "ninja")
+        ),
+        grant_id("connection", place, "example.org:443"),
+    }
 
 
 def test_every_field_of_a_receipt_and_column_of_the_csv_is_listed():
