@@ -154,10 +154,12 @@ def undo(
 
 
 @contextmanager
-def _timeline(workspace: str | None) -> Iterator[tuple[WorkspaceTimeline, Settings]]:
+def _timeline(
+    workspace: str | None, *, must_be_whole: bool = False
+) -> Iterator[tuple[WorkspaceTimeline, Settings]]:
     """The settings name the workspace that is meant, with what dead processes left recorded."""
     settings = replace(context.settings(), workspace_root=_workspace(workspace))
-    _recover(settings)
+    _recover(settings, must_be_whole=must_be_whole)
     with progress_bar("Indexing") as bar, open_timeline(settings.term_mcp_home, bar) as timeline:
         yield timeline, settings
 
@@ -190,12 +192,18 @@ def _few(paths: list[str]) -> str:
     return visible(", ".join(paths[:_PATHS_SHOWN]) + ", …" * (len(paths) > _PATHS_SHOWN))
 
 
-def _recover(settings: Settings) -> bool:
+def _recover(settings: Settings, *, must_be_whole: bool = False) -> bool:
     if not has_lost_changes(Home(settings.term_mcp_home), str(settings.workspace_root)):
         return False
     from ledger.engine.history.personal_undo import recover
 
-    recover(settings)
+    try:
+        recover(settings)
+    except Problem as problem:
+        if must_be_whole:
+            raise
+        say(f"Some changes are not on record yet, and are left out: {problem}")
+        return False
     return True
 
 
@@ -207,7 +215,8 @@ def _choose(
         here = os.path.abspath(path)
         path = here if within(here, str(_workspace(None))) else path
     filters = replace(parse_filters(since=since, session=session, path=path), typed_in=os.getcwd())
-    with _timeline(None) as (timeline, settings):
+    # An undo of the newest change, or of a range, would pass over what is not on record.
+    with _timeline(None, must_be_whole=to_undo and entry_id is None) as (timeline, settings):
         if entry_id is None:
             _point_out_workspaces(timeline, settings.workspace_root)
         filters = replace(filters, workspace=str(settings.workspace_root))
