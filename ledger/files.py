@@ -1,6 +1,7 @@
 """Files and folders: reading what users write, noticing changes, writing to survive a crash."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from ledger.errors import BadInput
 
 # A file's change time in nanoseconds, size and inode; None if it cannot be reached.
 Stamp = tuple[int, int, int] | None
+_MOUNTS = Path("/proc/self/mounts")
 
 
 def file_stamp(path: str) -> Stamp:
@@ -91,6 +93,20 @@ def within_any(folders: Iterable[str]) -> Callable[[str], bool]:
     """The same test for many paths against many folders."""
     prefixes = tuple(folder.rstrip("/") + "/" for folder in folders)
     return lambda path: f"{path}/".startswith(prefixes)
+
+
+def mounted_types() -> dict[str, str]:
+    """The type of file system at each mount point. Raises OSError where the system lists none."""
+    types = {}
+    for line in os.fsdecode(_MOUNTS.read_bytes()).split("\n")[:-1]:
+        _, escaped, kind, *_ = line.split(" ")
+        types[re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), escaped)] = kind
+    return types
+
+
+def type_holding(path: str, types: dict[str, str]) -> str:
+    """That of the deepest mount above a resolved path."""
+    return types.get(max((top for top in types if within(path, top)), key=len, default=""), "")
 
 
 def entries(folder: str, limit: int | None = None) -> list[os.DirEntry[str]]:

@@ -252,7 +252,9 @@ def made_from(transaction: Transaction, story: Story) -> tuple[str, ...]:
     """The grants in force that were made by approving any version or question of this plan."""
     reader, names = transaction.read(), list[str]()
     for public in (event.public for event in story.events):
-        if not isinstance(public, e.ApprovalGranted | e.QuestionAsked):
+        # An input is never remembered, and a run may have asked about thousands.
+        is_about_connection = isinstance(public, e.QuestionAsked) and public.about == "connection"
+        if not (is_about_connection or isinstance(public, e.ApprovalGranted)):
             continue
         if (
             terms := _terms_of(read_key(reader.home.receipt_key), story.before(public.index))

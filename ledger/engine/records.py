@@ -4,7 +4,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger.engine import grants, sessions
-from ledger.engine.history.undo import is_an_undo
 from ledger.engine.proposal import settings_entry
 from ledger.engine.services import Services
 from ledger.engine.sessions import Session
@@ -58,7 +57,7 @@ class Recorder:
             if revocation := grants.revocation(transaction, story.plan):
                 return transaction.apply(story, revocation), False
         # An undo starts no process.
-        sandbox, is_undo = self._services.sandbox, is_an_undo(story.plan)
+        sandbox, is_undo = self._services.sandbox, story.plan.is_undo
         start = Start(
             by=by,
             version=story.plan.version,

@@ -80,6 +80,10 @@ class Plan(Struct, frozen=True, gc=False):
         return self.terms is not None and "interactive" in self.terms.requires
 
     @property
+    def is_undo(self) -> bool:
+        return self.terms is not None and "undo" in self.terms.requires
+
+    @property
     def awaited(self) -> e.ApprovalRequested | e.QuestionAsked | None:
         """What waits in the queue for a person's answer."""
         if self.status in _MAY_ASK:

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ledger.errors import LedgerUnavailable
-from ledger.files import within
+from ledger.files import mounted_types, type_holding
 from ledger.store.home import Home
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_MOUNTS = Path("/proc/self/mounts")
 _NETWORK_TYPES = re.compile(
     r"nfs4?|cifs|smb3|9p|virtiofs|ceph|lustre|afs|gpfs|beegfs|fuse\.(sshfs|glusterfs|rclone|s3fs)"
 )
@@ -50,13 +49,10 @@ def hold_for_this_machine(home: Home) -> BinaryIO:
 
 def network_file_system(folder: Path) -> str | None:
     """The type of the file system under `folder`, if other machines may share it."""
-    real, deepest, kind = os.path.realpath(folder), "", ""
-    with suppress(OSError):
-        for line in os.fsdecode(_MOUNTS.read_bytes()).split("\n")[:-1]:
-            _, escaped, mounted_type, *_ = line.split(" ")
-            point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), escaped)
-            if within(real, point) and len(point) >= len(deepest):
-                deepest, kind = point, mounted_type
+    try:
+        kind = type_holding(os.path.realpath(folder), mounted_types())
+    except OSError:
+        return None
     return kind if _NETWORK_TYPES.fullmatch(kind) else None
 
 

@@ -90,7 +90,5 @@ def cause_of(
         if cause.names(path) and (cause.kind == "run" or place < newest_run)
     ]
     serving = [cause for cause in able if cause.background and cause.names(path)]
-    for choices in (naming, serving, runs, able):
-        if choices:
-            return next((cause for cause in choices if cause.stream == ending), choices[0])
-    return None
+    choices = naming or serving or runs or able
+    return next((cause for cause in choices if cause.stream == ending), choices[0])

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -56,6 +56,11 @@ def through_rebuilt_folder(path: str) -> str:
 def selects(wanted: str, path: str) -> bool:
     """Whether `wanted` is that path, a folder above it, or a glob that matches it."""
     return wanted == "." or within(path, wanted) or fnmatchcase(path, wanted)
+
+
+def is_chosen(chosen: Sequence[str], path: str) -> bool:
+    """With none chosen, every path is."""
+    return not chosen or any(selects(wanted, path) for wanted in chosen)
 
 
 def parents(path: str) -> list[str]:

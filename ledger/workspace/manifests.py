@@ -118,6 +118,11 @@ def true_changes(manifest: Manifest, store: FileStore) -> Iterator[FileChange]:
             yield with_original_path(change)
 
 
+def rebuilt_paths(manifest: Manifest) -> Iterator[str]:
+    """The changed files in rebuilt folders, under the paths that the file system knows."""
+    return (original(f"{each.path}/{name}") for each in manifest.rebuilt for name in each.names)
+
+
 def net_kinds(changes: Iterable[FileChange]) -> Iterator[tuple[str, int]]:
     """Each file that was created, modified or deleted in the end. Folders are not counted.
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from functools import partial
 
 from msgspec import Struct
 
@@ -16,12 +17,12 @@ from ledger.workspace.attribution import Cause
 from ledger.workspace.layout import (
     OUTER_GIT_PREFIX,
     OpenRoots,
+    is_chosen,
     is_git_data,
     is_git_object,
     parents,
-    selects,
 )
-from ledger.workspace.manifests import Record, true_changes
+from ledger.workspace.manifests import Record, rebuilt_paths, true_changes
 from ledger.workspace.tracker import Tracker
 from ledger.workspace.undo_apply import apply_undo
 from ledger.workspace.undo_plan import Restoration, UndoPlan, paths_to_examine, plan_undo
@@ -111,9 +112,7 @@ class Undo:
             return UndoResult(preview, problem, due, tracker.end(plan_id, self._paths))
 
     def _take(self, manifest: Manifest) -> None:
-        def is_wanted(path: str) -> bool:
-            return not self._terms.paths or any(selects(p, path) for p in self._terms.paths)
-
+        is_wanted = partial(is_chosen, self._terms.paths)
         for change in true_changes(manifest, self._tracker.store):
             below_root = change.path.removeprefix(OUTER_GIT_PREFIX)
             if not {"", ".", ".."}.isdisjoint(below_root.split("/")) or "\0" in below_root:
@@ -124,8 +123,7 @@ class Undo:
                 self._changes.append(change)
                 if below_root != change.path:
                     self._outer_git_folders.add(original(manifest.git_folder))
-        rebuilt = (f"{folder.path}/{name}" for folder in manifest.rebuilt for name in folder.names)
-        self._rebuilt.update(filter(is_wanted, map(original, rebuilt)))
+        self._rebuilt.update(filter(is_wanted, rebuilt_paths(manifest)))
         self._is_complete &= manifest.complete
 
     def _objects_deleted_since(self) -> list[FileChange]:

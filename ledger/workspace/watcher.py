@@ -7,7 +7,7 @@ import os
 import re
 from contextlib import suppress
 
-from ledger.files import entries, within
+from ledger.files import entries, mounted_types, type_holding, within
 from ledger.workspace import libc
 from ledger.workspace.layout import GONE_OR_CLOSED, OUTER_GIT_PREFIX, Roots
 
@@ -144,11 +144,6 @@ def _read(path: str) -> bytes:
 
 def _is_local(root: str) -> bool:
     """Whether the file system that holds `root`, and each one mounted below it, is local."""
-    types = {}
-    for line in _read("/proc/self/mounts").splitlines():
-        _, point, kind, *_ = line.split(b" ")
-        point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), point)
-        types[os.fsdecode(point)] = os.fsdecode(kind)
-    holder = max((point for point in types if within(root, point)), key=len, default="")
-    points = [holder, *(point for point in types if within(point, root))]
-    return all(types.get(point) in _LOCAL_FILE_SYSTEMS for point in points)
+    types = mounted_types()
+    below = (kind for point, kind in types.items() if within(point, root))
+    return _LOCAL_FILE_SYSTEMS.issuperset((type_holding(root, types), *below))

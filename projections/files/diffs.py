@@ -1,15 +1,16 @@
 """The net change of some entries, file by file, with the entries that made each change."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 
 from ledger.format.manifest import FileChange, FileState, is_a_folder
 from ledger.patches import Patch, Version, patch
-from ledger.text import original
-from ledger.workspace.layout import inside_git, selects, through_rebuilt_folder
-from ledger.workspace.manifests import KIND_NAMES, kind_of_change, true_changes
+from ledger.workspace.layout import inside_git, is_chosen, through_rebuilt_folder
+from ledger.workspace.manifests import KIND_NAMES, kind_of_change, rebuilt_paths, true_changes
 from ledger.workspace.store import ContentMissing, FileStore
 from ledger.workspace.undo_plan import by_path
 from projections.files.entries import HistoryEntry
@@ -64,10 +65,7 @@ def net_changes(
     entries: Iterable[HistoryEntry], store: FileStore, paths: Sequence[str] = ()
 ) -> NetChanges:
     """`paths` are files, folders or globs, relative to the workspace."""
-
-    def is_wanted(path: str) -> bool:
-        return not paths or any(selects(wanted, path) for wanted in paths)
-
+    is_wanted = partial(is_chosen, paths)
     changes: list[FileChange] = []
     made_by: dict[tuple[str, int], str] = {}
     rebuilt_files: set[str] = set()
@@ -79,8 +77,7 @@ def net_changes(
             if is_wanted(change.path):
                 changes.append(change)
                 made_by[change.path, change.step] = entry.id
-        names = (f"{folder.path}/{name}" for folder in manifest.rebuilt for name in folder.names)
-        rebuilt_files.update(filter(is_wanted, map(original, names)))
+        rebuilt_files.update(filter(is_wanted, rebuilt_paths(manifest)))
         is_complete &= manifest.complete
     files, git_files = [], 0
     for path, chain in by_path(changes).items():
@@ -92,10 +89,8 @@ def net_changes(
             files.append(NetChange(path, KIND_NAMES[kind], before, after, makers))
         else:
             git_files += 1
-    rebuilt: dict[str, int] = {}
-    for folder in sorted(map(through_rebuilt_folder, rebuilt_files)):
-        rebuilt[folder] = rebuilt.get(folder, 0) + 1
-    return NetChanges(tuple(files), git_files, rebuilt, is_complete)
+    rebuilt = Counter(sorted(map(through_rebuilt_folder, rebuilt_files)))
+    return NetChanges(tuple(files), git_files, dict(rebuilt), is_complete)
 
 
 def patch_of(

@@ -112,7 +112,7 @@ def entry_of(events: list[Event], *, is_proven: bool) -> HistoryEntry:
     counted = plan.end.files_changed if isinstance(plan.end, RunFinished) else None
     return HistoryEntry(
         id=plan.id,
-        kind="undo" if "undo" in plan.features else "command",
+        kind="undo" if plan.is_undo else "command",
         at_ms=first.at_ms,
         who=intent.actor if intent else "",
         status=shown_status(plan),

@@ -78,7 +78,7 @@ def labelled(fields: Json, bodies: tuple[str, ...]) -> str:
 def is_refused(plan: Plan) -> bool:
     """A command that ran and exited with an error is not refused."""
     end = plan.end
-    is_failed_undo = plan.status == "failed" and "undo" in plan.features
+    is_failed_undo = plan.status == "failed" and plan.is_undo
     return (
         plan.status in _REFUSED
         or is_failed_undo

@@ -18,7 +18,6 @@ from ledger.format.events import RunFinished
 from ledger.format.output import Changes, Output
 from ledger.format.vocabulary import Verdict
 from ledger.plan.actions import Finish
-from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
 from ledger.policy.decision import Decision
 from ledger.redaction.redactor import Redactor
@@ -50,10 +49,6 @@ def record_ending(transaction: Transaction, plan_id: str, ending: Ending) -> Sto
         return story
     record_all(transaction, ending.records)
     return transaction.act(plan_id, ending.finish)
-
-
-def is_an_undo(plan: Plan) -> bool:
-    return plan.terms is not None and "undo" in plan.terms.requires
 
 
 def undo_request(terms: UndoTerms, intent: str = "") -> Request:

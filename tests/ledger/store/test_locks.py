@@ -108,6 +108,6 @@ def test_the_deepest_mount_says_whether_a_folder_is_shared(tmp_path, monkeypatch
         "files:/export /net/my\\040home nfs4 rw,vers=4.2 0 0\n"
         "tmpfs /net/my\\040home/local tmpfs rw 0 0\n"
     )
-    monkeypatch.setattr(machine, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr("ledger.files._MOUNTS", tmp_path / "mounts")
     folders = ("/net/my home/.term-mcp", "/net/my home/local/x", "/net/my homework")
     assert list(map(machine.network_file_system, folders)) == ["nfs4", None, None]

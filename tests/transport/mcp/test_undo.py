@@ -8,7 +8,7 @@ from ledger.store.home import Home
 from ledger.workspace.store import saved_files
 from tests.cli.test_history import log, ok, run
 from tests.ledger.workspace.harness import picture, write
-from tests.support import eventually, git
+from tests.support import eventually, git, term_mcp
 from tests.transport.mcp.harness import approve, text_of
 
 
@@ -39,6 +39,9 @@ def test_an_agents_undo_is_a_write_and_never_forces(connect, workspace):
         result = client.tool("run", plan_id=pending["plan_id"])
         assert result["structuredContent"]["status"] == expected
         assert result["isError"] == (workspace / "a").exists() == (expected == "failed")
+    pending = client.fields("undo", plan_id=result["structuredContent"]["plan_id"], wait_seconds=0)
+    client.fields("plan", plan_id=pending["plan_id"], command="touch c")
+    assert (log()[0]["kind"], log()[0]["what"]) == ("command", "touch c")
     ok("ledger", "verify")
 
 
@@ -77,13 +80,17 @@ def test_a_persons_edits_are_not_blamed_on_a_running_server(connect, workspace):
     assert "Changed while it ran: 2 files" in told and "short" not in told
 
 
-def test_the_changes_of_a_killed_server_are_recorded_by_the_next_process(connect, workspace):
+def test_the_changes_of_a_killed_server_are_recorded_by_the_next_process(connect, workspace, home):
     client = connect(APPROVAL_MODE="trusted")
     command = "rm README.md; touch made; sleep 15"
     plan_id = client.fields("run", command=command, wait_seconds=0)["plan_id"]
     eventually((workspace / "made").exists)
     client.process.send_signal(signal.SIGKILL)
     client.process.wait()
+    (home / "policy.toml").write_text("broken = [")
+    listed, undone = term_mcp("log"), term_mcp("undo", "--yes")
+    assert (listed.returncode, undone.returncode) == (0, 2) and "policy.toml" in listed.stderr
+    (home / "policy.toml").unlink()
     (entry,) = log()
     assert (entry["id"], entry["status"], entry["files_changed"]) == (plan_id, "lost", 2)
     ok("undo", "--yes")
