@@ -2,7 +2,6 @@
 
 import sqlite3
 from collections.abc import Iterable
-from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,9 +18,7 @@ from ledger.store.proof import ProvingReader
 from ledger.store.reader import Reader
 from ledger.store.written import HashOrBody
 
-_COLUMNS = 5
-# Within the 999 variables that older SQLite allows a statement.
-_ROWS_PER_INSERT = 160
+_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, CAST(? AS TEXT), CAST(? AS TEXT))"
 
 
 class WriterMemory(Struct):
@@ -35,7 +32,7 @@ class WriterMemory(Struct):
 
 
 class Transaction:
-    """Rows wait here until they are read or committed, so that few statements carry them."""
+    """Rows wait here until they are read or committed, so that few calls carry them."""
 
     def __init__(
         self,
@@ -50,7 +47,7 @@ class Transaction:
         self.written: list[HashOrBody] = []
         self._db, self._reader = db, reader
         self._memory, self._active = memory, memory.active
-        self._events: list[object] = []
+        self._events: list[tuple[int, str, bytes, bytes, bytes | None]] = []
         self._outputs: list[OutputRow] = []
         self._started: list[tuple[int]] = []
         self._ended: list[tuple[int]] = []
@@ -61,21 +58,17 @@ class Transaction:
         return self._reader
 
     def flush(self) -> None:
-        db, values, step = self._db, self._events, _ROWS_PER_INSERT * _COLUMNS
-        for start in range(0, len(values), step):
-            part = values[start : start + step]
-            db.execute(_insert_events(len(part) // _COLUMNS), part)
-        values.clear()
-        for output in self._outputs:
-            insert_output(db, output)
-        self._outputs.clear()
         for statement, rows in (
+            (_INSERT_EVENT, self._events),
             ("INSERT INTO running VALUES (?)", self._started),
             ("DELETE FROM running WHERE idx = ?", self._ended),
         ):
             if rows:
-                db.executemany(statement, rows)
+                self._db.executemany(statement, rows)
                 rows.clear()
+        for output in self._outputs:
+            insert_output(self._db, output)
+        self._outputs.clear()
 
     def require_known_features(self) -> None:
         if missing := self._memory.missing_features:
@@ -129,7 +122,7 @@ class Transaction:
         for entry in entries:
             event, public = seal(entry, self.size, self.now_ms, stream, seq + len(events))
             self.head = event_hash(self.head, public)
-            self._events += (self.size, stream, self.head, public, event.private)
+            self._events.append((self.size, stream, self.head, public, event.private))
             self.written += (self.head, event.public)
             self.size += 1
             events.append(event)
@@ -176,9 +169,3 @@ class Transaction:
         elif before.status in ACTIVE:
             self._active.pop(plan.id, None)
             self._ended.append((plan.start.index,))
-
-
-@cache
-def _insert_events(rows: int) -> str:
-    row = "(?, ?, ?, CAST(? AS TEXT), CAST(? AS TEXT))"
-    return f"INSERT INTO events VALUES {', '.join([row] * rows)}"

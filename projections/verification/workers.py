@@ -58,6 +58,8 @@ def _work(home: Home, starts: range, length: int) -> None:
     # lock, whose holder may be waiting for the parent's snapshot to end.
     is_live = os.access(home.path, os.W_OK)
     reader = Reader(home, connect(home.database, "mode=ro")) if is_live else Reader.open(home.path)
+    # Each page is read once, so a larger cache would only crowd out the processor's own.
+    reader.db.execute("PRAGMA cache_size = 32")
     for start in starts:
         with reader.snapshot():
             found = check_range(LedgerSource(reader), start, min(start + length, starts.stop))

@@ -95,14 +95,14 @@ def test_a_failed_commit_takes_the_new_tables_with_it(writer):
 def test_erasing_and_pruning_keep_only_what_another_plan_printed(writer, home, tmp_path):
     pruned, erased, last = (run(writer, TEXT + end) for end in (b"<pruned>", b"<erased>", b""))
     assert b"<pruned>" in in_files(home) and b"<erased>" in in_files(home)
-    assert deletion.prune_from_files(writer, pruned.end.index + 1, PERSON) is None
-    assert deletion.erase_from_files(writer, erased.id, PERSON).unfinished is None
+    writer.transact(lambda t: deletion.prune(t, pruned.end.index + 1, PERSON))
+    assert deletion.erase_from_files(home, erased.id, PERSON).unfinished is None
     assert b"<pruned>" not in in_files(home) and b"<erased>" not in in_files(home)
     backup.back_up(writer, copy := tmp_path / "copy", lambda *_: None)
     for folder in (home, copy):
         with Writer(folder) as opened:
             assert [printed(opened, p) for p in (pruned, erased, last)] == [None, None, (TEXT, b"")]
-            deletion.erase_from_files(opened, last.id, PERSON)
+        deletion.erase_from_files(folder, last.id, PERSON)
         assert b" is line " not in in_files(folder) and verify_ledger(folder).ok
 
 
