@@ -98,7 +98,7 @@ def test_erasing_and_pruning_keep_only_what_another_plan_printed(writer, home, t
     writer.transact(lambda t: deletion.prune(t, pruned.end.index + 1, PERSON))
     assert deletion.erase_from_files(home, erased.id, PERSON).unfinished is None
     assert b"<pruned>" not in in_files(home) and b"<erased>" not in in_files(home)
-    backup.back_up(writer, copy := tmp_path / "copy", lambda *_: None)
+    backup.back_up(home, copy := tmp_path / "copy", lambda *_: None)
     for folder in (home, copy):
         with Writer(folder) as opened:
             assert [printed(opened, p) for p in (pruned, erased, last)] == [None, None, (TEXT, b"")]
