@@ -12,6 +12,7 @@ import pytest
 from ledger.clock import wall_clock_ms
 from ledger.engine.history.personal_undo import recover
 from ledger.ids import new_id
+from ledger.upkeep import deletion
 from ledger.workspace import retention, saver, survey, undo_apply
 from ledger.workspace.attribution import Cause
 from ledger.workspace.git_index import has_same_entries
@@ -24,7 +25,7 @@ from projections.files.diffs import Concealment, net_changes, patch_of
 from projections.files.entries import open_timeline
 from projections.query.filters import Filters
 from projections.verification.verifier import verify_ledger
-from tests.ledger.samples import finish
+from tests.ledger.samples import PERSON, finish
 from tests.ledger.workspace.harness import Recorded, picture, write
 from tests.support import eventually, git
 
@@ -440,3 +441,19 @@ def test_a_secret_file_stays_secret_under_another_name(workspace, recorded):
         (workspace / ".env").rename(workspace / "moved")
     assert paths(recorded.last) == [".env", "copy", "moved"]
     assert all((change.before or change.after).keyed for change in recorded.last.manifest.files)
+
+
+def test_an_erased_change_is_listed_alike_whenever_it_was_indexed(workspace, recorded):
+    def listed(**filters):
+        with open_timeline(home.path) as timeline:
+            return [entry.id for entry in timeline.entries(Filters(**filters))]
+
+    home = recorded.tracker.home
+    recorded.tracker.catch_up()
+    write(workspace, "README.md")
+    (change,) = recorded.record(recorded.tracker.catch_up())
+    assert listed(workspace=str(workspace)) == [change.stream]
+    recorded.writer.transact(lambda t: deletion.erase(t, change.stream, PERSON))
+    for _ in range(2):
+        assert (listed(), listed(workspace=str(workspace))) == ([change.stream], [])
+        home.projections.unlink()
