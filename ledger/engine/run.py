@@ -109,7 +109,14 @@ class Run:
                     paths, self._decision, self.output(), has_succeeded=has_succeeded
                 )
             return Ending(self._finish(execution, duration_ms, None, None))
-        record, changed = await changes_after(self._services, self._plan_id)
+        try:
+            record, changed = await changes_after(self._services, self._plan_id)
+        except Problem as problem:
+            record, changed = None, Changes(complete=False)
+            self._notes["changes_not_listed"] = (
+                f"It ran, but its changes could not be listed: {problem} Once they can be, "
+                "`term-mcp log` shows them as an outside change, which a person can undo."
+            )
         if record:
             await self._job.vet_changes(self._services.tracker, record.manifest)
             self._notes |= self._job.notes

@@ -63,15 +63,10 @@ async def save_before(
 
 
 async def changes_after(services: Services, plan_id: str) -> tuple[Record | None, Changes]:
-    """The run's manifest, and the short list for its outcome."""
+    """The run's manifest, and the short list for its outcome. Raises a Problem if a scan fails."""
 
     def finish() -> tuple[Record | None, Changes]:
-        try:
-            record = services.tracker.end(plan_id)
-        except Problem:
-            # A later scan finds these changes, and records them as outside ones.
-            record = None
-        if record is None:
+        if (record := services.tracker.end(plan_id)) is None:
             return None, Changes(complete=False)
         return record, summarise(record.manifest)
 

@@ -472,3 +472,11 @@ async def test_a_bug_in_one_append_spares_the_others_in_its_commit(engines):
         return_exceptions=True,
     )
     assert isinstance(broken, ZeroDivisionError) and sound.plan.end
+
+
+async def test_a_run_whose_changes_cannot_be_listed_says_why(engines, monkeypatch):
+    monkeypatch.setattr("ledger.workspace.survey.MAX_SOURCE_ENTRIES", 100)
+    engine = await engines(APPROVAL_MODE="trusted")
+    story = await run(engine, "mkdir many; touch many/{1..101}")
+    assert story.plan.status == "succeeded" and "changes_not_listed" in story.plan.end.codes
+    assert "over 100 files" in reasons(story)[-1]
