@@ -1,6 +1,7 @@
 """Where commands may read, what they may not change, and which files are secret."""
 
 import os
+from itertools import chain
 from pathlib import Path
 
 from ledger.config.monorepo import monorepo_root
@@ -70,12 +71,12 @@ class Boundary:
 
 
 def nearest_root(start: Path) -> Path | None:
-    return next((f for f in (start, *start.parents) if os.path.exists(f / ".git")), None)
+    return next((f for f in chain((start,), start.parents) if os.path.exists(f / ".git")), None)
 
 
 def git_folders(start: Path) -> tuple[Path, ...]:
     """The git folder that serves `start`, then the shared one if `start` is in a worktree."""
-    found = (git_folders_at(folder / ".git") for folder in (start, *start.parents))
+    found = (git_folders_at(folder / ".git") for folder in chain((start,), start.parents))
     return next(filter(None, found), ())
 
 

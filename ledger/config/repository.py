@@ -41,7 +41,7 @@ def find_repository(workspace: Path, user_home: Path) -> Repository:
             trusted = (own.parent.parent,)
         elif _names(own / "config", "worktree = ", root):
             trusted = (own,)
-    holds_home = Path(os.path.realpath(user_home)).is_relative_to(root)
+    holds_home = within(os.path.realpath(user_home), str(root))
     top = workspace if holds_home else root
     return Repository(str(top), tuple(map(str, trusted)), is_writable=top == root)
 

@@ -2,9 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from functools import lru_cache
+from typing import Any
 
+from msgspec.structs import replace
+
+from ledger.config.environment import Environment
 from ledger.files import within
+from ledger.network.socket_filter import socket_filter
+from ledger.sandbox.connection import LauncherFailed
+from ledger.sandbox.covers import covers_of
 from ledger.sandbox.spec import SandboxSpec, identity
 
 _ISOLATION = (
@@ -17,6 +23,50 @@ _ISOLATION = (
 MAY_MOUNT = ("--cap-add", "CAP_SYS_ADMIN", "--cap-add", "CAP_SYS_RESOURCE")
 
 
+class Bubblewrap:
+    """This machine's bubblewrap, with what the first starts have shown of it."""
+
+    def __init__(self, environment: Environment, locked_file: str) -> None:
+        # Whether the launcher may mount inside the sandbox.
+        self.can_mount = False
+        # Whether it runs inside a second one, and what it is tested with at its start.
+        self.is_enclosed = False
+        self.trap: list[str] = []
+        self._environment = environment
+        self._locked_file = locked_file
+
+    def command(
+        self, spec: SandboxSpec, stand_ins: Mapping[str, str], enter_loopback: list[str]
+    ) -> tuple[list[str], dict[str, Any]]:
+        """The words before the launcher's own, and what the launcher must then do and check."""
+        folders = self._environment.read["PATH"].split(":")
+        programs = (f"{folder}/bwrap" for folder in folders)
+        program = next((path for path in programs if os.access(path, os.X_OK)), None)
+        if program is None:
+            raise LauncherFailed("`bwrap` is not on PATH")
+        covers = covers_of(spec, self._environment)
+        words, pinned = arguments(
+            # The network that bubblewrap starts on, and then keeps, is that loopback.
+            replace(spec, network=True) if enter_loopback else spec,
+            stand_ins=stand_ins,
+            locked_file=self._locked_file,
+            covered=[place for place, _, _ in covers],
+        )
+        setup: dict[str, Any] = {
+            "pinned": pinned,
+            "socket_filter": None if spec.network else socket_filter(),
+            "seal_devices": os.geteuid() == 0,
+            "servers_user_namespace": os.stat("/proc/self/ns/user").st_ino,
+        }
+        if self.can_mount:
+            words = [*words[:-1], *MAY_MOUNT, "--"]
+            setup |= {"links_over": spec.links_over, "covers": covers}
+        if self.is_enclosed:
+            outer = enclosure(spec, str(self._environment.temp))
+            words = [*outer, os.path.realpath(program), *words]
+        return [*enter_loopback, program, *self.trap, *words], setup
+
+
 def arguments(
     spec: SandboxSpec, *, stand_ins: Mapping[str, str], locked_file: str, covered: list[str]
 ) -> tuple[list[str], dict[str, tuple[int, int] | None]]:
@@ -24,7 +74,7 @@ def arguments(
 
     The launcher will lay a private folder over each of the `covered` ones.
     """
-    mounts = dict(_shown(spec.readable, spec.writable, spec.hidden, tuple(spec.links.items())))
+    mounts = _shown(spec)
     pinned = _pins(spec) if spec.writes else {}
     mounts |= pinned
     sealed = ["/"] if "/" not in mounts else []
@@ -77,21 +127,15 @@ def enclosure(spec: SandboxSpec, own_folder: str) -> list[str]:
     return [*words, "--"]
 
 
-@lru_cache(maxsize=4)
-def _shown(
-    readable: tuple[str, ...],
-    writable: tuple[str, ...],
-    hidden: tuple[str, ...],
-    links: tuple[tuple[str, str], ...],
-) -> Mapping[str, tuple[str, ...]]:
-    """The mounts that bring paths into view. Every write asks, and nearly always for the same."""
+def _shown(spec: SandboxSpec) -> dict[str, tuple[str, ...]]:
+    """The mounts that bring paths into view."""
     mounts: dict[str, tuple[str, ...]] = {"/proc": ("--proc",), "/dev": ("--dev",)}
-    for path in readable:
-        is_inside = any(within(path, other) and path != other for other in readable)
-        if not is_inside or any(within(path, folder) for folder in hidden):
+    for path in spec.readable:
+        is_inside = any(within(path, other) and path != other for other in spec.readable)
+        if not is_inside or any(within(path, folder) for folder in spec.hidden):
             mounts[path] = ("--ro-bind", path)
-    mounts |= {path: ("--bind", path) for path in writable}
-    for path, target in sorted(links):
+    mounts |= {path: ("--bind", path) for path in spec.writable}
+    for path, target in sorted(spec.links.items()):
         if not any(within(path, other) or within(other, path) for other in mounts):
             mounts[path] = ("--symlink", target)
     return mounts

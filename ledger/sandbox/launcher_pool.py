@@ -20,10 +20,10 @@ from ledger.config.settings import Settings
 from ledger.errors import BadInput, Problem
 from ledger.files import within, within_any
 from ledger.format.vocabulary import SandboxBackend
-from ledger.network.socket_filter import socket_filter
-from ledger.sandbox import bubblewrap, canary, nono, toolchains
+from ledger.sandbox import canary, nono, toolchains
+from ledger.sandbox.bubblewrap import Bubblewrap
 from ledger.sandbox.connection import Connection, LauncherFailed
-from ledger.sandbox.covers import can_cover, covers_of, kept_in_tmp
+from ledger.sandbox.covers import can_cover, kept_in_tmp
 from ledger.sandbox.git.workspace_git import GitRun, WorkspaceGit
 from ledger.sandbox.hidden_files import HiddenFiles
 from ledger.sandbox.home.overlays import ShownCache
@@ -41,10 +41,13 @@ START_ATTEMPTS = 3
 class LauncherSpec(Struct, frozen=True):
     """Launchers that are started from equal specs are alike."""
 
-    wrapper: list[str]
     setup: dict[str, Any]
     # A mount or a rule holds on to an inode, so it misses a file that has since been replaced.
-    versions: dict[str, object]
+    versions: dict[str, object] = {}
+    # The rest is for bubblewrap, whose arguments are worked out only for a start.
+    sandbox: SandboxSpec | None = None
+    stand_ins: dict[str, str] = {}
+    enter_loopback: list[str] = []
     caches: tuple[ShownCache, ...] = ()
 
 
@@ -61,8 +64,7 @@ class LauncherPool:
         self._scratch = Scratch(environment, self._git.user.files)
         self.home = PrivateHome(settings, boundary, environment)
         self._toolchains = toolchains.installed(environment, settings.workspace_name)
-        # Whether the launcher may mount inside bubblewrap's sandbox.
-        self._can_mount = False
+        self._bubblewrap = Bubblewrap(environment, self._scratch.locked_file)
         self._secrets: HiddenFiles | None = None
         self.stand_ins = StandIns(f"{environment.temp}/stand-ins")
         # The launchers that reads share, by whether they show the tracked secret files.
@@ -79,9 +81,6 @@ class LauncherPool:
         self._closed = False
         # An enclosing repository or monorepo. Its untracked secret files are hidden from writes.
         self._enclosing: set[str] = set()
-        # Whether bubblewrap runs inside a second one, and what it is tested with at its start.
-        self._is_enclosed = False
-        self._trap: list[str] = []
 
     async def adopt(self, backend: SandboxBackend) -> list[str]:
         """Start the read launcher on `backend`, and list what its canary got at."""
@@ -102,7 +101,7 @@ class LauncherPool:
     def _lay_out(self, *, can_mount: bool) -> None:
         """Settle where $HOME and /tmp lead, which policy must know too."""
         environment, boundary = self._environment, self._boundary
-        self._can_mount = can_mount
+        self._bubblewrap.can_mount = can_mount
         environment.use_real_home(can_mount and can_cover(environment.real_home, boundary))
         repository = self._git.repository()
         environment.shown = (*self._for_reads.folders.values(), *boundary.monorepo, repository.root)
@@ -120,19 +119,19 @@ class LauncherPool:
 
     async def _adopt_bubblewrap(self, extra: dict[str, Any]) -> list[str]:
         bait = f"{self._scratch.canary_file}.bait"
-        self._trap = canary.link_trap(bait)
+        self._bubblewrap.trap = canary.link_trap(bait)
         try:
             leaks = (await self._start_reader(extra)).leaks
         finally:
-            self._trap = []
+            self._bubblewrap.trap = []
         if not canary.was_trapped(bait):
             return leaks
         self._retire_readers()
-        self._is_enclosed = True
+        self._bubblewrap.is_enclosed = True
         try:
             return (await self._start_reader(extra)).leaks
         except LauncherFailed:
-            self._is_enclosed = False
+            self._bubblewrap.is_enclosed = False
             return [*leaks, canary.SET_UP_LEAK]
 
     async def shared(self, for_git: bool) -> Connection:
@@ -304,13 +303,20 @@ class LauncherPool:
         return await self._connect(launcher, extra)
 
     async def _connect(self, launcher: LauncherSpec, extra: dict[str, Any]) -> Connection:
+        wrapper: list[str] = []
+        if launcher.sandbox:
+            wrapper, inside = self._bubblewrap.command(
+                launcher.sandbox, launcher.stand_ins, launcher.enter_loopback
+            )
+            covers, extra = inside.get("covers", ()), extra | inside
+            self.home.mount_points.update(path for _, _, kept in covers for path in kept)
         if launcher.caches:
             with self.home.overlays.request(launcher.caches) as server:
-                connection = Connection(launcher.wrapper, [server.fileno()])
+                connection = Connection(wrapper, [server.fileno()])
                 paths = [cache.path for cache in launcher.caches]
                 extra = {**extra, "overlays": server.fileno(), "caches": paths}
         else:
-            connection = Connection(launcher.wrapper)
+            connection = Connection(wrapper)
         self._connections[connection] = launcher
         connection.gone.add_done_callback(lambda _: self._connections.pop(connection))
         await connection.start(launcher.setup | extra)
@@ -346,7 +352,7 @@ class LauncherPool:
             ),
         }
         if self._backend == "none":
-            return LauncherSpec([], setup, {})
+            return LauncherSpec(setup)
         spec = self.describe(writes, network)
         if read_only:
             spec = with_read_only(spec, read_only)
@@ -359,39 +365,14 @@ class LauncherPool:
         versions |= _versions(spec.protected, folders_too=True)
         if self._backend != "bubblewrap":
             translate = nono.landlock if self._backend == "landlock" else nono.seatbelt
-            return LauncherSpec([], setup | translate(spec), versions)
-        programs = (f"{folder}/bwrap" for folder in self._search_path.split(":"))
-        program = next((path for path in programs if os.access(path, os.X_OK)), None)
-        if program is None:
-            raise LauncherFailed("`bwrap` is not on PATH")
-        stand_ins = {} if writes else self.stand_ins.for_files(in_project)
-        if enter := self.enter_loopback if writes and not network else []:
-            # The network that bubblewrap starts on, and now keeps, is that loopback.
-            spec = replace(spec, network=True)
-        covers = covers_of(spec, self._environment)
-        self.home.mount_points.update(path for _, _, kept in covers for path in kept)
-        words, pinned = bubblewrap.arguments(
-            spec,
-            stand_ins=stand_ins,
-            locked_file=self._scratch.locked_file,
-            covered=[place for place, _, _ in covers],
-        )
-        checks: dict[str, Any] = {
-            "pinned": pinned,
-            "socket_filter": None if network else socket_filter(),
-            "seal_devices": os.geteuid() == 0,
-            "servers_user_namespace": os.stat("/proc/self/ns/user").st_ino,
-        }
-        if self._can_mount:
-            words = [*words[:-1], *bubblewrap.MAY_MOUNT, "--"]
-            checks |= {"links_over": spec.links_over, "covers": covers}
-        wrapper = [program, *self._trap, *words]
-        if self._is_enclosed:
-            outer = bubblewrap.enclosure(spec, str(self._environment.temp))
-            wrapper = [program, *outer, os.path.realpath(program), *words]
-        caches = self.home.caches if writes else ()
-        versions |= _versions(cache.folder for cache in caches)
-        return LauncherSpec([*enter, *wrapper], setup | checks, versions, caches)
+            return LauncherSpec(setup | translate(spec), versions)
+        if not writes:
+            stand_ins = self.stand_ins.for_files(in_project)
+            return LauncherSpec(setup, versions | _versions(stand_ins.values()), spec, stand_ins)
+        caches = self.home.caches
+        versions |= _versions((*spec.copies.values(), *(cache.folder for cache in caches)))
+        enter_loopback = [] if network else self.enter_loopback
+        return LauncherSpec(setup, versions, spec, enter_loopback=enter_loopback, caches=caches)
 
 
 def _versions(paths: Iterable[str], *, folders_too: bool = False) -> dict[str, object]:

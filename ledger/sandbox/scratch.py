@@ -4,6 +4,7 @@ import fcntl
 import os
 import stat
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from ledger.config.environment import TEMP_PREFIX, Environment
@@ -50,17 +51,18 @@ class Scratch:
             self._lock = FileLock(temp)
             self._lock.take()
             _sweep_temps(temp.parent)
-        for name in ("home", "tmp"):
-            (temp / name).mkdir(exist_ok=True)
+        home = self._environment.read_home
+        for folder in filterfalse(os.path.isdir, (home, self._environment.scratch)):
+            os.mkdir(folder)
         with suppress(FileExistsError):
             os.close(os.open(self.locked_file, os.O_CREAT | os.O_EXCL, 0))
         for name, content in self._home_files.items():
-            if not (temp / "home" / name).exists():
-                (temp / "home" / name).write_bytes(content)
+            if not os.path.exists(f"{home}/{name}"):
+                Path(home, name).write_bytes(content)
 
     def _prepare_cache(self) -> None:
         cache = self._environment.cache
-        if self._cache_prepared and (cache / "home").is_dir():
+        if self._cache_prepared and os.path.isdir(self._environment.private_home):
             return
         cache.parent.parent.mkdir(exist_ok=True)
         _make_private(cache.parent)
