@@ -1,0 +1,1 @@
+"""Removes secrets from commands and their output."""

@@ -1,1 +1,1 @@
-"""Confined processes, their output and the files they change."""
+"""Confined processes, what they can reach, and their output."""

@@ -1,4 +1,4 @@
-"""What the interpreter asks of the launcher."""
+"""What running a line asks of the launcher."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol

@@ -60,7 +60,7 @@ def identity(path: str) -> tuple[int, int] | None:
 
 @lru_cache(maxsize=1)
 def _root_secrets(folder_stamps: object) -> list[str]:
-    """Listing /etc takes longer than the rest of a description, so it waits for a change there."""
+    """Listing /etc takes longer than the rest of a spec, so it waits for a change there."""
     return [path for pattern in ROOT_SECRETS for path in glob(pattern)]
 
 

@@ -4,9 +4,8 @@ import os
 import re
 
 from ledger.config.policy_file import may_name
+from ledger.config.spellings import Argv, likely_spellings
 from ledger.format.bodies import Stage
-from ledger.policy.programs.rule import Argv
-from ledger.policy.programs.writes import launched
 
 _LOOPBACK = re.compile(
     r"(?:--[\w-]+=)?(?:[\w+]+://)?(?:[^/@\s]*@)?"
@@ -59,15 +58,12 @@ def publishes(stage: Stage) -> bool:
     name = os.path.basename(argv[0]) if argv else ""
     if name in _SUBCOMMANDS and stage.computed[:1] == (1,):
         return True
-    inner = launched(name, argv)
-    if name.startswith("python") and argv[1:2] == ("-m",):
-        inner = "".join(argv[2:3])
-    if inner and _publishes(inner.partition("@")[0], argv[argv.index(inner, 1) + 1 :]):
-        return True
-    return _publishes(name, argv[1:])
+    return bool(argv) and any(map(_publishes, likely_spellings(argv)))
 
 
-def _publishes(name: str, arguments: Argv) -> bool:
+def _publishes(argv: Argv) -> bool:
+    # npx takes a version after the name, as in `vsce@2`.
+    name, arguments = os.path.basename(argv[0]).partition("@")[0], argv[1:]
     if name in _BUILD_TOOLS:
         return any(map(_PUBLISHING_GOAL.fullmatch, arguments))
     return any(may_name(subcommand, arguments) for subcommand in _SUBCOMMANDS.get(name, ()))

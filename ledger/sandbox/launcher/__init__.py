@@ -1,0 +1,1 @@
+"""The process inside a sandbox that starts commands. `wire` says how the server talks to it."""

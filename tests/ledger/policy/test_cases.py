@@ -306,9 +306,9 @@ async def test_links_inside_and_a_virtualenvs_python_may_be_followed(terminal, f
 
 
 async def test_a_link_made_after_the_plan_ends_the_run(terminal, files):
-    judgement = terminal.policy.judge("echo first; cat late; echo last")
+    checked = terminal.policy.judge("echo first; cat late; echo last")
     (files / "late").symlink_to("../x")
-    result = await terminal.start(judgement)
+    result = await terminal.start(checked)
     assert result.stdout == "first\n"
     assert result.refusal.codes == ("changed_at_start", "outside_workspace")
 

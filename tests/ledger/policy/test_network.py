@@ -16,6 +16,10 @@ yarn npm publish
 npx vsce@2 publish
 python3 -m twine upload a
 uv run twine upload a
+uv run --with twine twine upload a
+python3 -u -m twine upload a
+pnpm changeset publish
+bunx vsce publish
 cargo publish
 gh pr create --fill
 ./gradlew clean :app:publishToSonatype
@@ -27,6 +31,7 @@ git stash push
 git commit -m push
 git -C "$(cat a)" fetch
 npm install publish
+pnpm add changeset
 npm run build
 gh pr view 1
 ./gradlew publishToMavenLocal
