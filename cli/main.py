@@ -80,7 +80,7 @@ EPILOG = """Try: term-mcp demo
 
 Then: term-mcp connect HOST, and in a project: term-mcp log"""
 # At Python's default, the collector takes a tenth of a short command's time.
-_OBJECTS_A_COLLECTION = 50_000
+_OBJECTS_A_COLLECTION = 120_000
 _PASSWORD = r"(?<=://).*(?=@)|(?<=password=).*"
 
 

@@ -1,6 +1,7 @@
 """Opens the engine that every interface uses, with AUDIT_LOG attached if it is set."""
 
 import asyncio
+import gc
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -14,6 +15,9 @@ from transport.hosts.project import check_project
 if TYPE_CHECKING:
     from ledger.engine.engine import Engine
     from ledger.engine.sessions import Session
+
+# The command line puts collections off, which in a server would only let garbage pile up.
+_OBJECTS_A_COLLECTION = 5_000
 
 
 def new_engine(
@@ -98,6 +102,9 @@ class EngineLoader:
                 self._engine = engine
                 opened.set_result(engine)
                 engine.save_ahead()
+                # What is loaded by now stays, so no call need wait while it is searched for cycles.
+                gc.freeze()
+                gc.set_threshold(_OBJECTS_A_COLLECTION)
                 await self._closing.wait()
         except Exception as error:
             if opened.done():
