@@ -25,9 +25,16 @@ class SecretPattern(Struct, frozen=True):
     confirm: Callable[[bytes, Any], object] | None = None
 
 
-@lru_cache(maxsize=64)
-def compiled(pattern: bytes, *, groups: bool = True) -> Any:
-    return re2.compile(pattern, _options(groups))
+def _compile(pattern: bytes, *, groups: bool = True) -> Any:
+    result = re2.compile(pattern, _options(groups))
+    # The library's own cache would hold on to what ours have let go.
+    re2.purge()
+    return result
+
+
+compiled = lru_cache(maxsize=64)(_compile)
+# These patterns change with each new value in an env file, and each can take a megabyte.
+compiled_with_values = lru_cache(maxsize=12)(_compile)
 
 
 @lru_cache(maxsize=2)

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ledger.redaction.keys import BLOCK_EDGE, KEY_SIGNS
-from ledger.redaction.rules import MARKER, SecretPattern, Span, compiled, compiled_set
+from ledger.redaction.rules import (
+    MARKER,
+    SecretPattern,
+    Span,
+    compiled,
+    compiled_set,
+    compiled_with_values,
+)
 from ledger.redaction.views import HAS_VIEWS, Screen, View
 
 
@@ -15,13 +22,14 @@ class Scanner:
         """`known_values` is a pattern, or empty."""
         self._rules = rules
         self._patterns = tuple(rule.pattern for rule in rules)
-        self._known_values = compiled(known_values) if known_values else None
+        self._known_values = compiled_with_values(known_values) if known_values else None
         self._signs = b"|".join(filter(None, (BLOCK_EDGE, *self._patterns, known_values)))
-        self.suspect: Any = compiled(b"|".join((HAS_VIEWS, KEY_SIGNS, self._signs)), groups=False)
+        suspect = b"|".join((HAS_VIEWS, KEY_SIGNS, self._signs))
+        self.suspect: Any = compiled_with_values(suspect, groups=False)
 
     def has_sign(self, text: bytes) -> bool:
         """Whether a rule could apply to this very text, or a key's block begins or ends in it."""
-        return bool(compiled(self._signs, groups=False).search(text))
+        return bool(compiled_with_values(self._signs, groups=False).search(text))
 
     def spans(self, data: bytes, views: Iterable[View | Screen] = ()) -> list[Span]:
         """The secrets in `data` and in any of its `views`, as places in `data`."""

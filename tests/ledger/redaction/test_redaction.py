@@ -1,4 +1,5 @@
 import base64
+import gc
 import json
 import os
 import random
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from ledger.config.settings import Settings
 from ledger.redaction import values as redaction_values
 from ledger.redaction.redactor import Redactor
+from ledger.redaction.rules import compiled
 from ledger.redaction.stream import OVERLAP_BYTES, WINDOW_BYTES
 
 MARK = "[REDACTED]"
@@ -378,6 +380,16 @@ def test_refresh_sees_a_same_size_edit_made_at_once(tmp_path):
         (tmp_path / ".env").write_text(f"API_KEY={OPAQUE}{number}\n")
         redactor.refresh()
         assert redactor.text(f"{OPAQUE}{number}") == MARK
+
+
+def test_the_patterns_for_earlier_env_files_are_let_go(tmp_path):
+    redactor = redactor_in(tmp_path)
+    for number in range(20):
+        (tmp_path / ".env").write_text(f"API_KEY=k3y{number}x9f27ab41c\n" + "\n" * number)
+        redactor.refresh()
+    assert redactor.text("k3y0x9f27ab41c") == "[REDACTED]"
+    patterns = (each.pattern for each in gc.get_objects() if type(each) is type(compiled(b"a")))
+    assert 0 < sum(b"k3y0x9f27ab41c" in pattern for pattern in patterns) <= 12
 
 
 def test_odd_and_huge_env_files_neither_block_nor_displace_real_values(tmp_path):
