@@ -389,7 +389,7 @@ def test_the_patterns_for_earlier_env_files_are_let_go(tmp_path):
         redactor.refresh()
     assert redactor.text("k3y0x9f27ab41c") == "[REDACTED]"
     patterns = (each.pattern for each in gc.get_objects() if type(each) is type(compiled(b"a")))
-    assert 0 < sum(b"k3y0x9f27ab41c" in pattern for pattern in patterns) <= 12
+    assert 0 < sum("k3y0x9f27ab41c" in str(pattern) for pattern in patterns) <= 12
 
 
 def test_odd_and_huge_env_files_neither_block_nor_displace_real_values(tmp_path):
