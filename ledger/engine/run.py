@@ -58,6 +58,7 @@ class Run:
         self.typist = Typist(self._job) if decision.interactive else None
         self._connections: RunConnections | None = None
         if decision.writes:
+            self._job.history = services.tracker, plan_id
             self._connections = RunConnections(
                 services, plan_id, self._job, has_network=decision.network
             )
@@ -117,9 +118,8 @@ class Run:
                 f"It ran, but its changes could not be listed: {problem} Once they can be, "
                 "`term-mcp log` shows them as an outside change, which a person can undo."
             )
-        if record:
-            await self._job.vet_changes(self._services.tracker, record.manifest)
-            self._notes |= self._job.notes
+        await self._job.vet_changes(record.manifest if record else None)
+        self._notes |= self._job.notes
         if await self._note_changes_elsewhere(began_ns):
             changed = replace(changed, complete=False)
         finish = self._finish(execution, duration_ms, changed, record.event.source if record else 0)

@@ -6,12 +6,10 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from anyio import to_thread
-
 from ledger.format.manifest import Manifest
 from ledger.format.vocabulary import OutputStream
 from ledger.sandbox.connection import PATIENCE_SECONDS, Connection, LauncherFailed
-from ledger.sandbox.git.nested_repositories import may_hold_repository, vet_repositories
+from ledger.sandbox.git.nested_repositories import NestedRepositories
 from ledger.sandbox.launcher import wire
 from ledger.sandbox.protection import Protection
 from ledger.sandbox.spawn import PipelineEnd, Spawn
@@ -46,6 +44,8 @@ class Job:
         self.asks_for_secret = False
         # By `time.monotonic`. Past it the launcher kills the job unasked.
         self.deadline = math.inf
+        # The workspace's history and this run's name in it, if its changes are kept.
+        self.history: tuple[Tracker, str] | None = None
         self._id = job_id
         self._connect = connect
         self._shared = shared
@@ -56,6 +56,7 @@ class Job:
         self._describe_limit = describe_limit
         self._protect = protect
         self._protection: Protection | None = None
+        self._nested: NestedRepositories | None = None
         self._connection: Connection | None = None
         # How many processes the pipeline in flight has.
         self._running = 0
@@ -70,6 +71,8 @@ class Job:
         if self._connection is None and not self.stopped:
             if self._protect and not self._protection:
                 self._protection = self._protect(self._cut_short)
+                if self.history:
+                    self._nested = NestedRepositories(self._protection.git, *self.history)
             self._connection = await self._connect()
             self._connection.listeners[self._id] = self
             if self._protection:
@@ -146,14 +149,15 @@ class Job:
         try:
             await self._end_processes()
         finally:
+            if self._nested:
+                await self._nested.stop_watching()
             if self._protection and not self._protection.has_ended:
                 self.notes |= self._protection.end()
 
-    async def vet_changes(self, tracker: Tracker, manifest: Manifest) -> None:
+    async def vet_changes(self, manifest: Manifest | None) -> None:
         """After `close`: vet the repositories among what the run changed, and add to `notes`."""
-        if self._protection and may_hold_repository(manifest):
-            vetting = self._protection.git.vetting
-            await to_thread.run_sync(vet_repositories, vetting, tracker, manifest)
+        if self._protection and self._nested:
+            await self._nested.vet(manifest)
             self.notes |= self._protection.set_aside_notes()
 
     async def _end_processes(self) -> None:

@@ -31,7 +31,9 @@ class Outcomes:
         self._by_path.setdefault(path, {})[outcome] = None
 
     def told(self) -> list[str]:
-        return [f"{visible(path)} {', then '.join(each)}" for path, each in self._by_path.items()]
+        # A thread may be adding to them.
+        outcomes = list(self._by_path.items())
+        return [f"{visible(path)} {', then '.join(each)}" for path, each in outcomes]
 
 
 class OpenPaths:
@@ -123,11 +125,7 @@ def opened_folder(path: str) -> Iterator[int]:
 
     A command can also take away our permission to change the folder, so that is lent back.
     """
-    descriptor = os.open("/", _FOLDER)
-    try:
-        for name in filter(None, path.split("/")):
-            outer, descriptor = descriptor, os.open(name, _FOLDER, dir_fd=descriptor)
-            os.close(outer)
+    with _reached(path) as descriptor:
         mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
         is_closed = not os.access(".", os.W_OK, dir_fd=descriptor)
         if is_closed:
@@ -135,5 +133,32 @@ def opened_folder(path: str) -> Iterator[int]:
         yield descriptor
         if is_closed:
             os.chmod(".", mode, dir_fd=descriptor)
+
+
+@contextmanager
+def listable(path: str) -> Iterator[None]:
+    """Lends back our permission to list and enter a folder, if it is ours to lend."""
+    mode = None
+    if not os.access(path, os.R_OK | os.X_OK):
+        with suppress(OSError), _reached(path) as descriptor:
+            was = stat.S_IMODE(os.fstat(descriptor).st_mode)
+            os.chmod(f"/proc/self/fd/{descriptor}", was | stat.S_IRUSR | stat.S_IXUSR)
+            mode = was
+    try:
+        yield
+    finally:
+        if mode is not None:
+            with suppress(OSError), _reached(path) as descriptor:
+                os.chmod(f"/proc/self/fd/{descriptor}", mode)
+
+
+@contextmanager
+def _reached(path: str) -> Iterator[int]:
+    descriptor = os.open("/", _FOLDER)
+    try:
+        for name in filter(None, path.split("/")):
+            outer, descriptor = descriptor, os.open(name, _FOLDER, dir_fd=descriptor)
+            os.close(outer)
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -3,7 +3,7 @@
 The kernel does not say who wrote a file. All that is known is what was under way when a change was
 noticed, and which paths each command named. People work while a background run lasts, so it is
 given only the paths that it named, rebuilt folders, and what could make a nested repository run a
-program, which is vetted when the run ends. The rest are outside changes that say it was running.
+program, which is then vetted. The rest are outside changes that say it was running.
 """
 
 from collections.abc import Sequence

@@ -108,6 +108,8 @@ class DiskSurvey:
         self.differences: list[Difference] = []
         self.name_differences: list[NameDifference] = []
         self.is_complete = True
+        # The folders that are closed to us, or lie too deep.
+        self.unlisted: list[str] = []
         self.has_seen_rebuilt = False
         # Folders that can be listed again. What is new to the index there may be old.
         self.revealed: list[str] = []
@@ -265,6 +267,7 @@ class DiskSurvey:
             if descriptor is None:
                 # What cannot be seen was neither created nor deleted, for all we know.
                 self.is_complete = False
+                self.unlisted += [path] * (not is_past_limit)
                 return
             if old_flags & UNEXAMINED:
                 self.revealed.append(f"{path}/")
@@ -274,6 +277,7 @@ class DiskSurvey:
             self._folder(_Folder(descriptor, f"{path}/", rebuilt, was, is_replaced), tree)
         except (PermissionError, FileNotFoundError):
             self.is_complete = False
+            self.unlisted.append(path)
         finally:
             if descriptor is not None:
                 os.close(descriptor)

@@ -16,6 +16,7 @@ later scan has seen its event in the ledger, and until then any process offers i
 Every method blocks. From an event loop, use a thread.
 """
 
+import math
 import os
 import sqlite3
 import threading
@@ -83,6 +84,8 @@ class Tracker:
         self.home = Home(settings.term_mcp_home)
         self.limits = limits_of(settings)
         self.watcher: ChangeWatcher | None = None
+        # The folders that a scan could not look into, each with the time until which that held.
+        self._unlisted: dict[str, float] = {}
         self._settings = settings
         self._is_secret = is_secret
         self._redact = redact
@@ -136,6 +139,17 @@ class Tracker:
         with self.turn():
             ended = self._scan(only, ending=stream, must_save=False)
             return ended and self._record(ended)
+
+    def so_far(self, stream: str) -> Record | None:
+        """The changes of a cause that is still under way. They are not for the ledger yet."""
+        with self.turn():
+            self._scan(None, must_save=False)
+            batches = (b for b in self.batches().unrecorded() if b.cause.stream == stream)
+            return next(map(self._record, batches), None)
+
+    def unlisted_since(self, moment_ns: int) -> list[str]:
+        """The folders in which a change since then may be in no manifest."""
+        return [path for path, until_ns in self._unlisted.items() if until_ns >= moment_ns]
 
     def index(self) -> Index:
         """Use it during a `turn`."""
@@ -337,6 +351,11 @@ class Tracker:
         )
         survey = DiskSurvey(scan.roots, index, watcher, check_stop, scope)
         survey.look(scan.open_roots, tree)
+        self._unlisted = (
+            {path: until_ns for path, until_ns in self._unlisted.items() if os.path.lexists(path)}
+            | {scan.roots.locate(path[:-1]): time.time_ns() for path in survey.revealed}
+            | {scan.roots.locate(path): math.inf for path in survey.unlisted}
+        )
         if needs_modified:
             scan.foreign = _foreign_paths(scan.roots, survey)
         if survey.has_seen_rebuilt and only is None:

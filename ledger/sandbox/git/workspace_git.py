@@ -214,6 +214,7 @@ class GitRun:
     def __init__(self, git: WorkspaceGit, *, is_alone: bool) -> None:
         self._git = git
         self.view = view = git.view(writes=True)
+        self.search_path = git.search_path
         self.has_mounts = git.backend == "bubblewrap"
         environment = git.environment
         private = (environment.scratch, environment.private_home)

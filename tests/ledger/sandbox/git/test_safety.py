@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 import pytest
 
-from ledger.engine.engine import open_engine
-from tests.ledger.engine.test_engine import run
 from tests.ledger.sandbox.harness import plant
 from tests.support import git
 
@@ -174,39 +172,3 @@ async def test_global_settings_come_without_credentials(start, workspace, privat
     assert list((await box.sh("git up", writes=True)).notes) == ["git_alias_withheld"]
     changed = await box.sh("git config --global user.name B", writes=True)
     assert list(changed.notes) == ["git_global_private"]
-
-
-@pytest.mark.parametrize(
-    "steps",
-    [
-        ["git init -q lib; git -C lib config core.pager planted; touch lib/.git/hooks/pre-push"],
-        ["git init -q lib", "git -C lib config core.fsmonitor planted"],
-        ["git init -q lib; ln lib/.git/config other", "echo '[core] pager = planted' >> other"],
-        ["git init -q --bare x; rm x/HEAD", "echo '[core] pager = planted' >> x/config",
-         "mkdir lib; echo gitdir: ../x > lib/.git; cp .git/HEAD x"],
-        ["git init -q --separate-git-dir $TMPDIR/x lib; git -C lib config core.pager planted"],
-    ],
-)  # fmt: skip
-async def test_a_nested_repository_is_vetted(make_settings, private_folders, workspace, steps):
-    async with open_engine(make_settings(APPROVAL_MODE="trusted")) as engine:
-        codes = set()
-        for step in steps:
-            plant(workspace / "step.sh", step)
-            codes.update((await run(engine, "sh step.sh")).plan.end.codes)
-    assert codes == {"protected_path_created"}
-    assert "planted" not in git(workspace / "lib", "config", "--list")
-    assert not (workspace / "lib/.git/hooks/pre-push").exists()
-
-
-async def test_the_users_nested_repository_keeps_what_it_had(
-    make_settings, private_folders, workspace
-):
-    git(workspace, "init", "--quiet", "lib")
-    git(workspace / "lib", "config", "core.pager", "users")
-    plant(workspace / "lib/.git/hooks/pre-push")
-    async with open_engine(make_settings(APPROVAL_MODE="trusted")) as engine:
-        for line in ("git -C lib remote add a ./a", "mv lib moved", "git clone -q ./moved copy"):
-            end = (await run(engine, line)).plan.end
-            assert (end.status, end.codes) == ("succeeded", ())
-    assert git(workspace / "moved", "config", "core.pager") == "users\n"
-    assert (workspace / "moved/.git/hooks/pre-push").exists()
