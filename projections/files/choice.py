@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ledger.errors import BadInput, Refusal
 from ledger.format.bodies import UndoTerms
+from ledger.format.manifest import Manifest
 from ledger.text import original
 from projections.files.entries import HistoryEntry, WorkspaceTimeline
 from projections.query.filters import Filters
@@ -62,17 +63,26 @@ def choose(
         workspace = original(entry.workspace) or filters.workspace
         _require_manifest(entry)
         return Choice(workspace, (entry,), filters.wanted_paths(workspace))
+
+    def is_left_alone(entry: HistoryEntry, manifest: Manifest) -> bool:
+        return to_undo and (entry.kind == "outside" or manifest.background)
+
+    def can_be_newest(entry: HistoryEntry) -> bool:
+        if not (entry.changed and (manifest := entry.manifest())) or is_left_alone(entry, manifest):
+            return False
+        return bool(manifest.files if to_undo else entry.changed.source or filters.path)
+
     chosen, passed_over = [], []
     for entry in timeline.entries(filters, only_writes=True):
-        manifest = entry.manifest()
-        if manifest is None or entry.changed is None:
+        if (manifest := entry.manifest()) is None:
             continue
-        if to_undo and (entry.kind == "outside" or manifest.background):
+        if is_left_alone(entry, manifest):
             passed_over.append(entry)
         elif is_range:
             chosen.append(entry)
-        elif manifest.files if to_undo else entry.changed.source or filters.path:
-            chosen, passed_over = [entry], []
+        elif can_be_newest(entry):
+            later = filter(can_be_newest, timeline.changing_after(entry, filters))
+            chosen, passed_over = [next(later, entry)], []
             break
     paths = filters.wanted_paths(filters.workspace)
     return Choice(filters.workspace, tuple(chosen[::-1]), paths, tuple(passed_over[::-1]))

@@ -143,6 +143,12 @@ class WorkspaceTimeline:
         matching = (entry for entry in observed if entry_matches(entry, filters))
         yield from heapq.merge(plans, matching, key=lambda entry: -entry.at_ms)
 
+    def changing_after(self, entry: HistoryEntry, filters: Filters) -> Iterator[HistoryEntry]:
+        """The plans that ended after it, the last first. One may have waited long for approval."""
+        if self.history and entry.changed:
+            for story in self.history.plans_changing_after(entry.changed.index, filters):
+                yield self._proven(list(story.events))
+
     def find(self, prefix: str) -> HistoryEntry:
         """By the beginning of its id, in any workspace."""
         if self.history is None:

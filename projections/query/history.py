@@ -90,7 +90,7 @@ class History:
                     yield story
             return
         where, values = _conditions(filters)
-        where += " AND wrote" * bool(only_writes or filters.path)
+        where += " AND changed_index" * bool(only_writes or filters.path)
         where += " AND connected" * bool(filters.host)
         where += " AND status IN ('pending_approval', 'running', 'paused')" * filters.awaiting
         after, order = ("<", "DESC") if newest_first else (">", "ASC")
@@ -112,6 +112,16 @@ class History:
             if len(rows) < limit:
                 return
             position, limit = rows[-1][0], _PAGE_PLANS
+
+    def plans_changing_after(self, event_index: int, filters: Filters) -> Iterator[Story]:
+        """Those whose changes were recorded after that event, the last first."""
+        where, values = _conditions(filters)
+        rows = self._query(
+            f"SELECT id FROM plans INDEXED BY plans_by_change WHERE changed_index > 0 "
+            f"AND changed_index > ? {where} ORDER BY changed_index DESC",
+            (event_index, *values),
+        )
+        return filter(filters.matches, (self.reader.story(name) for (name,) in rows))
 
     def observed_changes(self, filters: Filters) -> Iterator[str]:
         """The streams of edits and outside changes, newest first, narrowed by time and place."""

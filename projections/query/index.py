@@ -22,7 +22,7 @@ from ledger.store.reader import Reader, storage_problem
 from projections.display.amounts import Progress
 from projections.display.status import shown_status
 
-_LAYOUT = 2
+_LAYOUT = 3
 # A release that knows other types or features folds the same events to other rows.
 SCHEMA_VERSION = int.from_bytes(
     blake3(repr((_LAYOUT, sorted(TYPES), sorted(e.FEATURES))).encode()).digest(length=3), "big"
@@ -35,9 +35,10 @@ CREATE TABLE position (size INTEGER, head BLOB);
 INSERT INTO position VALUES (0, NULL);
 CREATE TABLE plans (
     first_index INTEGER PRIMARY KEY, id TEXT, session_id TEXT, at_ms INTEGER, workspace INTEGER,
-    status TEXT, revised INTEGER, wrote INTEGER, connected INTEGER);
+    status TEXT, revised INTEGER, changed_index INTEGER, connected INTEGER);
 CREATE INDEX plans_by_session ON plans (session_id);
 CREATE INDEX plans_by_status ON plans (status);
+CREATE INDEX plans_by_change ON plans (changed_index) WHERE changed_index > 0;
 CREATE TABLE observed (
     first_index INTEGER PRIMARY KEY, id TEXT, session_id TEXT, at_ms INTEGER, workspace INTEGER);
 CREATE INDEX observed_by_time ON observed (at_ms);
@@ -134,7 +135,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
     plans: dict[str, Plan] = {}
     firsts: dict[str, e.IntentStated] = {}
     workspaces: dict[str, int] = {}
-    with_manifest: set[str] = set()
+    manifests: dict[str, int] = {}
     connected: set[str] = set()
     for event in reader.events(start, end):
         public = event.public
@@ -157,7 +158,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
             if isinstance(public, e.PlanDrafted) and step.private is not None:
                 workspaces[name] = workspace_key(decode_private(public, step.private).workspace)
             elif isinstance(public, e.FilesChanged):
-                with_manifest.add(name)
+                manifests[name] = public.index
             elif isinstance(public, e.ConnectionAllowed) or (
                 isinstance(public, e.RunFinished) and public.connections
             ):
@@ -170,7 +171,7 @@ def _catch_up(db: sqlite3.Connection, reader: Reader, start: int, end: int) -> N
         "INSERT INTO plans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             (
-                *_row(plan, firsts[name], workspaces.get(name, 0), name in with_manifest),
+                *_row(plan, firsts[name], workspaces.get(name, 0), manifests.get(name, 0)),
                 name in connected,
             )
             for name, plan in plans.items()
@@ -197,9 +198,12 @@ def _plan_so_far(reader: Reader, public: e.Public[Any]) -> list[Event]:
 
 
 def _row(
-    plan: Plan, first: e.IntentStated, workspace: int, has_manifest: bool
+    plan: Plan, first: e.IntentStated, workspace: int, manifest_index: int
 ) -> tuple[object, ...]:
     assert plan.intent
-    wrote = has_manifest or (isinstance(plan.end, e.RunFinished) and bool(plan.end.files_changed))
+    # A run of 0.1.0 counted its changes, but has no manifest.
+    counted = (
+        plan.end.index if isinstance(plan.end, e.RunFinished) and plan.end.files_changed else 0
+    )
     place = (first.index, plan.id, plan.intent.session_id, first.at_ms, workspace)
-    return (*place, shown_status(plan), plan.version > 1, wrote)
+    return (*place, shown_status(plan), plan.version > 1, manifest_index or counted)

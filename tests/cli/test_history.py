@@ -10,10 +10,13 @@ from contextlib import closing
 import pytest
 from blake3 import blake3
 
+from ledger.store.home import Home
+from ledger.workspace.store import removal_lock
 from tests.cli.terminal import terminal
 from tests.ledger.workspace.harness import picture, write
 from tests.ledger.workspace.test_random_changes import state
 from tests.support import ROOT, git, term_mcp
+from tests.transport.mcp.harness import Stdio
 
 
 def ok(*arguments, **variables):
@@ -275,3 +278,21 @@ def test_a_git_folder_outside_the_workspace_comes_back(workspace, tmp_path, plac
     assert after == before and [e["kind"] for e in log(WORKSPACE_ROOT=root)] == ["undo", "command"]
     git(root, "fsck", "--connectivity-only")
     ok("ledger", "verify")
+
+
+def test_the_newest_change_is_the_last_that_was_made_not_the_last_that_was_asked_for(workspace):
+    with closing(Stdio(APPROVAL_MODE="trusted")) as server:
+        planned = server.fields("plan", command="touch planned")["id"]
+        for arguments in ({"command": "touch meanwhile"}, {"plan_id": planned}, {"command": "ls"}):
+            assert server.fields("run", **arguments)["status"] == "succeeded"
+    assert "planned" in ok("diff")
+    ok("undo", "--yes")
+    assert not (workspace / "planned").exists() and (workspace / "meanwhile").exists()
+
+
+def test_expiry_gives_way_to_a_backup_and_holds_up_no_write(workspace, home):
+    first = run("rm README.md")
+    with closing(removal_lock(Home(home))) as held_by_backup, held_by_backup:
+        done = term_mcp("run", "touch new", APPROVAL_MODE="trusted", KEEP_SAVED="0.001s")
+    assert (done.returncode, done.stderr) == (0, "")
+    ok("undo", "--yes", first)
