@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 from anyio import to_thread
@@ -19,7 +20,7 @@ from ledger.text import storable
 from ledger.workspace import retention
 from ledger.workspace.attribution import NO_END_MS, Cause
 from ledger.workspace.manifests import Record, record_all
-from ledger.workspace.store import NotSaved
+from ledger.workspace.store import NotSaved, removal_lock
 from ledger.workspace.summary import summarise
 
 _UPKEEP_EVERY_S = 60
@@ -122,6 +123,10 @@ class HistoryUpkeep:
                 tracker.checkpoint()
             if not retention.is_over_limits(tracker.store, limits, now_ms):
                 return None
+            with closing(removal_lock(tracker.home)) as lock:
+                # A backup holds it for as long as it takes, and no write should wait for that.
+                if not lock.take_if_free():
+                    return None
             return retention.find_expiry(
                 tracker.store,
                 tracker.reader,
