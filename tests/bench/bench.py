@@ -91,9 +91,10 @@ class Bench:
         argv, env = [environments.peer(name) / name], {**self._environment, **variables}
         return StdioClient(name, argv, env=env, cwd=workspace, stderr=subprocess.DEVNULL)
 
-    def cli(self, home, *arguments, output=""):
+    def cli(self, home, *arguments, output="", workspace=None):
         argv = [environments.ours() / "term-mcp", *arguments]
-        done = subprocess.run(argv, capture_output=True, text=True, **self.options(home))
+        options = self.options(home, workspace)
+        done = subprocess.run(argv, capture_output=True, text=True, errors="replace", **options)
         if done.returncode:
             raise WrongAnswer(f"{arguments} exited with {done.returncode}: {done.stderr}")
         expect(output, done.stdout)

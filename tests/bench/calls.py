@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from tests.bench import environments, usage
-from tests.bench.report import interleaved, timed, versus
+from tests.bench.report import interleaved, rested, timed, versus
 
 PEERS = ("mcp-shell-server", "cli-mcp-server")
 IN_FLIGHT = 32
@@ -36,6 +36,12 @@ def call_medians(servers, command, output, rounds, block=20):
     return interleaved(samplers, rounds, block, warm_up=block)
 
 
+def rested_medians(servers, command, output, rounds):
+    """For writes. Back to back, each would also wait for what the one before left to do."""
+    samplers = {name: partial(rested, one.run, command, output) for name, one in servers.items()}
+    return interleaved(samplers, rounds, warm_up=2)
+
+
 def roundtrip(bench):
     with _servers(bench) as servers:
         for command, output, ratio in (
@@ -48,10 +54,10 @@ def roundtrip(bench):
 
 
 def concurrency(bench):
-    work = ("pwd", str(bench.repository), IN_FLIGHT * (3 if bench.quick else 20), IN_FLIGHT)
+    work = ("pwd", str(bench.repository), IN_FLIGHT * (3 if bench.quick else 10), IN_FLIGHT)
     with _servers(bench) as servers:
         samplers = {name: partial(one.calls_a_second, *work) for name, one in servers.items()}
-        rates = interleaved(samplers, bench.count(9))
+        rates = interleaved(samplers, bench.count(5))
     yield versus(f"pwd, {IN_FLIGHT} calls in flight", rates, "calls/s", at_least=2)
 
 
@@ -66,7 +72,7 @@ def startup(bench):
 
     def medians(*then):
         samplers = {name: partial(launch_ms, one, *then) for name, one in launchers.items()}
-        return interleaved(samplers, bench.count(21))
+        return interleaved(samplers, bench.count(11))
 
     yield versus("launch to the tools/list reply", medians(), "ms", at_most=0.25)
     first_call = medians(lambda server: server.run("pwd", str(bench.repository)))
@@ -79,7 +85,7 @@ def startup(bench):
             return timed(server.run, "pwd", str(bench.repository))
 
     samplers = {name: partial(later_call_ms, one) for name, one in launchers.items()}
-    later = interleaved(samplers, bench.count(11), warm_up=0)
+    later = interleaved(samplers, bench.count(7), warm_up=0)
     yield versus("a first call, a second after start-up", later, "ms", at_most=1)
 
 

@@ -73,6 +73,11 @@ class Client:
     def call(self, **arguments):
         self.request("tools/call", {"name": self._tool, "arguments": arguments})
 
+    def tool(self, name, **arguments):
+        """The fields of the reply from one of our tools."""
+        self.request("tools/call", {"name": f"terminal_{name}", "arguments": arguments})
+        return self.receive()["structuredContent"]
+
     def start(self, command):
         self.call(command=self.spell(command))
 
@@ -151,8 +156,11 @@ class HttpClient(Client):
         # In an event stream, the reply is the last event.
         return msgspec.json.decode(self._body.strip().rpartition(b"\n")[2].removeprefix(b"data:"))
 
-    def console(self, path, wanted):
-        expect(wanted, self._exchange("GET", path, self.operator_token).decode())
+    def console(self, path, wanted, body=None):
+        """With a `body`, it is a POST. Returns the answer's text."""
+        method, sent = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        expect(wanted, text := self._exchange(method, path, self.operator_token, sent).decode())
+        return text
 
     def stop(self):
         self._connection.close()

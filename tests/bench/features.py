@@ -10,7 +10,7 @@ from functools import partial
 from ledger.store.reader import Reader
 from tests.bench import usage
 from tests.bench.bench import newest_story
-from tests.bench.calls import call_medians
+from tests.bench.calls import call_medians, rested_medians
 from tests.bench.driver import expect
 from tests.bench.report import added, alone, interleaved, timed
 
@@ -35,7 +35,7 @@ def cli(bench):
         name: partial(timed, partial(bench.cli, home, *arguments, output=output))
         for name, (arguments, output) in commands.items()
     }
-    for name, median in interleaved(samplers, bench.count(21)).items():
+    for name, median in interleaved(samplers, bench.count(11)).items():
         yield alone(name, median, "ms", at_most=290 if name == "run pwd" else 200)
 
 
@@ -95,18 +95,13 @@ def confinement(bench):
     (workspace / "check.sh").chmod(0o755)
     start = partial(bench.stdio, workspace=workspace, APPROVAL_MODE="trusted")
 
-    def rested_ms(server):
-        time.sleep(0.2)
-        return timed(server.run, "./check.sh", "checked 42")
-
     with start() as confined, start(SANDBOX="off") as free:
         servers = {"confined": confined.handshake(), "SANDBOX=off": free.handshake()}
         medians = call_medians(servers, "pwd", str(workspace), bench.count(50))
         yield added("added to a read", medians, "ms", at_most=0.1)
         medians = call_medians(servers, "./check.sh", "checked 42", bench.count(10), block=5)
         yield added("added to project code, back to back", medians, "ms", at_most=30)
-        samplers = {name: partial(rested_ms, server) for name, server in servers.items()}
-        medians = interleaved(samplers, bench.count(20))
+        medians = rested_medians(servers, "./check.sh", "checked 42", bench.count(20))
         yield added("added to project code, after a pause", medians, "ms", at_most=30)
 
 

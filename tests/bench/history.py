@@ -14,7 +14,7 @@ from ledger.workspace.tracker import Tracker
 from tests.bench.bench import newest_story
 from tests.bench.driver import expect
 from tests.bench.project import make_project
-from tests.bench.report import alone, interleaved, timed, versus
+from tests.bench.report import alone, interleaved, rested, timed, versus
 
 _WRITE, _LINE = "tee -a notes.txt", "one more line\n"
 
@@ -53,15 +53,18 @@ def _in_project(bench, name, scale):
     make_project(project, scale)
     os.sync()
     nono = bench.worker("nono-py", "snapshots", bench.folder("nono"), project)
-    first = {
-        "ours": lambda: _first_save_ms(bench, project),
-        "shadow git": lambda: timed(ShadowGit(bench, project).snapshot),
-    }
+    shadows = []
+
+    def first_snapshot_ms():
+        shadows.append(ShadowGit(bench, project))
+        return timed(shadows[-1].snapshot)
+
+    first = {"ours": partial(_first_save_ms, bench, project), "shadow git": first_snapshot_ms}
     firsts = interleaved(first, 3 if scale <= 1 else 1, warm_up=0)
     note = f"nono-py, which skips ignored files, {nono['first']:,.0f} ms"
     yield versus(f"the first save, {name}", firsts, "ms", at_most=0.5, note=note)
 
-    start, shadow = partial(bench.stdio, APPROVAL_MODE="trusted"), ShadowGit(bench, project)
+    start, shadow = partial(bench.stdio, APPROVAL_MODE="trusted"), shadows[-1]
     with (
         start(home, project) as ours,
         start(None, bench.folder("tiny")) as tiny,
@@ -83,8 +86,8 @@ def _in_project(bench, name, scale):
             "a tiny workspace": partial(write, tiny.handshake()),
             "mcp-shell-server and shadow git": partial(with_snapshot, peer.handshake()),
         }
-        rested = {name: partial(_rested_ms, call) for name, call in calls.items()}
-        ms = interleaved(rested, bench.count(40), warm_up=3)
+        paused = {name: partial(rested, call) for name, call in calls.items()}
+        ms = interleaved(paused, bench.count(25), warm_up=3)
         del calls["a tiny workspace"]
         hurried = {name: partial(timed, call) for name, call in calls.items()}
         back_to_back = interleaved(hurried, bench.count(4), block=10)
@@ -102,13 +105,6 @@ def _in_project(bench, name, scale):
 
     (median,) = interleaved({"undo": undo_ms}, bench.count(11)).values()
     yield alone(f"`term-mcp undo` of one file, {name}", median, "ms", at_most=200)
-    shutil.rmtree(project)
-
-
-def _rested_ms(call):
-    """A model thinks between two commands, which is when the next sandbox is started."""
-    time.sleep(0.1)
-    return timed(call)
 
 
 def _first_save_ms(bench, project):

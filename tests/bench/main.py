@@ -17,6 +17,7 @@ from tests.bench.bench import Bench
 from tests.bench.environments import CACHE
 from tests.bench.fill import fill
 from tests.bench.session import session
+from tests.bench.sizes import sizes
 
 
 def team_mirror(bench):
@@ -50,7 +51,7 @@ SECTIONS = {
     "approval": features.approval,
     "idle": features.idle,
     "history": history.history,
-    "large-history": history.large_history,
+    "sizes": sizes,
     "log": history.log,
     "diff": console.diff,
     "review": console.review,
@@ -58,6 +59,8 @@ SECTIONS = {
     "jobs": jobs.jobs,
     "hook": hosts.hook,
     "mirror": team_mirror,
+    # Its half a million files would keep the disk busy under any section after it.
+    "large-history": history.large_history,
 }
 
 

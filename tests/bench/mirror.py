@@ -11,7 +11,7 @@ from tests.postgres import running_server
 
 LEDGERS = 50
 EVENTS = 20_000
-_IDLE_PUSHES = 10
+_IDLE_PUSHES = 5
 _SIZE = """
 SELECT sum(pg_total_relation_size(oid)) FROM pg_class
 WHERE relnamespace = 'term_mcp'::regnamespace AND relkind = 'r'

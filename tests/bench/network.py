@@ -10,11 +10,14 @@ from pathlib import Path
 
 from ledger.sandbox.connection import INTERPRETER
 from tests.bench import environments, usage
-from tests.bench.calls import call_medians
+from tests.bench.calls import call_medians, rested_medians
 from tests.bench.report import added, alone, interleaved, timed, versus
 from tests.ledger.network.world import running_world
 
 _CLIENT = Path(__file__).parent / "workers" / "through_proxy.py"
+# A closed connection keeps its port for a minute. Once 14,000 are kept, Linux takes milliseconds to
+# find a free one, which would count against whoever came then. All rounds together make 5,000.
+_CONNECTIONS = 150
 _NONO = """
 import nono_py, sys
 proxy = nono_py.start_proxy(nono_py.ProxyConfig(allowed_hosts=["listed.test"]))
@@ -37,7 +40,7 @@ def network(bench):
             servers = {"listed": listed.handshake(), "true": whole.handshake()}
             medians = call_medians(servers, "pwd", str(workspace), bench.count(50))
             yield added("added to a read", medians, "ms", at_most=0.1)
-            medians = call_medians(servers, "touch a", "succeeded", bench.count(10), block=5)
+            medians = rested_medians(servers, "touch a", "succeeded", bench.count(20))
             yield added("added to a write", medians, "ms", at_most=1)
             yield from _proxy(bench, listed, world, theirs)
 
@@ -52,29 +55,27 @@ def _proxy(bench, server, world, theirs):
             world.run("env", f"HTTPS_PROXY={proxy}", INTERPRETER, _CLIENT, *arguments).stdout
         )
 
-    def measured(*arguments):
-        clients = {
-            "ours": inside,
-            "nono-py": partial(outside, theirs),
-            "direct": partial(outside, ""),
-        }
-        samplers = {name: partial(client, *arguments) for name, client in clients.items()}
-        return interleaved(samplers, 3 if bench.quick else 7)
+    clients = {"ours": inside, "nono-py": partial(outside, theirs), "direct": partial(outside, "")}
 
-    times = measured("connect", str(bench.count(1000)))
-    direct = times.pop("direct")
-    yield added("added to a connection", {"ours": times["ours"], "direct": direct}, "ms", at_most=2)
+    def measured(names, *arguments):
+        samplers = {name: partial(clients[name], *arguments) for name in names}
+        return interleaved(samplers, 3 if bench.quick else 5)
+
+    def connections(names, remark=""):
+        times = measured(names, "connect", str(bench.count(_CONNECTIONS)))
+        both = {"ours": times["ours"], "direct": times.pop("direct")}
+        return added(f"added to a connection{remark}", both, "ms", at_most=2), times
+
+    row, times = connections(clients)
+    yield row
     yield versus("a connection that carries one byte", times, "ms")
-    server.call(command="sleep 600; touch b", timeout_seconds=700, wait_seconds=0.2)
-    beside = server.receive()["structuredContent"]["plan_id"]
-    crowded = {"ours": inside("connect", str(bench.count(1000))), "direct": direct}
-    yield added("added to a connection, beside another run", crowded, "ms", at_most=2)
-    server.request("tools/call", {"name": "terminal_cancel", "arguments": {"plan_id": beside}})
-    server.receive()
+    beside = server.tool("run", command="sleep 600; touch b", timeout_seconds=700, wait_seconds=0.2)
+    yield connections(("ours", "direct"), ", beside another run")[0]
+    server.tool("cancel", plan_id=beside["plan_id"])
 
     inside("download", "10")
     before_mib = usage.pss_mib(server.process.pid)
-    rates = measured("download", str(bench.count(2000)))
+    rates = measured(clients, "download", str(bench.count(1000)))
     note = f"direct {rates.pop('direct'):,.0f} MB/s"
     yield alone("one download", rates["ours"], "MB/s", at_least=500, note=note)
     yield versus("one download", rates, "MB/s")

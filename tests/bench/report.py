@@ -18,6 +18,12 @@ def timed(work, *arguments):
     return (time.perf_counter() - began) * 1000
 
 
+def rested(work, *arguments):
+    """Milliseconds, after the pause in which a model thinks and a server tidies up."""
+    time.sleep(0.1)
+    return timed(work, *arguments)
+
+
 def interleaved(samplers, rounds, block=1, warm_up=1):
     """Each sampler's median. They take turns of `block` samples, in an order that rotates."""
     names = list(samplers)

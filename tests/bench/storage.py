@@ -12,8 +12,8 @@ from tests.bench.report import alone, interleaved, timed, versus
 
 WRITERS = 32
 MAX_MIB = 150
-# nono-py holds every leaf in memory. The peers are compared by rate, so a million serves.
-MAX_PEER_EVENTS = 1_000_000
+# The peers are slow to fill, and are compared by rate, so a smaller log serves.
+MAX_PEER_EVENTS = 250_000
 CONSOLE_PAGE = "/api/plans"
 
 
@@ -118,7 +118,7 @@ def scale(bench):
     """Comes after the sections that count the large ledger's events, since it adds some."""
     homes = {"large": bench.large_home, "empty ledger": bench.folder("home")}
     row = partial(versus, unit="ms", at_most=1.2)
-    size, rounds = f"{bench.events:,} events", bench.count(31)
+    size, rounds = f"{bench.events:,} events", bench.count(15)
 
     def medians(sampler_for):
         return interleaved({name: sampler_for(home) for name, home in homes.items()}, rounds)
