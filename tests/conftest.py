@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ from tests.support import ROOT, git
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+# At Python's default, the collector spends seconds searching the modules of all the tests.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 """The product as users install it. Needs a package index, for hatchling and the dependencies."""
 
 import json
+import os
 import re
 import subprocess
 import sys
-import venv
 
 import pytest
 
@@ -48,7 +48,8 @@ def test_an_installation_works_in_a_workspace_with_packages_of_the_same_names(
     # Compiling only what is imported, once, is quicker than compiling everything installed.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     (folder := tmp_path / "source").mkdir()
-    venv.create(environment := tmp_path / "environment", symlinks=True)
+    python, environment = os.environ.get("INSTALLING_PYTHON", sys.executable), tmp_path / "venv"
+    subprocess.run([python, "-m", "venv", "--without-pip", environment], check=True)
     locked = ("--no-compile", "--constraint", ROOT / "requirements.lock")
     pip("--python", environment / "bin" / "python", "install", *locked, source(folder))
     assert files_in(next(environment.glob("lib/*/site-packages"))) == files_in(ROOT)

@@ -16,7 +16,9 @@ WITHOUT_NETWORK = [
 # Not for the session: Playwright holds this thread's event loop, which async tests need.
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    # The shell is the same engine without the window's own pages, which cost a second a test.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")
+    path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
     from playwright.sync_api import expect, sync_playwright

@@ -27,6 +27,11 @@ POM = (
     "<project><modelVersion>4.0.0</modelVersion><artifactId>app</artifactId><parent><groupId>sample"
     "</groupId><artifactId>{}</artifactId><version>1</version><relativePath/></parent></project>"
 )
+# A JVM that lives for seconds spends most of them compiling and verifying, unless told not to.
+SHORT_LIVED_JVM = (
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC "
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+)
 
 
 class Case(NamedTuple):
@@ -217,8 +222,7 @@ def test_the_usual_commands(tool, uid, private_folders, tmp_path):
         "ALLOW_NETWORK": "true",
         "SANDBOX": "required",
         "LANG": "C.UTF-8",
-        # A JVM that lives for seconds spends most of them compiling, unless it is told not to.
-        "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+        "JAVA_TOOL_OPTIONS": SHORT_LIVED_JVM,
         "POLICY_FILE": plant(out / "etc" / "policy.toml", 'pass_variables = ["JAVA_TOOL_OPTIONS"]'),
         "HOME": home,
         "TMPDIR": temp,
