@@ -5,12 +5,12 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from io import BytesIO
 from typing import NamedTuple
 
 CONTEXT_LINES = 3
 # difflib takes time by the product of the two lengths. Past this, a stretch is replaced whole.
 _MAX_COMPARISONS = 1_000_000
-_LINE = re.compile(rb"[^\n]*\n|[^\n]+")
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f]')
 
 # Lines `old_start` to `old_end` give way to `new_start` to `new_end`.
@@ -49,7 +49,7 @@ def patch(path: str, old: Version | None, new: Version | None) -> Patch:
         lines.append(f"{'deleted' if old else 'new'} file mode {only.mode}\n".encode())
     elif old.mode != new.mode:
         lines.append(f"old mode {old.mode}\nnew mode {new.mode}\n".encode())
-    before, after = (_LINE.findall(version.data) if version else [] for version in (old, new))
+    before, after = (BytesIO(one.data).readlines() if one else [] for one in (old, new))
     edits = _edits(before, after)
     if edits:
         # A tab ends a name that holds a space.
@@ -74,7 +74,7 @@ def _edits(old: Sequence[bytes], new: Sequence[bytes]) -> list[Edit]:
     edits: list[Edit] = []
     old_at = new_at = 0
     for old_anchor, new_anchor in (*_anchors(old, new), (len(old), len(new))):
-        if (old_at, new_at) != (old_anchor, new_anchor):
+        if old_at != old_anchor or new_at != new_anchor:
             edits += _edits_between(old, new, (old_at, old_anchor, new_at, new_anchor))
         old_at, new_at = old_anchor + 1, new_anchor + 1
     return edits
@@ -84,15 +84,18 @@ def _anchors(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]
     """The longest run of such lines that stands in the same order on both sides."""
     in_old, in_new = Counter(old), Counter(new)
     places = {line: at for at, line in enumerate(new) if in_new[line] == 1 == in_old[line]}
+    pairs = [(at, places[line]) for at, line in enumerate(old) if line in places]
+    if [new_at for _, new_at in pairs] == list(places.values()):
+        # No line has moved, as in most edits.
+        return pairs
     ends: list[int] = []
     # By the place in `new`: the place in `old`, and the anchor before it in its run.
     links: dict[int, tuple[int, int]] = {}
-    for old_at, line in enumerate(old):
-        if (new_at := places.get(line)) is not None:
-            length = bisect_left(ends, new_at)
-            links[new_at] = old_at, ends[length - 1] if length else -1
-            ends[length : length + 1] = [new_at]
-    anchors, at = [], ends[-1] if ends else -1
+    for old_at, new_at in pairs:
+        length = bisect_left(ends, new_at)
+        links[new_at] = old_at, ends[length - 1] if length else -1
+        ends[length : length + 1] = [new_at]
+    anchors, at = [], ends[-1]
     while at >= 0:
         anchors.append((links[at][0], at))
         at = links[at][1]
@@ -105,9 +108,10 @@ def _edits_between(old: Sequence[bytes], new: Sequence[bytes], stretch: Edit) ->
         a, b = a + 1, b + 1
     while a < a_end and b < b_end and old[a_end - 1] == new[b_end - 1]:
         a_end, b_end = a_end - 1, b_end - 1
-    if not 1 < (a_end - a) * (b_end - b) <= _MAX_COMPARISONS:
+    gone, came = old[a:a_end], new[b:b_end]
+    if len(gone) * len(came) > _MAX_COMPARISONS or set(gone).isdisjoint(came):
         return [(a, a_end, b, b_end)] if a < a_end or b < b_end else []
-    operations = SequenceMatcher(None, old[a:a_end], new[b:b_end]).get_opcodes()
+    operations = SequenceMatcher(None, gone, came).get_opcodes()
     return [(a + i, a + j, b + k, b + m) for kind, i, j, k, m in operations if kind != "equal"]
 
 
@@ -126,16 +130,14 @@ def _hunk_lines(hunk: list[Edit], old: Sequence[bytes], new: Sequence[bytes]) ->
     at, new_start = hunk[0][0] - lead, hunk[0][2] - lead
     yield b"@@ -%s +%s @@\n" % (_span(at, hunk[-1][1] + tail), _span(new_start, hunk[-1][3] + tail))
     for a, a_end, b, b_end in hunk:
-        for sign, lines in ((b" ", old[at:a]), (b"-", old[a:a_end]), (b"+", new[b:b_end])):
-            yield from _signed(sign, lines)
+        yield _signed(b" ", old[at:a]) + _signed(b"-", old[a:a_end]) + _signed(b"+", new[b:b_end])
         at = a_end
-    yield from _signed(b" ", old[at : at + tail])
+    yield _signed(b" ", old[at : at + tail])
 
 
-def _signed(sign: bytes, lines: Sequence[bytes]) -> Iterator[bytes]:
-    yield from (sign + line for line in lines)
-    if lines and not lines[-1].endswith(b"\n"):
-        yield b"\n\\ No newline at end of file\n"
+def _signed(sign: bytes, lines: Sequence[bytes]) -> bytes:
+    text = sign.join((b"", *lines))
+    return text + b"\n\\ No newline at end of file\n" if text and text[-1:] != b"\n" else text
 
 
 def _span(start: int, end: int) -> bytes:
