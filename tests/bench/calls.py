@@ -1,6 +1,6 @@
 """Calls over stdio, beside the two MCP shell servers."""
 
-import os
+import itertools
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -111,13 +111,11 @@ def large(bench):
         yield versus("1 MiB of output, repeated", medians, "ms", note="we return both ends")
 
         def new_output_ms(server):
-            text = os.urandom(1 << 19).hex("\n", 32)[: (1 << 20) - 4]
-            (workspace / "new.log").write_text(f"{text}\nend")
-            return timed(server.run, "cat new.log", "\nend")
+            (workspace / "new.log").write_text("".join(lines).replace("GET", str(next(marks))))
+            return timed(server.run, "cat new.log", "/items/16383")
 
+        marks = itertools.count(100)
         samplers = {name: partial(new_output_ms, one) for name, one in servers.items()}
-        yield versus(
-            "1 MiB of output that is all new", interleaved(samplers, bench.count(40)), "ms"
-        )
+        yield versus("1 MiB of output, all new", interleaved(samplers, bench.count(40)), "ms")
         medians = call_medians(servers, PIPELINE, "250 500", bench.count(20), 5)
         yield versus("a five-stage pipeline", medians, "ms")

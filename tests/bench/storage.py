@@ -108,6 +108,9 @@ def export(bench):
     ):
         yield from _heavy(bench, ("export", "--format", name), holds)
     yield from _heavy(bench, ("export", "--format", "bundle", "--share-safe"), '"end"')
+    bundle = str(bench.scratch / "large.bundle")
+    bench.cli(bench.large_home, "export", "--format", "bundle", "-o", bundle)
+    yield from _heavy(bench, ("verify", bundle), "complete")
     one_plan = ("export", "--format", "bundle", "--plan", plan_id)
     yield from _heavy(bench, one_plan, '"proof"')
     median = bench.worker("term-mcp", "proof", bench.count(51), home=bench.large_home)
