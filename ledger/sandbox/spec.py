@@ -64,6 +64,11 @@ def _root_secrets(folder_stamps: object) -> list[str]:
     return [path for pattern in ROOT_SECRETS for path in glob(pattern)]
 
 
+@lru_cache(maxsize=2 * len(SYSTEM))
+def _real_system_path(path: str, stamp_of_target: object) -> str:
+    return os.path.realpath(path)
+
+
 def _is_itself(folder: Path) -> bool:
     """Whether it is there, and has not become a link since the policy was read."""
     return folder.is_dir() and os.path.realpath(folder) == str(folder)
@@ -85,8 +90,9 @@ def describe(
     home = str(settings.term_mcp_home)
     project = [workspace, environment.scratch, environment.private_home]
     more_writable = [str(folder) for folder in boundary.writable if _is_itself(folder)]
-    named = (*SYSTEM, *map(str, boundary.readable), *git.readable, *boundary.monorepo)
-    real = {path: os.path.realpath(path) for path in named if os.path.exists(path)}
+    real = {path: _real_system_path(path, stamp) for path in SYSTEM if (stamp := file_stamp(path))}
+    named = (*map(str, boundary.readable), *git.readable, *boundary.monorepo)
+    real |= {path: os.path.realpath(path) for path in named if os.path.exists(path)}
     # What lies where a command can write is that command's to replace, so we never follow it.
     is_unfollowed = within_any((home, *project, *more_writable))
     real |= toolchains
