@@ -153,11 +153,15 @@ def test_the_ids_of_grants_follow_from_their_terms(home):
         ),
         *(
             grant_id(
-                ("prefix", place, [word], "project"),
+                ("prefix", place, words, kind),
                 ("confirm", "full", False, None, []),
                 (False, False),
             )
-            for word in ("make", "ninja")
+            for words, kind in (
+                (["make"], "project"),
+                (["ninja"], "project"),
+                (["cat", ">"], "write"),
+            )
         ),
         grant_id("connection", place, "example.org:443"),
     }
