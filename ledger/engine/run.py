@@ -28,6 +28,7 @@ from ledger.format.output import Changes, Output
 from ledger.format.vocabulary import OutputStream
 from ledger.plan.actions import Finish
 from ledger.plan.plan_events import Story
+from ledger.sandbox.git.unlisted_repositories import GitFilesBefore
 from ledger.sandbox.launcher.wire import GRACE_SECONDS
 
 StopCause = Literal["timeout", "cancelled", "server_stopped"]
@@ -132,7 +133,7 @@ class Run:
 
     async def _save_files(self) -> bool:
         try:
-            await save_before(
+            was_scanned = await save_before(
                 self._services, self._plan_id, self._decision, lambda: bool(self._cause)
             )
         except Problem as problem:
@@ -141,6 +142,9 @@ class Run:
             if not self._cause:
                 self._notes["files_not_saved"] = str(problem)
             return False
+        if not was_scanned:
+            root = self._services.tracker.root
+            self._job.git_files_before = await to_thread.run_sync(GitFilesBefore, root)
         return True
 
     async def _run_line(self) -> Execution | None:

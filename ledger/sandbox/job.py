@@ -10,6 +10,7 @@ from ledger.format.manifest import Manifest
 from ledger.format.vocabulary import OutputStream
 from ledger.sandbox.connection import PATIENCE_SECONDS, Connection, LauncherFailed
 from ledger.sandbox.git.nested_repositories import NestedRepositories
+from ledger.sandbox.git.unlisted_repositories import GitFilesBefore
 from ledger.sandbox.launcher import wire
 from ledger.sandbox.protection import Protection
 from ledger.sandbox.spawn import PipelineEnd, Spawn
@@ -46,6 +47,8 @@ class Job:
         self.deadline = math.inf
         # The workspace's history and this run's name in it, if its changes are kept.
         self.history: tuple[Tracker, str] | None = None
+        # Stands in for that history, where the workspace could not be scanned before the run.
+        self.git_files_before: GitFilesBefore | None = None
         self._id = job_id
         self._connect = connect
         self._shared = shared
@@ -72,7 +75,8 @@ class Job:
             if self._protect and not self._protection:
                 self._protection = self._protect(self._cut_short)
                 if self.history:
-                    self._nested = NestedRepositories(self._protection.git, *self.history)
+                    git, before = self._protection.git, self.git_files_before
+                    self._nested = NestedRepositories(git, *self.history, before)
             self._connection = await self._connect()
             self._connection.listeners[self._id] = self
             if self._protection:

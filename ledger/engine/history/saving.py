@@ -37,8 +37,11 @@ class SaveStopped(Problem):
 
 async def save_before(
     services: Services, plan_id: str, decision: Decision, is_stopped: Callable[[], bool]
-) -> None:
-    """Save every file, and record what changed before. Raises a Problem if it must not run."""
+) -> bool:
+    """Save every file, and record what changed before. Raises a Problem if it must not run.
+
+    False if it may run although the scan failed.
+    """
     prefix = f"{services.tracker.root}/"
     writes = (stage for stage in decision.stages if stage.kind == "write")
     named = [stage.paths[at] for stage in writes for at in stage.unread][:_NAMED_PATHS]
@@ -61,6 +64,8 @@ async def save_before(
                 f"Nothing ran, since it could not have been undone: {failure} "
                 "The operator can also set SAVE_FILES=false, to write without undo."
             ) from failure
+        return False
+    return True
 
 
 async def changes_after(services: Services, plan_id: str) -> tuple[Record | None, Changes]:

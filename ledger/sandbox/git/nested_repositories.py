@@ -2,24 +2,23 @@
 
 The user's `git status` runs what a nested repository's configuration names. Only the workspace's
 history knows where those repositories are, and what they held before the run. Where history cannot
-look, the files' change times stand in for it.
+look, `unlisted_repositories` stands in for it.
 """
 
 import asyncio
 import os
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from anyio import to_thread
 
 from ledger.errors import Problem
-from ledger.files import Stamp, entries
+from ledger.files import Stamp
 from ledger.format.manifest import FileState, Manifest
 from ledger.sandbox.git.staged_repositories import staged_stamps
+from ledger.sandbox.git.unlisted_repositories import GitFilesBefore, vet_changed_since
 from ledger.sandbox.git.vetting import Vetting, may_steer_git
 from ledger.sandbox.git.workspace_git import GitRun
-from ledger.sandbox.set_aside import listable
 from ledger.text import original
 from ledger.workspace.layout import inside_git
 from ledger.workspace.manifests import true_changes
@@ -33,7 +32,11 @@ _COARSEST_TICK_NS = 2_000_000_000
 class NestedRepositories:
     """Lasts for one run. All are vetted at its end, and the staged ones as soon as they change."""
 
-    def __init__(self, git: GitRun, tracker: Tracker, stream: str) -> None:
+    def __init__(
+        self, git: GitRun, tracker: Tracker, stream: str, before: GitFilesBefore | None
+    ) -> None:
+        """`before` is given where the workspace could not be scanned before the run."""
+        self._before = before
         self._git = git
         self._tracker = tracker
         self._stream = stream
@@ -72,9 +75,12 @@ class NestedRepositories:
         if manifest:
             with suppress(Problem), tracker.turn():
                 _vet_listed(vetting, tracker, manifest)
-                _vet_unlisted(vetting, tracker.unlisted_since(self._began_ns), self._began_ns)
+                vet_changed_since(vetting, tracker.unlisted_since(self._began_ns), self._began_ns)
                 return
-        _vet_unlisted(vetting, [tracker.root], self._began_ns)
+        if self._before:
+            self._before.vet(vetting)
+        else:
+            vet_changed_since(vetting, [tracker.root], self._began_ns)
 
 
 def _may_hold_repository(manifest: Manifest) -> bool:
@@ -117,18 +123,3 @@ def _vet_listed(vetting: Vetting, tracker: Tracker, manifest: Manifest) -> None:
         return None
 
     vetting.check_changes(is_new, earlier)
-
-
-def _vet_unlisted(vetting: Vetting, tops: Iterable[str], began_ns: int) -> None:
-    """Whatever has changed below these folders counts as new, since nothing says what it was."""
-    folders, changed = [top for top in tops if os.path.realpath(top) == top], []
-    with ExitStack() as permissions:
-        for folder in folders:
-            permissions.enter_context(listable(folder))
-            for entry in entries(folder):
-                with suppress(OSError):
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
-                    if may_steer_git(entry.path) and os.lstat(entry).st_ctime_ns >= began_ns:
-                        changed.append(entry.path)
-        vetting.check_changes(dict.fromkeys(changed, True), lambda _: None)

@@ -38,8 +38,8 @@ def may_steer_git(path: str) -> bool:
 
 def would_steer_git(path: str, exists: Callable[[str], bool], *, is_new: bool) -> bool:
     """Whether writing `path` gives a git folder hooks or settings. `exists` says what is there."""
-    folder, name = _place_in_git_folder(path)
-    if not (may_steer_git(path) and _is_git_folder(folder, exists)):
+    folder, name = place_in_git_folder(path)
+    if not (may_steer_git(path) and is_git_folder(folder, exists)):
         return False
     founds = is_new and name in _FOUNDING and not folder.endswith("/.git")
     return name in GIT_FILES or (founds and any(exists(f"{folder}/{each}") for each in GIT_FILES))
@@ -94,10 +94,10 @@ class Vetting:
         """
         found = []
         for path in filter(may_steer_git, changed):
-            folder, name = _place_in_git_folder(path)
+            folder, name = place_in_git_folder(path)
             if name == ".git":
                 self._vet_pointer(path)
-            elif folder not in self._known and _is_git_folder(folder):
+            elif folder not in self._known and is_git_folder(folder):
                 self._earlier.setdefault(path, earlier(path) or b"")
                 found.append((path, folder, name))
         for path, folder, name in found:
@@ -175,13 +175,13 @@ def named_keys(keys: Iterable[str]) -> str:
     return ", ".join(names[:MAX_NAMED_KEYS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _place_in_git_folder(path: str) -> tuple[str, str]:
+def place_in_git_folder(path: str) -> tuple[str, str]:
     """The folder that would be the git folder, and the name in it. A hook counts as `hooks`."""
     folder, name = os.path.split(path)
     return os.path.split(folder) if folder.endswith("/hooks") else (folder, name)
 
 
-def _is_git_folder(folder: str, exists: Callable[[str], bool] = os.path.lexists) -> bool:
+def is_git_folder(folder: str, exists: Callable[[str], bool] = os.path.lexists) -> bool:
     def has(name: str) -> bool:
         return exists(f"{folder}/{name}")
 

@@ -50,6 +50,35 @@ async def test_the_users_nested_repository_keeps_what_it_had(
     assert (workspace / "moved/.git/hooks/pre-push").exists()
 
 
+async def test_in_a_workspace_too_large_to_scan_the_users_repository_keeps_what_it_had(
+    make_settings, private_folders, workspace, monkeypatch
+):
+    monkeypatch.setattr("ledger.workspace.survey.MAX_SOURCE_ENTRIES", 5)
+    git(workspace, "init", "--quiet", "lib")
+    git(workspace / "lib", "config", "core.pager", "users")
+    plant(workspace / "lib/.git/hooks/pre-push")
+    everyday = f"mv lib own; cd own; git checkout -qb b; {COMMIT}; git remote add a ./a"
+    half = "git init -q --bare x; rm x/HEAD; echo '[core] pager = planted' >> x/config"
+    planting = "git -C own config core.editor planted; touch own/.git/hooks/pre-commit"
+    async with open_engine(make_settings(APPROVAL_MODE="trusted", SAVE_FILES="false")) as engine:
+        for step, is_set_aside in (
+            (everyday, False),
+            (planting, True),
+            (f"mkdir later; cp own/.git/HEAD later/head; (cd later; {half})", False),
+            ("mv later/head later/x/HEAD; mv later/x later/.git", True),
+        ):
+            plant(workspace / "step.sh", step)
+            end = (await run(engine, "sh step.sh")).plan.end
+            assert (end.status, "protected_path_created" in end.codes) == (
+                "succeeded",
+                is_set_aside,
+            )
+    assert git(workspace / "own", "config", "core.pager") == "users\n"
+    assert all("planted" not in git(workspace / n, "config", "--list") for n in ("own", "later"))
+    hooks = workspace / "own/.git/hooks"
+    assert (hooks / "pre-push").exists() and not (hooks / "pre-commit").exists()
+
+
 async def test_a_key_is_not_the_users_because_a_scan_came_between_two_changes(
     make_settings, private_folders, workspace
 ):
