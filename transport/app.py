@@ -45,6 +45,8 @@ class EngineLoader:
         self.connection: Session | None = None
         # By plan: how much of an interactive run's stdout and stderr our replies have shown.
         self.shown_bytes: dict[str, tuple[int, int]] = {}
+        # By plan: how many events it had when a reply last said that an input was not typed.
+        self.refusal_shown_at: dict[str, int] = {}
         self._engine: Engine | None = None
         self._opened: asyncio.Future[Engine] | None = None
         self._holder: asyncio.Task[None] | None = None

@@ -1,5 +1,7 @@
 """When to reply about an interactive run, and with what."""
 
+from typing import TypeVar
+
 import anyio
 
 from ledger.engine.jobs.prompts import LONG_SILENCE_S, PromptWatch
@@ -11,6 +13,7 @@ from transport.mcp import replies
 from transport.mcp.call import Call
 from transport.mcp.wire import Json
 
+T = TypeVar("T")
 POLL_S = 0.015
 _RUNS_REMEMBERED = 1024
 
@@ -20,11 +23,14 @@ def shown_so_far(call: Call, story: Story) -> tuple[int, int]:
 
 
 def note_shown(call: Call, story: Story, output: Output | None) -> None:
-    shown = call.loader.shown_bytes
     if output and any(totals := (output.stdout.total_bytes, output.stderr.total_bytes)):
-        shown[story.plan.id] = totals
-    if len(shown) > _RUNS_REMEMBERED:
-        del shown[next(iter(shown))]
+        _remember(call.loader.shown_bytes, story, totals)
+
+
+def _remember(by_plan: dict[str, T], story: Story, value: T) -> None:
+    by_plan[story.plan.id] = value
+    if len(by_plan) > _RUNS_REMEMBERED:
+        del by_plan[next(iter(by_plan))]
 
 
 async def wait_for_prompt(
@@ -63,11 +69,12 @@ def input_reply(call: Call, story: Story, output: Output | None, text: str) -> J
         story, output, call.engine.live_notes(story.plan.id), shown_so_far(call, story)
     )
     note_shown(call, story, output)
-    notes, refusal = [], why_not_typed(story)
+    notes, refusal = [], why_not_typed(call, story)
     if replies.holds_input(story.plan):
         fields["status"] = "pending_approval"
     elif refusal:
         notes.append(refusal)
+        _remember(call.loader.refusal_shown_at, story, len(story.events))
     elif text[-1:].isprintable() and text and not story.plan.end:
         notes.append("The text did not end in a newline, so Enter was not pressed.")
     if notes:
@@ -75,10 +82,10 @@ def input_reply(call: Call, story: Story, output: Output | None, text: str) -> J
     return replies.fields_reply(fields, is_error=bool(refusal) or replies.is_refused(story.plan))
 
 
-def why_not_typed(story: Story) -> str | None:
-    """About the newest input."""
+def why_not_typed(call: Call, story: Story) -> str | None:
+    """About the newest input, unless a reply has already said it."""
     publics = [event.public for event in story.events]
-    for event in reversed(publics):
+    for event in reversed(publics[call.loader.refusal_shown_at.get(story.plan.id, 0) :]):
         if isinstance(event, e.InputGiven):
             break
         if isinstance(event, e.QuestionAsked) and event.about == "input":

@@ -105,7 +105,7 @@ async def _input(call: Call, given: Typing) -> Json:
             story = await engine.type_into(story, Keys(text, bool(given.eof)), call.by)
     with ProgressNotifier(call) as progress:
         story = await _carry_on(call, story, deadline, progress, only_start=True)
-        if not interactive.why_not_typed(story):
+        if not interactive.why_not_typed(call, story):
             is_patient, lines = bool(given.wait_seconds), text.count("\n")
             story = await interactive.wait_for_prompt(
                 call, story, deadline, after=after, lines=lines, is_patient=is_patient

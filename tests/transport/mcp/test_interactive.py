@@ -140,6 +140,7 @@ def test_in_confirm_mode_an_input_waits_for_a_person(connect, workspace):
         "not typed. Denied by" in (denied := client.refusal("input", **plan))
         and "Say yes." in denied
     )
+    assert send()["status"] == "running" and "reasons" not in send()
     assert send(eof=True)["status"] == "pending_approval"
     term_mcp("deny", story(plan["plan_id"]).plan.awaited.approval_id)
     # A server in another mode changes nothing about that.
