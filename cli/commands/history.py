@@ -22,7 +22,7 @@ from ledger.errors import Problem
 from ledger.files import within
 from ledger.store.home import Home
 from ledger.text import visible
-from ledger.workspace.lost import has_lost_changes
+from ledger.workspace.lost import has_lost_changes, left_out
 from ledger.workspace.store import saved_files
 from projections.display.status import ending_reasons
 from projections.files.choice import Choice, choose
@@ -202,7 +202,7 @@ def _recover(settings: Settings, *, must_be_whole: bool = False) -> bool:
     except Problem as problem:
         if must_be_whole:
             raise
-        say(f"Some changes are not on record yet, and are left out: {problem}")
+        say(left_out(problem))
         return False
     return True
 

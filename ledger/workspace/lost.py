@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 
+from ledger.errors import Problem
 from ledger.format.events import RunFinished, RunLost
 from ledger.store.home import Home
 from ledger.store.reader import reading
@@ -24,3 +25,8 @@ def has_lost_changes(home: Home, root: str) -> bool:
             if (has_ended or not is_in_hand) and not recorded_event(events):
                 return True
     return False
+
+
+def left_out(problem: Problem) -> str:
+    """What to say where they could not be recorded."""
+    return f"Some changes are not on record yet, and are left out: {problem}"

@@ -15,14 +15,14 @@ from ledger.config.settings import Settings
 from ledger.engine import sessions
 from ledger.engine.engine import Engine
 from ledger.engine.history.personal_undo import recover
-from ledger.errors import BadInput, LedgerDamaged, NotFound, Refusal
+from ledger.errors import BadInput, LedgerDamaged, NotFound, Problem, Refusal
 from ledger.format.events import RunFinished
 from ledger.network.hosts import HostPattern
 from ledger.redaction.redactor import Redactor
 from ledger.store.home import Home
 from ledger.store.reader import Reader
 from ledger.text import original, storable
-from ledger.workspace.lost import has_lost_changes
+from ledger.workspace.lost import has_lost_changes, left_out
 from ledger.workspace.store import FileStore, saved_files
 from projections.display.amounts import Progress
 from projections.display.connections import HostTotals
@@ -58,12 +58,21 @@ class ReviewScope(Struct, frozen=True):
     # The engine's, where this is the server's own workspace.
     known_redactor: Redactor | None
 
+    def recover(self, *, must_be_whole: bool = False) -> list[str]:
+        """Record what dead processes left. Gives a note if that failed."""
+        settings = self.settings
+        try:
+            if has_lost_changes(Home(settings.term_mcp_home), str(settings.workspace_root)):
+                recover(settings)
+        except Problem as problem:
+            if must_be_whole:
+                raise
+            return [left_out(problem)]
+        return []
+
     @contextmanager
     def timeline(self, progress: Progress) -> Iterator[WorkspaceTimeline]:
-        settings = self.settings
-        if has_lost_changes(Home(settings.term_mcp_home), str(settings.workspace_root)):
-            recover(settings)
-        with open_timeline(settings.term_mcp_home, progress) as timeline:
+        with open_timeline(self.settings.term_mcp_home, progress) as timeline:
             if timeline.history:
                 _require_every_event(timeline.history.reader)
             yield timeline
@@ -113,6 +122,8 @@ async def overview(context: RequestContext) -> object:
     def gather(scope: ReviewScope, progress: Progress) -> object:
         filters, hosts = scope.filters, HostTotals()
         under_way = Filters(workspace=filters.workspace, statuses=RUNNING)
+        # The list of changes beside it says so if this fails.
+        scope.recover()
         with scope.timeline(progress) as timeline:
             found = list(islice(timeline.entries(filters, only_writes=only_writes), int(most) + 1))
             jobs = list(timeline.entries(under_way))
@@ -138,6 +149,7 @@ async def changes(context: RequestContext) -> object:
     wanted = context.query("file")
 
     def gather(scope: ReviewScope, progress: Progress) -> object:
+        gaps = scope.recover()
         with scope.timeline(progress) as timeline:
             entry = scope.entry(timeline)
             step = entry and entry_view(entry)
@@ -155,7 +167,7 @@ async def changes(context: RequestContext) -> object:
             "step": step,
             "files": shown,
             "file_count": len(files),
-            "notes": [readable(concealment.redact(note)) for note in notes(net)],
+            "notes": [readable(concealment.redact(note)) for note in (*gaps, *notes(net))],
             "has_changes": any(entry.changed for entry in choice.entries),
         }
 

@@ -79,6 +79,8 @@ async def undo(context: RequestContext) -> object:
 def _chosen(
     context: RequestContext, scope: ReviewScope, concealment: Concealment, progress: Progress
 ) -> tuple[Choice, UndoTerms]:
+    # An undo of a period would pass over what is not on record.
+    scope.recover(must_be_whole=not scope.step)
     with scope.timeline(progress) as timeline:
         choice = scope.choice(timeline, to_undo=True)
     if wanted := context.query("file"):

@@ -10,6 +10,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
+from ledger.ids import new_id
+from ledger.workspace.attribution import Cause
+from ledger.workspace.tracker import Tracker
 from tests.serving import serving
 from tests.support import eventually, term_mcp
 from tests.transport.console.test_damage import EDITS, edit
@@ -128,6 +131,17 @@ def test_changes_of_kind_mode_and_line_ending_show_in_a_workspace_that_is_gone(s
         "mode": ("Old mode 100644, new mode 100755.", ""),
     }
     assert str(folder) in server.operator.post("/api/undo/preview?workspace=gone").text
+
+
+def test_changes_that_cannot_be_recorded_are_left_out_and_stop_an_undo_of_a_period(
+    server, make_settings, home
+):
+    step = ran(server, "touch first")
+    with closing(Tracker(make_settings(), lambda _: False, str)) as tracker:
+        tracker.begin(Cause(stream=new_id(), kind="run", owner=new_id()))
+    (home / "policy.toml").write_text("[")
+    assert [each["id"] for each in server.operator.get("/api/review").json()["entries"]] == [step]
+    assert "policy.toml" in server.operator.post("/api/undo/preview").text
 
 
 def test_an_undo_does_only_what_it_showed_and_typing_does_not_start_it(page, server, workspace):
