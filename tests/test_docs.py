@@ -69,8 +69,9 @@ def test_the_example_file_has_every_setting_at_its_default(tmp_path):
 
 
 def test_the_recipes_page_lists_the_shipped_ones_and_its_example_runs(workspace, tmp_path):
-    assert {row[0].strip("`") for row in rows("recipes.md", "`.*")} == shipped_paths().keys()
-    example = re.search(r"```json(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)[1]
+    page = (ROOT / "docs/recipes.md").read_text()
+    assert set(re.findall(r"`(\w+(?:-\w+)+)`", page)) == shipped_paths().keys()
+    example = re.search(r"```json(.*?)```", page, re.DOTALL)[1]
     (tmp_path / "example.json").write_text(example)
     (workspace / "src" / "later.py").write_text("# TODO: more\n")
     assert "later.py:1:# TODO" in term_mcp("recipe", "run", tmp_path / "example.json").stdout

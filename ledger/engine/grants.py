@@ -3,6 +3,12 @@
 A grant's id is a keyed digest of the terms that it covers, so a plan finds its grant by folding
 one stream, and the id tells a stranger nothing about the command. A grant's own events hold no
 text: they point at the plan that was approved, so erasing that plan leaves none behind.
+
+The ids are part of the stored format: a later release finds a grant only if it makes the same one.
+Each is the first 16 bytes, as a UUID, of HMAC-SHA256 under the receipt key over `grant`, a newline
+and the terms. Those are the stored values in `command_id`, `prefix_id` or `_connection_id`, as a
+JSON array with no spaces and non-ASCII unescaped. A prefix's words are in their usual spelling,
+such as `pytest` for `python -m pytest`, and `cat >` for heredoc edits.
 """
 
 import hmac

@@ -31,6 +31,7 @@ class Launch:
         self.by = by
         self.listener = listener
         self.run: Run | AgentUndo | None = None
+        # Every call makes such events, and anyio's would cost a tenth of a `pwd`.
         self.ended = asyncio.Event()
         self._result: Story | Exception | None = None
         self._has_result = asyncio.Event()

@@ -3,6 +3,9 @@
 The order matters. A name is looked up only once it is allowed, since a look-up can itself carry
 data out. The ledger has the destination before that. And the connection goes to the very
 addresses that were checked, so a second look-up cannot change them.
+
+nono-py's proxy would not do: it counts no bytes, cannot hold a connection for a person, and does
+not know which run connected.
 """
 
 import socket

@@ -2,6 +2,9 @@
 
 Where bash might read a text in another way than we do, the parser stops. The commands seen until
 then are kept, and policy counts the rest as project code.
+
+tree-sitter-bash 0.25 would not do: it joins the line after a three-stage pipeline to the last
+stage, without an error.
 """
 
 import os

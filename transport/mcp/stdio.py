@@ -1,4 +1,8 @@
-"""MCP on standard input and output: one message a line, and nothing else on stdout."""
+"""MCP on standard input and output: one message a line, and nothing else on stdout.
+
+This uses asyncio itself, because the tool list must not wait for anyio's import. A server loads
+anyio and the engine when it is first idle.
+"""
 
 import asyncio
 import codecs

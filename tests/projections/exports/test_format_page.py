@@ -103,7 +103,8 @@ def test_the_order_of_other_streams_is_listed():
     def tag(kind):
         return kind.__struct_config__.tag if kind else "start"
 
-    listed = {name: set(names(row[0])) for name, row in table("Type", "Directly follows").items()}
+    rows = table("Type", "Directly follows").items()
+    listed = {name: set(names(row[0])) for cell, row in rows for name in names(f"`{cell}`")}
     assert listed == {
         tag(kind): set(map(tag, before)) for kind, before in FOLLOWS.items() if before
     }
