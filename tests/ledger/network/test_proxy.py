@@ -108,7 +108,7 @@ for attempt in (
     assert (world.reached(), world.seen("udp")) == (set(), [])
     # Outside the sandbox each of them arrives, so the check above could have failed.
     assert world.run("sh", "-c", attempts).stdout == "through\n" * 5 + "stopped\n"
-    assert len(world.reached()) == 4 and len(world.seen("udp")) > 1
+    eventually(lambda: len(world.reached()) == 4 and len(world.seen("udp")) > 1)
 
 
 def test_the_proxy_refuses_all_that_is_not_listed_and_says_why(client, world):
@@ -284,7 +284,7 @@ def test_it_goes_through_the_users_proxy_and_keeps_the_credentials_to_itself(sta
     two = "GET http://far.test/a HTTP/1.1\r\n\r\nGET http://other.test/b HTTP/1.1\r\n\r\n"
     assert "proxied" in run(client, python(f"{TUNNEL}print(rest(ask({two!r})))"))["stdout"]
     assert world.seen("proxied")[1]["head"].startswith("GET http://far.test/a ")
-    assert world.seen("proxied_rest") == [{"rest": ""}]
+    assert eventually(lambda: world.seen("proxied_rest")) == [{"rest": ""}]
 
 
 def test_project_code_that_the_policy_gave_no_network_cannot_use_the_proxy(

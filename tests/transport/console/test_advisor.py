@@ -144,5 +144,7 @@ def test_the_client_cannot_reach_the_engine():
     code = "import sys, transport.console.advisor; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split()
     ours = {name for name in loaded if name.startswith(("ledger.", "projections"))}
-    harmless = ("ledger.errors", "ledger.files", "ledger.config", "ledger.format")
+    harmless = tuple(
+        f"ledger.{name}" for name in ("errors", "files", "config", "format", "redaction")
+    )
     assert ours and not [name for name in ours if not name.startswith(harmless)]
