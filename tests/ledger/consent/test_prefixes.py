@@ -1,11 +1,12 @@
 import json
 import random
-import sys
+import subprocess
 
 import pytest
 
 from ledger.engine.sessions import Session
 from ledger.errors import BadInput
+from ledger.sandbox.connection import INTERPRETER
 from projections.display.approval_view import review
 from projections.query.history import History
 from projections.verification.verifier import verify_ledger
@@ -218,9 +219,7 @@ async def test_an_edit_test_and_commit_task_takes_three_approvals(desk, workspac
     git(workspace, "config", "user.name", "Test")
     git(workspace, "config", "user.email", "test@example.invalid")
     (workspace / ".gitignore").write_text(".venv\n__pycache__\n")
-    (programs := workspace / ".venv/bin").mkdir(parents=True)
-    (workspace / ".venv/pyvenv.cfg").write_text("home = /usr/bin\n")
-    (programs / "python").symlink_to(sys._base_executable)
+    subprocess.run([INTERPRETER, "-m", "venv", "--without-pip", workspace / ".venv"], check=True)
     (workspace / "test_app.py").write_text(
         "import unittest\nfrom src.app import greet\n\nclass Greeting(unittest.TestCase):\n"
         "    def test_it(self):\n        self.assertEqual(greet(), 'Hello!')\n"
