@@ -32,7 +32,8 @@ def browser():
 def page(browser):
     """Fails the test on an error in a script, a dialog, or anything that the CSP had to stop."""
     faults = []
-    with browser.new_context() as context:
+    # A request must fit in the window, also where the workspace's long path wraps once more.
+    with browser.new_context(viewport={"width": 1280, "height": 820}) as context:
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
