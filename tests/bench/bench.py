@@ -63,6 +63,8 @@ class Bench:
         print(f"Filling a ledger with {self.events:,} events ...", file=sys.stderr)
         home = self.folder("large-home")
         fill(home, self.events)
+        # Some sections add runs of their own, in another workspace.
+        self.last_filled_story = newest_story(home)
         return home
 
     def sandbox(self):

@@ -5,7 +5,6 @@ import shutil
 from contextlib import contextmanager
 from functools import partial
 
-from tests.bench.bench import newest_story
 from tests.bench.driver import expect
 from tests.bench.report import alone, interleaved
 from tests.transport.console.conftest import WITHOUT_NETWORK
@@ -48,10 +47,10 @@ def diff(bench):
 
 
 def review(bench):
-    story = newest_story(bench.large_home)
+    home, story = bench.large_home, bench.last_filled_story
     place = f"review?workspace={story.private(story.plan.terms).workspace}"
     scopes = {"a day": "since=1d", "a session": f"session={story.plan.intent.session_id}"}
-    with bench.http(bench.large_home) as server, _page(server.handshake()) as page:
+    with bench.http(home) as server, _page(server.handshake()) as page:
         samplers = {
             name: partial(_open_ms, page, f"{place}&{scope}", ".moment", 1)
             for name, scope in scopes.items()

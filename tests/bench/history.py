@@ -28,8 +28,7 @@ def large_history(bench):
 
 
 def log(bench):
-    home = bench.large_home
-    story = newest_story(home)
+    home, story = bench.large_home, bench.last_filled_story
     place = ("--workspace", story.private(story.plan.terms).workspace)
     filters = {
         "no filter": (),
