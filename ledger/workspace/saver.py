@@ -30,7 +30,7 @@ _SECRET_COPY_BYTES = 64 << 10
 # Saving leaves this much of the disk free, or a twentieth of a small one.
 _RESERVE_BYTES = 1 << 30
 # File times advance in ticks of at most 10 ms, or on a file system that keeps no fractions, 2 s.
-_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+_TICK_NS, COARSE_TICK_NS = 20_000_000, 2_000_000_000
 # The clock that Linux stamps files from. Python has no name for it.
 _CLOCK_REALTIME_COARSE = 5
 _REBUILT_FILE = FileState("file")
@@ -262,7 +262,7 @@ class Saver:
                 found = Seen(status.st_ctime_ns, stamp_of(status), status.st_mode, 0, None, 0)
                 data = file.readall()
         # Another write within the same tick would leave the status as it is.
-        tick_ns = _TICK_NS if found.ctime % 1_000_000_000 else _COARSE_TICK_NS
+        tick_ns = _TICK_NS if found.ctime % 1_000_000_000 else COARSE_TICK_NS
         return (found._replace(ctime=0) if now_ns - found.ctime < tick_ns else found), data
 
     def _leave_folder(self) -> None:

@@ -22,11 +22,10 @@ from ledger.sandbox.git.workspace_git import GitRun
 from ledger.text import original
 from ledger.workspace.layout import inside_git
 from ledger.workspace.manifests import true_changes
+from ledger.workspace.saver import COARSE_TICK_NS
 from ledger.workspace.tracker import Tracker
 
 CHECK_SECONDS = 0.25
-# A file's time can lag the clock by this much.
-_COARSEST_TICK_NS = 2_000_000_000
 
 
 class NestedRepositories:
@@ -40,7 +39,8 @@ class NestedRepositories:
         self._git = git
         self._tracker = tracker
         self._stream = stream
-        self._began_ns = time.time_ns() - _COARSEST_TICK_NS
+        # A file's time can lag the clock by a tick.
+        self._began_ns = time.time_ns() - COARSE_TICK_NS
         self._staged: dict[str, Stamp] = {}
         self._checking: asyncio.Task[None] | None = None
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._tick)
