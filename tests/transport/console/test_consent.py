@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -133,6 +134,25 @@ def test_an_answered_request_keeps_its_place_and_a_moved_one_waits(page, server,
     assert sent == ["approve"]
 
 
+@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+def test_a_request_that_turns_out_to_have_ended_takes_no_second_answer(page, ending):
+    timeout = 5 if ending == "expired" else 600
+    with serving(APPROVAL_MODE="confirm", APPROVAL_TIMEOUT=timeout) as server:
+        plan_id = ask(server, "touch a")
+        # With the queue held as it is now, the page can learn of the end only from the refusal.
+        queue = server.operator.get("/api/approvals").json()
+        page.route("**/api/approvals", lambda route: route.fulfill(json=queue))
+        sign_in(page, server)
+        go_to(page, "Approvals")
+        if ending == "cancelled":
+            server.agent.post(f"/api/plans/{plan_id}/cancel")
+        else:
+            page.wait_for_timeout(timeout * 1000)
+        button(page, "Approve").click()
+        expect(page.locator(".ended")).to_contain_text("No longer waiting")
+        expect(page.locator(".ended button")).to_have_count(0)
+
+
 def test_a_key_does_not_reach_a_request_that_is_off_the_screen(page, server, sent):
     open_queue(page, server, *(f"touch {number}" for number in range(12)))
     page.keyboard.press("j")
@@ -216,12 +236,16 @@ def test_random_typing_and_double_clicks_answer_only_what_was_chosen(page):
         page.keyboard.type("".join(words))
 
     def double_click():
+        aimed_at = time.monotonic()
         if aim := page.evaluate(_AIM, chance.randrange(100)):
             x, y, plan_id, key = aim
             chosen.add((plan_id, key))
             page.mouse.move(x, y)
             churn()
-            page.mouse.dblclick(x, y, delay=chance.choice([0, 30, 100]))
+            delay = chance.choice([0, 30, 100])
+            # Given longer, another control could rightly have settled under the pointer.
+            if time.monotonic() - aimed_at < 0.3:
+                page.mouse.dblclick(x, y, delay=delay)
 
     variables = {"APPROVAL_MODE": "confirm", "APPROVAL_TIMEOUT": 4, "RATE_LIMIT_PER_MINUTE": 10**6}
     with serving(**variables) as server:

@@ -10,6 +10,8 @@ const LINGER_MS = 6000;
 const POINTED_LINGER_MS = 60_000;
 // A timer stands still while a laptop sleeps, and a grant's time does not.
 const LONGEST_TIMER_MS = 60_000;
+// The refusals of an answer which show that its request has ended. `not_allowed` is an expiry.
+const ENDED_CODES = ["wrong_status", "plan_revised", "no_such_approval", "not_allowed"];
 const PROSE = ["Intent", "Reasons"];
 const DIFF_LINES = { "+": ".added", "-": ".removed", "@": ".aside", F: ".file" };
 const PERIODS = [
@@ -60,8 +62,11 @@ function previewParts(request, subject) {
   return [deliberate("Preview", show, { key: "v", subject }), place];
 }
 
-/** A request's facts, and the controls that answer it. `onAnswered` gets what was done. */
-export function requestParts(server, request, onAnswered) {
+/**
+ * A request's facts, and the controls that answer it. `onEnded` gets what was done, or nothing if
+ * the answer came too late.
+ */
+export function requestParts(server, request, onEnded) {
   const facts = reviewFacts(request);
   if (server.role !== "operator") {
     const cannot = "The agent token cannot answer. Sign in with the operator token.";
@@ -74,8 +79,15 @@ export function requestParts(server, request, onAnswered) {
       if (isSending) throw new Error(`Not done: ${subject} is being answered already.`);
       isSending = true;
       const body = { approval_id: request.id, ...details() };
-      await post(`plans/${request.plan_id}/${verb}`, body).finally(() => (isSending = false));
-      onAnswered(options.done);
+      try {
+        await post(`plans/${request.plan_id}/${verb}`, body);
+      } catch (error) {
+        if (ENDED_CODES.includes(error.code)) onEnded();
+        throw error;
+      } finally {
+        isSending = false;
+      }
+      onEnded(options.done);
     }
     return deliberate(label, send, { subject, ...options });
   }
@@ -191,6 +203,7 @@ function requestCard(server, request, onAnswered) {
       h("span.hint.end", asked, ", expires at ", ui.time(request.expires_ms)),
     ),
     requestParts(server, request, (done) => {
+      if (!done) return explainEnd(node);
       node.dataset.answered = done;
       markEnded(node, `${done} ${shortId}`, done === "Denied" ? "stop" : "good");
       onAnswered();

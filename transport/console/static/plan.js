@@ -95,7 +95,7 @@ export function planPanel(server, advisor) {
 }
 
 /** Returns what shows a plan's request in `node`. A revision never takes its place unasked. */
-function requestPane(server, node, onAnswered) {
+function requestPane(server, node, onEnded) {
   let chosen = {};
   return function showRequest(planId, request) {
     if (request && chosen.plan_id !== planId) chosen = request;
@@ -110,7 +110,7 @@ function requestPane(server, node, onAnswered) {
               : h("p", `Request ${chosen.id.slice(0, 8)} was revised, and cannot be answered.`),
             button(request.is_from_run ? "Show it" : "Show the new version", choose),
           )
-        : requestParts(server, request, onAnswered),
+        : requestParts(server, request, onEnded),
     );
   };
 }
