@@ -26,6 +26,8 @@ _BLOCK_BYTES = 512
 _ENTRY_BYTES = 4096
 # Scratch files are added up again whenever their disk has filled by this part of the limit.
 _SCRATCH_STEPS = 16
+# The memory in a process's status, where a shared page counts in full.
+_HELD = (b"RssAnon", b"RssShmem", b"VmSwap")
 
 
 def set_backstops(limits: dict[str, Any]) -> None:
@@ -81,20 +83,20 @@ class Meter:
         return bool(self._on_disk > disk_limit or self._on_disk + in_memory > limit)
 
     def _is_memory_full(self, statuses: dict[int, dict[bytes, int]], in_memory: int) -> bool:
-        held = {
-            pid: _bytes(status, b"RssAnon", b"RssShmem", b"VmSwap")
-            for pid, status in statuses.items()
-        }
+        held = sum(_bytes(status, *_HELD) for status in statuses.values())
         # A file made by memfd_create takes memory without showing in any process.
         shared_memory = _bytes(_fields("/proc/meminfo"), b"Shmem")
-        if sum(held.values()) + shared_memory + in_memory <= self._limits[MEMORY]:
+        if held + shared_memory + in_memory <= self._limits[MEMORY]:
             return False
         # Forked processes share pages, and these figures divide each page among its users.
         private = mapped = 0
         for pid in statuses:
             shares = _fields(f"/proc/{pid}/smaps_rollup")
-            is_known = b"Pss_Anon" in shares
-            private += _bytes(shares, b"Pss_Anon", b"SwapPss") if is_known else held[pid]
+            if b"Pss_Anon" in shares:
+                private += _bytes(shares, b"Pss_Anon", b"SwapPss")
+            else:
+                # It hides them, or it has ended since its status was read and now holds nothing.
+                private += _bytes(_fields(f"/proc/{pid}/status"), *_HELD)
             mapped += _bytes(shares, b"Pss_Shmem")
         # What is mapped may be the very files that are counted by their size.
         in_files = in_memory + _nameless_bytes(list(statuses), "/memfd:")

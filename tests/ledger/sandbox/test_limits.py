@@ -3,10 +3,14 @@
 import asyncio
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from ledger.sandbox.launcher import limits
+from ledger.sandbox.launcher.wire import MEMORY, SCRATCH, TASKS
 from tests.ledger.sandbox.harness import lacking, plant
 
 pytestmark = pytest.mark.anyio
@@ -48,6 +52,23 @@ async def test_what_is_shared_or_only_reserved_does_not_count(start):
     statement = "m = mmap.mmap(-1, 8 << 30); held = b'x' * (30 << 20); os.fork(); os.fork()"
     result = await (await start(**SMALL)).python(then_wait(statement, 0.5), writes=True)
     assert (result.code, result.notes) == (0, {})
+
+
+def test_a_process_that_ends_while_it_is_measured_holds_nothing(tmp_path, monkeypatch):
+    most = {MEMORY: 64 * MIB, SCRATCH: 16 * MIB, TASKS: 40, "memory_folders": []}
+    meter, read = limits.Meter(most, str(tmp_path)), limits._fields
+    argv = [sys.executable, "-c", f"{MEMORY_HOGS['one process']}; print(flush=True); input()"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
+
+        def end_before_the_exact_figure(path):
+            if path.endswith("smaps_rollup"):
+                hog.communicate(b"\n")
+            return read(path)
+
+        hog.stdout.readline()
+        assert meter.exceeded([hog.pid]) == MEMORY
+        monkeypatch.setattr(limits, "_fields", end_before_the_exact_figure)
+        assert (meter.exceeded([hog.pid]), hog.returncode) == (None, 0)
 
 
 async def test_only_the_read_that_passes_a_limit_is_stopped(start):
