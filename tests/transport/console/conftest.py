@@ -1,5 +1,6 @@
 import os
 import shutil
+from datetime import datetime, timezone
 
 import pytest
 
@@ -11,6 +12,11 @@ WITHOUT_NETWORK = [
     "--disable-component-update",
     "--disable-sync",
 ]
+
+
+def zone_far_from_midnight():
+    """The page reviews "today", and puts a date before the times of any other day."""
+    return "UTC" if 1 <= datetime.now(timezone.utc).hour < 23 else "Asia/Tokyo"
 
 
 # Not for the session: Playwright holds this thread's event loop, which async tests need.
@@ -33,7 +39,8 @@ def page(browser):
     """Fails the test on an error in a script, a dialog, or anything that the CSP had to stop."""
     faults = []
     # A request must fit in the window, also where the workspace's long path wraps once more.
-    with browser.new_context(viewport={"width": 1280, "height": 820}) as context:
+    viewport = {"width": 1280, "height": 820}
+    with browser.new_context(viewport=viewport, timezone_id=zone_far_from_midnight()) as context:
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))

@@ -11,6 +11,7 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 from tests.support import eventually
+from tests.transport.console.conftest import zone_far_from_midnight
 
 ENTER, ALT, CONTROL, ESCAPE = "\ue006", "\ue00a", "\ue009", "\ue00c"
 _PREFERENCES = {
@@ -88,7 +89,7 @@ def firefox(program, profile):
     lines = (f'user_pref("{name}", {json.dumps(value)});\n' for name, value in _PREFERENCES.items())
     (profile / "user.js").write_text("".join(lines))
     argv = [program, "--headless", "--marionette", "--no-remote", "--profile", profile]
-    environment = {**os.environ, "HOME": str(profile)}
+    environment = {**os.environ, "HOME": str(profile), "TZ": zone_far_from_midnight()}
 
     def port():
         with suppress(FileNotFoundError):

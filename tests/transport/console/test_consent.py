@@ -159,7 +159,7 @@ def test_a_key_does_not_reach_a_request_that_is_off_the_screen(page, server, sen
     expect(button(page, "Approve").first).to_be_enabled()
     for _ in range(5):
         page.keyboard.press("PageDown")
-    page.wait_for_timeout(SETTLED_MS)
+    expect(button(page, "Approve").first).not_to_be_in_viewport()
     page.keyboard.press("a")
     expect(page.locator(".toast")).to_contain_text("(touch 0) was off the screen")
     page.keyboard.press("Alt+Enter")
@@ -221,7 +221,7 @@ _AIM = """place => {
 
 
 def test_random_typing_and_double_clicks_answer_only_what_was_chosen(page):
-    chance, chosen, waiting = random.Random(14), set(), []
+    chance, chosen, waiting, answers = random.Random(14), set(), [], []
     page.set_viewport_size({"width": 1100, "height": 2400})
 
     def churn():
@@ -247,15 +247,22 @@ def test_random_typing_and_double_clicks_answer_only_what_was_chosen(page):
             if time.monotonic() - aimed_at < 0.3:
                 page.mouse.dblclick(x, y, delay=delay)
 
+    def note_answer(request):
+        # Tab and Enter may lead to the ledger, which asks for a verification.
+        if request.method == "POST" and not request.url.endswith("/verification"):
+            answers.append(request)
+
+    def has_each_ending():
+        return {"expired", "cancelled"} <= {story.plan.status for story in stories()}
+
     variables = {"APPROVAL_MODE": "confirm", "APPROVAL_TIMEOUT": 4, "RATE_LIMIT_PER_MINUTE": 10**6}
     with serving(**variables) as server:
         sign_in(page, server)
         # Tab and Enter would reach these, and end the run early.
         page.locator(".tools").evaluate("node => node.remove()")
-        answers = []
-        page.on("request", lambda request: request.method == "POST" and answers.append(request))
+        page.on("request", note_answer)
         for step in range(300):
-            if step >= 50 and len(answers) >= 3:
+            if step >= 50 and len(answers) >= 3 and has_each_ending():
                 break
             page.evaluate("location.hash = 'approvals'")
             churn()
@@ -263,14 +270,14 @@ def test_random_typing_and_double_clicks_answer_only_what_was_chosen(page):
             page.wait_for_timeout(chance.choice([0, 100, 300]))
         keys = {"deny": "d", "approve": "a", "preview": "v"}
         fields = {"prefixes": "p", "remember": "r"}
-        given = [
-            (r.url.split("/")[-2], next((fields[f] for f in fields if f in r.post_data), key))
-            for r in answers
-            if (key := keys.get(verb := r.url.rpartition("/")[2], verb)) != "verification"
-        ]
+        given = []
+        for request in answers:
+            *_, plan_id, verb = request.url.split("/")
+            key = next((fields[f] for f in fields if f in request.post_data), keys[verb])
+            given.append((plan_id, key))
     assert given and set(given) <= chosen
     given = [answer for answer in given if answer[1] != "v"]
     assert len(given) == len(dict(given))
     plans = [story.plan for story in stories()]
     assert {p.id for p in plans if p.approval or p.status == "denied"} <= dict(given).keys()
-    assert {"expired", "cancelled"} <= {p.status for p in plans}
+    assert has_each_ending()

@@ -47,7 +47,9 @@ def confirm(page, name, key):
 
 
 def go_to(page, view):
-    page.get_by_role("navigation").get_by_text(view).click()
+    tab = page.get_by_role("navigation").get_by_text(view)
+    tab.click()
+    expect(tab).to_have_attribute("aria-current", "page")
 
 
 def save(page, name, folder):
@@ -88,7 +90,7 @@ def test_approve_pause_resume_and_cancel_by_keyboard(page, workspace):
     with serving(COMMAND_TIMEOUT=600) as server:
         sign_in(page, server)
         page.keyboard.press("/")
-        page.keyboard.type("sleep 15\n")
+        page.keyboard.type("sleep 500\n")
         expect(page).to_have_title("(1) term-mcp")
         expect(button(page, "Approve")).to_be_enabled()
         # Typing on must not answer the request.
@@ -148,6 +150,8 @@ def test_answer_a_stdio_agent_in_another_workspace(page, workspace, tmp_path):
         assert result()["structuredContent"]["status"] == "succeeded"
         send("tools/call", name="terminal_run", arguments={"command": "rm a"})
         request = page.locator(".request", has_text="rm a")
+        # Under the pointer the answered request stays, so this one does not move as it is clicked.
+        request.hover()
         request.get_by_label("Reason for denying").fill("Keep it")
         button(request, "Deny").click()
         assert "Keep it" in result()["content"][0]["text"]
@@ -223,6 +227,8 @@ def test_markup_stays_inert_and_advice_only_fills_the_box(page, workspace):
         expect(page.locator(".said p").first).to_have_text(MARKUP)
         button(page, "Copy to the command box").click()
         expect(page.get_by_role("textbox", name="Command")).to_have_value("touch made")
+        # Ask does nothing until the answer before has ended.
+        expect(button(page, "Stop")).to_be_hidden()
         page.get_by_label("Question").fill("More")
         button(page, "Ask").click()
         expect(page.get_by_role("alert")).to_contain_text("balance")

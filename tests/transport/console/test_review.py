@@ -57,10 +57,14 @@ def card(page, path):
 
 
 def undo(page, opener, effects):
+    undos = page.locator(".moment", has_text="term-mcp undo")
+    earlier = undos.count()
     opener.click()
     expect(page.locator("dialog .effects pre")).to_have_text(effects)
     button(page.locator("dialog"), "Undo").click()
     expect(page.locator("dialog")).to_have_count(0)
+    # Its row moves the others down, which must not happen in the middle of the next click.
+    expect(undos).to_have_count(earlier + 1)
 
 
 def test_one_timeline_and_the_net_change_with_the_steps_that_made_it(page, server, workspace):
@@ -81,6 +85,7 @@ def test_one_timeline_and_the_net_change_with_the_steps_that_made_it(page, serve
     app.locator(".chip").first.click()
     expect(app.locator(".added")).to_have_text("return 'hi'")
     page.get_by_label("Only changes").check()
+    expect(steps).to_have_text(written)
     page.locator(".moment", has_text="sed").click()
     page.reload()
     expect(steps).to_have_text(written)
@@ -204,9 +209,9 @@ def test_a_session_alone_its_running_job_and_a_long_diff(page, server, workspace
         expect(page.get_by_label("Running now")).to_contain_text("tail -f README.md")
         page.get_by_role("combobox", name="Session").select_option(session)
         expect(page.locator(".file-diff .path")).to_have_text(["huge", "long"])
-        for name in ("huge", "long"):
-            card(page, name).locator(".path").click()
+        card(page, "huge").locator(".path").click()
         expect(card(page, "huge")).to_contain_text(re.compile(r"\+900,000.*term-mcp diff"))
+        card(page, "long").locator(".path").click()
         expect(card(page, "long").locator(".added")).to_have_count(5000)
         page.locator(".moment", has_text="tail").click()
         expect(page.locator(".changes")).to_contain_text(re.compile("tail -f.*still running"))

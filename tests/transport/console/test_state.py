@@ -43,6 +43,7 @@ def test_filters_and_page_outlast_a_reload_back_and_another_view(page, server):
     )
     expect(count).to_have_text("53 plans")
     search.press_sequentially("echo", delay=300)
+    expect(page).to_have_url(re.compile("grep=echo"))
     expect(count).to_have_text("52 plans")
     page.get_by_role("combobox", name="Period").select_option("7 days")
     button(page, "Older").click()
@@ -107,7 +108,9 @@ def test_run_goes_on_wherever_it_is_approved_and_build_plan_does_not(page, serve
 
 def test_a_failed_request_is_made_again_and_leaves_no_wrong_rows(page, workspace):
     (workspace / "log").write_text("early\n")
-    with serving(APPROVAL_MODE="trusted", RATE_LIMIT_PER_MINUTE=10**6) as server:
+    with serving(
+        APPROVAL_MODE="trusted", RATE_LIMIT_PER_MINUTE=10**6, COMMAND_TIMEOUT=200
+    ) as server:
         ask(server, "pwd")
         sign_in(page, server)
         run(page, "tail -f log")
@@ -186,6 +189,8 @@ def test_grants_and_agents_can_be_told_apart_and_an_expired_grant_goes(page, ser
     sessions = [f"session {fields['session_id'][:8]}" for fields in asked]
     assert sessions[0] != sessions[2]
     expect(page.locator(".request .session")).to_have_text(sessions)
+    # Otherwise the answered requests go soon after the grant expires, and Revoke moves mid-click.
+    page.locator(".request").first.hover()
     for fields, period in zip(asked, ("1h", "1h", "6s"), strict=True):
         body = {"approval_id": fields["approval_id"], "remember": period}
         server.operator.post(f"/api/plans/{fields['id']}/approve", json=body).raise_for_status()
