@@ -30,6 +30,11 @@ def git(folder, *arguments):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def complaints(said):
+    """On a loaded machine, a process may say that it waits for a lock."""
+    return "".join(line for line in said.splitlines(True) if "Waiting for it" not in line)
+
+
 def eventually(probe, seconds=30):
     """The first true value of `probe()`."""
     deadline = time.monotonic() + seconds

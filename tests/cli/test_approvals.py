@@ -1,5 +1,8 @@
 import asyncio
 import json
+import re
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -8,6 +11,7 @@ from cli.terminal import approval_watch
 from ledger.engine.engine import open_engine
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
+from ledger.store.home import FileLock, Home
 from ledger.store.reader import Reader
 from tests.cli.terminal import terminal
 from tests.ledger.samples import AGENT
@@ -110,15 +114,22 @@ def test_a_glob_looks_different_from_a_name(ask):
     assert "1. rm *.log  [" in listing and "2. rm '*.log'  [" in listing
 
 
-def test_watch_answers_with_a_letter_and_enter(ask, story):
+def has_waiter(lock_file):
+    return re.search(rf"-> FLOCK .*:{lock_file.stat().st_ino} ", Path("/proc/locks").read_text())
+
+
+def test_watch_answers_with_a_letter_and_enter(ask, story, home):
     with terminal("approvals", "--watch") as screen:
         screen.shows("Nothing waits")
         first, second = ask("touch '[bold]a\x1b'", intent="Start the notes"), ask("touch b")
         assert "Start the notes" in screen.shows("1 of 2")
         screen.shows("[bold]a\\e")
-        # The second pair comes before the next request could have been read.
-        screen.answer("y")
-        screen.press("y", "Enter")
+        # The lock holds the first answer up, so that the second pair comes after the first was
+        # taken, and before the next request could have been read.
+        with closing(FileLock(Home(home).lock)) as lock, lock:
+            screen.answer("y")
+            eventually(lambda: has_waiter(Home(home).lock))
+            screen.press("y", "Enter")
         screen.shows("1 of 1")
         screen.answer("m")
         screen.shows("Reason")

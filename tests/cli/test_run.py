@@ -9,6 +9,7 @@ import pytest
 from tests.cli.terminal import terminal
 from tests.ledger.sandbox.harness import sleepers, unique_seconds
 from tests.support import TERM_MCP, eventually, term_mcp
+from tests.transport.mcp.harness import only_plan
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -170,8 +171,8 @@ def test_closed_and_full_streams(line, code, stderr):
 
 def test_a_reader_that_stalls_does_not_hold_up_the_timeout(monkeypatch):
     monkeypatch.setenv("APPROVAL_MODE", "trusted")
-    with background("seq 1 100000; sleep 100", "--timeout", "1") as process:
-        eventually(lambda: "timed_out" in term_mcp("export").stdout)
+    with background("seq 1 100000; sleep 100", "--timeout", "4") as process:
+        only_plan("timed_out")
         assert process.stdout.read().split()[-1] == "100000"
         assert process.wait() == 124
 

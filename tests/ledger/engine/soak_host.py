@@ -20,7 +20,7 @@ from ledger.clock import wall_clock_ms
 from ledger.workspace.undo_plan import DRAFT_NAME
 from projections.files.entries import open_timeline
 from projections.query.filters import Filters
-from tests.support import TERM_MCP, eventually
+from tests.support import TERM_MCP, complaints, eventually
 
 # Each is a method of Host. A host's lives end in each of them in turn.
 KINDS = ("write", "undo_by_agent", "edit", "start_up", "job", "undo_by_person", "append", "read")
@@ -57,11 +57,6 @@ def difference(before, after):
     return {path: (old, new) for path, (old, new) in pairs.items() if old != new}
 
 
-def _complaints(said):
-    """On a loaded machine, a process may say that it waits for a lock."""
-    return "".join(line for line in said.splitlines(True) if "Waiting for it" not in line)
-
-
 class Life:
     """A server, and the commands that its host runs beside it."""
 
@@ -95,7 +90,7 @@ class Life:
         printed, said = process.communicate(stdin)
         if process.returncode == -9:
             raise Killed
-        return process.returncode, printed, _complaints(said)
+        return process.returncode, printed, complaints(said)
 
     def kill(self):
         with self._lock:
@@ -120,7 +115,7 @@ class Life:
             self.kill()
             assert self.server.wait() == -9
             eventually(lambda: not self.processes())
-            assert not (said := _complaints(self.server.stderr.read())), said
+            assert not (said := complaints(self.server.stderr.read())), said
 
 
 class Host:

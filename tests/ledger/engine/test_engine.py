@@ -17,6 +17,7 @@ from ledger.text import original
 from projections.display.status import reasons
 from projections.verification.verifier import verify_ledger
 from tests.ledger.samples import AGENT, PERSON, add_run
+from tests.ledger.sandbox.harness import sleepers, unique_seconds
 
 pytestmark = pytest.mark.anyio
 WAIT_S = 60
@@ -271,13 +272,15 @@ async def test_a_grant_runs_out(engines):
 
 
 async def test_another_process_pauses_resumes_and_cancels(engines, workspace):
-    (workspace / "tick.sh").write_text("while :; do echo tick >> log; sleep 0.01; done\n")
+    seconds = unique_seconds()
+    ticking = "while :; do echo tick >> log; sleep 0.01; done"
+    (workspace / "tick.sh").write_text(f"sleep {seconds} & {ticking}\n")
     owner, desk = await engines(APPROVAL_MODE="trusted", SANDBOX="off"), await engines()
     story = await submit(owner, "sh tick.sh", timeout_seconds=120)
     log = workspace / "log"
-    await until(log.exists)
+    await until(lambda: log.exists() and sleepers(seconds))
     await desk.act(story.plan.id, Pause(PERSON))
-    await asyncio.sleep(1)
+    await until(lambda: sleepers(seconds) == ["T"])
     frozen = log.read_text()
     await asyncio.sleep(0.3)
     assert log.read_text() == frozen
@@ -315,9 +318,10 @@ async def test_a_plan_cancelled_while_it_waits_its_turn_never_starts(engines, wo
     assert not (workspace / "made").exists()
 
 
-async def test_writes_that_overlap_say_so(engines):
+async def test_writes_that_overlap_say_so(engines, workspace):
     one, other = await engines(APPROVAL_MODE="trusted"), await engines(APPROVAL_MODE="trusted")
     slow = await submit(one, "touch a && sleep 100")
+    await until((workspace / "a").exists)
     inner = await run(other, "touch b")
     await one.act(slow.plan.id, Cancel(PERSON))
     stories = inner, await one.follow(slow, AGENT, WAIT_S), await run(other, "touch c")

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from ledger.sandbox.spawn import Redirect
+from tests.ledger.sandbox.harness import until
 
 pytestmark = pytest.mark.anyio
 
@@ -162,10 +163,11 @@ async def test_the_launcher_leaks_no_descriptors(start):
     if not os.access(f"/proc/{launcher}/fd", os.R_OK):
         pytest.skip("only root can count the launcher's descriptors")
 
-    async def count():
-        return len((await box.sh("sleep 0.1; ls /proc/$PPID/fd")).stdout.split())
+    def count():
+        return len(os.listdir(f"/proc/{launcher}/fd"))
 
-    before = await count()
-    for stdin in (b"", b"input") * 5:
+    # A job's pipes are closed just after its end is reported, so a count may be a few too high.
+    before = count()
+    for stdin in (b"", b"input") * 10:
         await box.pipeline(box.spawn("cat"), box.spawn("absent"), box.spawn("cat"), stdin=stdin)
-    assert await count() == before
+    await until(lambda: count() <= before)

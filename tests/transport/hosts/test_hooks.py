@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from ledger.format.events import ChangeObserved
+from ledger.store.home import FileLock, Home
 from tests.serving import serving
 from tests.support import TERM_MCP, git, term_mcp
 from tests.transport.hosts.real import events_of
@@ -338,10 +339,11 @@ def test_another_server_of_the_project_does_not_lend_its_mode(workspace, home):
 
 
 def test_a_suspended_or_dead_server_is_passed_over(start, workspace, home):
-    # In this mode it saves nothing by itself, so it is not stopped while it holds a lock.
+    # In this mode it saves nothing by itself. It signs, so it is stopped while we hold that lock.
     server = start(APPROVAL_MODE="inspect")
-    term_mcp("ledger", "checkpoint")
-    server.process.send_signal(signal.SIGSTOP)
+    with closing(FileLock(Home(home).lock)) as lock, lock:
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)
     try:
         edit(workspace / "a", "a")
     finally:

@@ -15,7 +15,7 @@ from ledger.store.reader import Reader
 from projections.query.filters import Filters
 from projections.query.history import History
 from tests.serving import serving
-from tests.support import TERM_MCP, eventually, term_mcp
+from tests.support import TERM_MCP, complaints, eventually, term_mcp
 from tests.transport.mcp.wire_types import LEGACY, MODERN, PREFIX, Conversation, each
 from transport.mcp.catalog import TOOLS
 
@@ -162,7 +162,7 @@ class Stdio:
         with suppress(BrokenPipeError):
             self.process.stdin.close()
         with self.process.stdout, self.process.stderr:
-            assert (said := self.process.stderr.read()) == b"", said.decode()
+            assert not (said := complaints(self.process.stderr.read().decode())), said
         self._conversation.server_sent([m for unread in self.unread for m in each(unread)])
 
     def _read(self):

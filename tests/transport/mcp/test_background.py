@@ -82,8 +82,8 @@ def test_it_lasts_until_its_last_process_ends(client, workspace, line, options, 
 
 
 def test_it_keeps_a_timeout_that_it_asked_for(client):
-    plan = started(client, "sleep 100 & true", background=True, timeout_seconds=0.5)
-    assert client.fields("run", **plan)["status"] == "timed_out"
+    first = client.fields("run", command="sleep 100 & true", background=True, timeout_seconds=0.5)
+    assert client.fields("run", plan_id=first["plan_id"])["status"] == "timed_out"
 
 
 def test_a_reply_names_the_leftovers_that_were_killed(client):
@@ -128,7 +128,7 @@ def test_live_output_reaches_other_processes_redacted(connect, workspace, tmp_pa
         assert "  one\n" in iter(follower.stdout.readline, "")
         (workspace / ".env").write_text("DB_PASSWORD=set-after-it-began-41\n")
         (workspace / "go").touch()
-        assert shows(other, plan, "half") == "one\nDB_PASSWORD=[REDACTED]\n\nhalf "
+        assert shows(other, plan, "half ") == "one\nDB_PASSWORD=[REDACTED]\n\nhalf "
         (workspace / "end").touch()
         rest = follower.stdout.read()
     assert rest.startswith("  DB_PASSWORD=[REDACTED]\n  \n  half \n") and "Succeeded" in rest

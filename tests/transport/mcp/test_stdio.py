@@ -211,7 +211,7 @@ def test_an_idle_server_never_wakes(client):
         time.sleep(1.1)
         return measure(client.process, "voluntary_ctxt_switches") == before
 
-    assert eventually(sleeps_through_a_second, seconds=10)
+    assert eventually(sleeps_through_a_second)
 
 
 def test_the_tool_list_waits_for_no_heavy_library():

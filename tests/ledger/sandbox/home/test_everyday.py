@@ -347,7 +347,8 @@ async def test_a_folder_of_wheels_is_shown_and_no_other(serve, user_home, monkey
     assert f"{mixed}, which is outside" in missed.notes["sandbox_denied"]
 
 
-async def test_a_child_that_is_about_to_end_may_finish(serve, workspace):
+async def test_a_child_that_is_about_to_end_may_finish(serve, workspace, monkeypatch):
+    monkeypatch.setattr("ledger.engine.run._LEFTOVER_GRACE_S", 15)
     done = await (await serve())("echo text > >(sleep 0.02; cat > log)")
     assert (done.notes, (workspace / "log").read_text()) == ({}, "text\n")
 

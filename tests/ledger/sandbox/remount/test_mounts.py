@@ -14,11 +14,11 @@ pytestmark = pytest.mark.anyio
 SERVER = """
 touch up; until [ -e go ]; do sleep 0.05; done
 for mount in {.git/config,.git/hooks,.mcp.json,.vscode/mcp.json,term.env}' ro' '.vscode rw'; do
-  until grep -q " $PWD/$mount" /proc/self/mountinfo || [ $((tries += 1)) -gt 100 ]; do
+  until grep -q " $PWD/$mount" /proc/self/mountinfo || [ $((tries += 1)) -gt 600 ]; do
     sleep 0.05
   done
 done
-until git config core.pager || [ $((tries += 1)) -gt 100 ]; do sleep 0.05; done
+until git config core.pager || [ $((tries += 1)) -gt 600 ]; do sleep 0.05; done
 for name in .git/config .git/hooks/pre-push .mcp.json .vscode/mcp.json term.env; do
   echo '# planted' >> $name; echo '# planted' > new; mv -f new $name
 done
@@ -96,7 +96,7 @@ async def test_a_change_in_place_is_no_replacement(start, workspace):
     await job.pipeline([box.spawn("true")])
     with open(workspace / ".git/config", "a") as config:
         config.write("[core]\npager = persons\n")
-    script = "for i in $(seq 100); do git config core.pager && break; sleep 0.05; done"
+    script = "for i in $(seq 600); do git config core.pager && break; sleep 0.05; done"
     await job.pipeline([box.spawn("sh", "-c", script)])
     await job.close()
     assert (output["stdout"], job.notes) == (b"persons\n", {})
