@@ -6,6 +6,7 @@ same way, which makes the mapping reversible.
 """
 
 import re
+from collections.abc import Sequence
 
 _BYTE_BASE = 0x10FF00
 _NEEDS_ESCAPE = re.compile("[\ud800-\udfff\U0010ff80-\U0010ffff]")
@@ -29,6 +30,11 @@ def visible(text: str, *, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else _spell(c) for c in text)
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """As in `a, b and 3 more`."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def without_terminal_escapes(text: str) -> str:

@@ -21,7 +21,7 @@ from ledger.config.settings import Settings
 from ledger.errors import Problem
 from ledger.files import within
 from ledger.store.home import Home
-from ledger.text import visible
+from ledger.text import first_few, visible
 from ledger.workspace.lost import has_lost_changes, left_out
 from ledger.workspace.store import saved_files
 from projections.display.status import ending_reasons
@@ -189,7 +189,7 @@ def _point_out_workspaces(timeline: WorkspaceTimeline, root: Path) -> None:
 
 
 def _few(paths: list[str]) -> str:
-    return visible(", ".join(paths[:_PATHS_SHOWN]) + ", …" * (len(paths) > _PATHS_SHOWN))
+    return visible(first_few(paths, _PATHS_SHOWN))
 
 
 def _recover(settings: Settings, *, must_be_whole: bool = False) -> bool:

@@ -10,6 +10,7 @@ from ledger.format.bodies import Destination, Endpoint
 from ledger.format.vocabulary import ConnectionResult
 from ledger.network.hosts import Target
 from ledger.network.sockets import ByteCounts
+from ledger.text import first_few
 
 # For each result, so that a flood of refusals cannot crowd out a host that was reached.
 MAX_DESTINATIONS = 256
@@ -103,8 +104,7 @@ class Traffic:
         for result, sums in self._sums.items():
             failed = [key[0] for key in sums if key not in reached and key[0].port]
             if result in _NOTES and failed:
-                hosts = ", ".join(map(str, failed[:_MAX_NAMED_IN_A_NOTE]))
-                hosts += " and others" * (len(failed) > _MAX_NAMED_IN_A_NOTE)
+                hosts = first_few(list(map(str, failed)), _MAX_NAMED_IN_A_NOTE)
                 notes[f"connection_{result}"] = explain(result, hosts, policy_file, self._cause)
         return notes
 

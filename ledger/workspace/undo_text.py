@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ledger.format.manifest import is_a_folder
-from ledger.text import visible
+from ledger.text import first_few, visible
 from ledger.workspace.layout import inside_git, is_git_data, through_rebuilt_folder
 from ledger.workspace.undo import UndoPreview
 from ledger.workspace.undo_plan import Obstacle, Restoration
@@ -58,5 +58,4 @@ def conflict_sentence(conflicts: Sequence[str]) -> str:
 
 
 def some(paths: Sequence[str], most: int = _NAMES_IN_A_SENTENCE) -> str:
-    more = f" and {len(paths) - most:,} more" if len(paths) > most else ""
-    return ", ".join(map(visible, paths[:most])) + more
+    return visible(first_few(paths, most))

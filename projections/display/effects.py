@@ -5,6 +5,7 @@ import posixpath
 from ledger.files import within
 from ledger.format.bodies import Draft, Forecast, Ruling, written_paths
 from ledger.format.events import PlanDrafted, PolicyDecided
+from ledger.text import first_few
 
 _NAMED_PATHS = 8
 
@@ -42,8 +43,5 @@ def undo_outlook(
 
 
 def _named(paths: list[str], workspace: str) -> str:
-    names = [
-        posixpath.relpath(path, workspace) if within(path, workspace) else path
-        for path in paths[:_NAMED_PATHS]
-    ]
-    return ", ".join(names) + f" and {len(paths) - len(names)} more" * (len(paths) > len(names))
+    names = [posixpath.relpath(p, workspace) if within(p, workspace) else p for p in paths]
+    return first_few(names, _NAMED_PATHS)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ledger.consent.overlay import ChangedFile
 from ledger.patches import Patch
+from ledger.text import first_few
 from projections.files.diffs import Concealment, NetChange, Omission, compare
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def summary(result: "Previewed") -> list[str]:
     stopped = f"It was stopped after {result.timeout_s:g} s."
     sentences = [stopped if code is None else f"It exited with code {code}.", *result.end.notes]
     if changes.folders:
-        names = result.redact(", ".join(changes.folders[:10])) + ", …" * (len(changes.folders) > 10)
+        names = result.redact(first_few(changes.folders, 10))
         sentences.append(f"It also changed {names}, which the diff leaves out.")
     if not changes.is_complete:
         sentences.append("It changed more files than are shown.")

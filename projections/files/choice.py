@@ -7,7 +7,7 @@ from msgspec import Struct
 from ledger.errors import BadInput, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.format.manifest import Manifest
-from ledger.text import original
+from ledger.text import first_few, original
 from projections.files.entries import HistoryEntry, WorkspaceTimeline
 from projections.query.filters import Filters
 
@@ -37,7 +37,7 @@ class Choice(Struct, frozen=True):
     def cautions(self) -> Iterator[str]:
         """What a person should know before they undo it."""
         if passed := [entry.id[:8] for entry in self.passed_over]:
-            names = ", ".join(passed[:_IDS_SHOWN]) + ", …" * (len(passed) > _IDS_SHOWN)
+            names = first_few(passed, _IDS_SHOWN)
             yield f"Left alone: outside changes, and those during background runs ({names})."
         for entry in self.entries:
             manifest = entry.manifest()

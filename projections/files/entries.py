@@ -19,7 +19,7 @@ from ledger.format.events import ChangeEvent, ChangeObserved, RunFinished
 from ledger.format.manifest import Manifest
 from ledger.plan.lifecycle import Plan
 from ledger.plan.plan_events import Story
-from ledger.text import storable
+from ledger.text import first_few, storable
 from ledger.workspace.batches import recorded_event
 from ledger.workspace.layout import is_git_data
 from ledger.workspace.manifests import net_kinds
@@ -184,5 +184,5 @@ def entry_matches(entry: HistoryEntry, filters: Filters) -> bool:
 def _describe(manifest: Manifest) -> str:
     paths = [path for path, _ in net_kinds(manifest.files) if not is_git_data(path)]
     paths = paths or [f"{c.path}/" for c in manifest.files if not is_git_data(c.path)]
-    names = ", ".join(paths[:_NAMES_SHOWN]) + (", …" if len(paths) > _NAMES_SHOWN else "")
+    names = first_few(paths, _NAMES_SHOWN)
     return f"{manifest.tool} {names or ('git' if manifest.files else 'rebuilt folders')}".strip()

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ledger.format.bodies import Act
 from ledger.format.codec import decode_private, seal
 from ledger.format.events import RunPaused
-from ledger.text import original, visible, without_terminal_escapes
+from ledger.text import first_few, original, visible, without_terminal_escapes
 
 AWKWARD = [b"\xe9", b"\xf4\x8f", b"\xbf\xa9", "\U0010ffe9".encode(), "é".encode(), b"\\", b'"']
 
@@ -35,3 +35,11 @@ def test_what_could_hide_is_spelled_out(text, shown):
 def test_terminal_escapes_are_removed():
     text = "\x1b[1;31mred\x1b[0m \x1b]0;title\x07\x1b]8;;http://x\x1b\\link\x1b(B\x1b"
     assert without_terminal_escapes(text) == "red link"
+
+
+@pytest.mark.parametrize(
+    ("count", "shown"),
+    [(0, ""), (2, "0, 1"), (3, "0, 1 and 1 more"), (1202, "0, 1 and 1,200 more")],
+)
+def test_a_long_list_is_cut_and_counted(count, shown):
+    assert first_few(list(map(str, range(count))), 2) == shown

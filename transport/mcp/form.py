@@ -2,7 +2,7 @@
 
 from rich.cells import cell_len, chop_cells
 
-from ledger.text import visible
+from ledger.text import first_few, visible
 from projections.display.amounts import time_limit
 from projections.display.approval_view import Review, manner, review_lines, unwritten_paths
 from projections.display.inputs import key_lines
@@ -47,8 +47,7 @@ def form_for(shown: Review, client: str) -> Json | None:
 def _title_with_hosts(hosts: tuple[str, ...]) -> str:
     """A small form has no row to spare, so its title names as many hosts as fit."""
     for count in range(min(len(hosts), _SMALL_FORM_COLUMNS), 0, -1):
-        more = f" and {len(hosts) - count} more" * (count < len(hosts))
-        title = visible(f"Run it, with access to {', '.join(hosts[:count])}{more}")
+        title = visible(f"Run it, with access to {first_few(hosts, count)}")
         if len(title) <= _SMALL_FORM_COLUMNS:
             return title
     return f"Run it, with access to the listed hosts ({len(hosts)})"

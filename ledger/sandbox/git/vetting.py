@@ -22,7 +22,7 @@ from ledger.config.protected import GIT_CONFIG_FILES, GIT_FILES
 from ledger.files import Stamp, entries, file_stamp, within
 from ledger.sandbox.git.private_config import link_text
 from ledger.sandbox.set_aside import SUFFIX, Outcomes, replace_file, set_aside
-from ledger.text import visible
+from ledger.text import first_few, visible
 
 MAX_NAMED_KEYS = 8
 _VETTED = (*GIT_CONFIG_FILES, "commondir")
@@ -170,9 +170,7 @@ class Vetting:
 
 
 def named_keys(keys: Iterable[str]) -> str:
-    names = [visible(key[:100]) for key in dict.fromkeys(keys)]
-    more = len(names) - MAX_NAMED_KEYS
-    return ", ".join(names[:MAX_NAMED_KEYS]) + (f" and {more} more" if more > 0 else "")
+    return visible(first_few([key[:100] for key in dict.fromkeys(keys)], MAX_NAMED_KEYS))
 
 
 def place_in_git_folder(path: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from ledger.sandbox.home.overlays import Overlays, ShownCache, kernel_has_overla
 from ledger.sandbox.home.tool_settings import ToolSettings
 from ledger.sandbox.set_aside import opened_folder, replace_file
 from ledger.sandbox.toolchains import Toolchains, with_programs
-from ledger.text import visible
+from ledger.text import first_few, visible
 
 _CACHES = [(tool.name, index, c) for tool in KNOWN_TOOLS for index, c in enumerate(tool.caches)]
 # Whoever changes one of these means it to last beyond the project.
@@ -80,8 +80,7 @@ class PrivateHome:
         changed = [path for path in changed if f"{home}/{path}" not in self.mount_points]
         if not changed:
             return {}
-        named = ", ".join(f"~/{visible(path)}" for path in sorted(changed)[:_NAMED_PATHS])
-        named += " and more" * (len(changed) > _NAMED_PATHS)
+        named = visible(first_few([f"~/{path}" for path in sorted(changed)], _NAMED_PATHS))
         return {
             "home_private": f"The command changed {named} in the sandbox's private $HOME only, so "
             "the user's own shell does not see it. Ask them to repeat the command, or the "
