@@ -7,6 +7,7 @@ while locked, and redaction cannot know every secret.
 import logging
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -65,7 +66,7 @@ class Notifier:
         try:
             with anyio.move_on_after(_PATIENCE_S):
                 await anyio.run_process(
-                    [program, *arguments], input=b"\n", env=variables, check=False
+                    [program, *arguments], stdin=subprocess.DEVNULL, env=variables, check=False
                 )
         except OSError as error:
             log.debug("The desktop was not notified: %s", error)

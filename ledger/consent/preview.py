@@ -17,6 +17,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -157,13 +158,17 @@ def _writable_folders(boundary: Boundary, environment: Environment) -> list[str]
 
 
 async def _run(enclosure: list[str], trial: Trial) -> TrialEnd:
-    done = await anyio.run_process(
-        [*enclosure, sys.executable, "-I", "-c", _START],
-        input=pickle.dumps(trial),
-        stderr=subprocess.PIPE,
-        check=False,
-        start_new_session=True,
-    )
+    # A write to a pipe would fail, and hide the cause, if bubblewrap gave up first.
+    with tempfile.TemporaryFile() as given:
+        pickle.dump(trial, given)
+        given.seek(0)
+        done = await anyio.run_process(
+            [*enclosure, sys.executable, "-I", "-c", _START],
+            stdin=given,
+            stderr=subprocess.PIPE,
+            check=False,
+            start_new_session=True,
+        )
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:1000].rstrip(".")
         needs = ". It needs bubblewrap 0.11 or later, and a TMPDIR that can hold an overlay"

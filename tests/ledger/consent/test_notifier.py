@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 
 import anyio
 import pytest
@@ -68,3 +69,15 @@ async def test_a_flood_of_requests_shares_few_notifications(desktop, desks):
     stories = [await desk.submit(f"touch {number}") for number in range(20)]
     sent = await shown(desktop, stories[-1].plan.request.approval_id[:8])
     assert "more came before it" in sent and sent.count(" Notify ") < 10
+
+
+async def test_a_server_that_is_too_busy_to_attend_to_the_program_lives_on(desktop, desks):
+    desk = await desks(DESKTOP_NOTIFICATIONS="true")
+    await desk.submit("touch a")
+    with anyio.fail_after(60):
+        while " Notify " not in desktop.read_text():
+            # The program starts and ends within one turn of the event loop.
+            time.sleep(0.1)
+            await anyio.sleep(0)
+    await anyio.sleep(0.2)
+    assert (await desk.finish(await desk.submit("pwd"))).plan.status == "succeeded"

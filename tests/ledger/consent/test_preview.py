@@ -6,6 +6,7 @@ import subprocess
 import anyio
 import pytest
 
+from ledger.consent import preview
 from ledger.consent.preview import run_preview
 from ledger.engine.engine import open_engine
 from ledger.errors import Refusal
@@ -161,3 +162,11 @@ async def test_an_ordinary_user_gets_one_too(make_settings, workspace, tmp_path,
     )
     assert "-def greet():" in shown.stdout, shown.stderr
     assert (workspace / "src/app.py").exists() and not os.listdir(tmp_path / "TMPDIR")
+
+
+async def test_a_bubblewrap_that_fails_at_once_is_quoted(desk, monkeypatch):
+    # More than a pipe holds, and a folder that can have no overlay.
+    story = await desk.submit("touch a", stdin="x" * 200_000)
+    monkeypatch.setattr(preview, "_writable_folders", lambda *_: ["/proc/sys"])
+    with pytest.raises(Refusal, match="There is no preview: bwrap: "):
+        await run_preview(desk.engine.settings, story, story.plan.request.approval_id, PERSON)

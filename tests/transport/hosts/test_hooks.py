@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -313,6 +314,18 @@ def test_an_edit_that_a_users_and_a_managed_hook_both_report_is_recorded_once(wo
             (workspace / "a").write_text("a")
         assert not denial(payload("Write", {"file_path": "a"}, event))
     assert changes(home) == [("edit", ["a"])]
+
+
+def test_a_server_that_has_no_descriptor_for_a_hook_lives_on(start, workspace, home):
+    server = start(APPROVAL_MODE="inspect")
+    limits = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    edit(workspace / "README.md", "by the host\n")
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert changes(home) == [("edit", ["README.md"])]
+    assert server.fields("run", command="cat README.md")["stdout"] == "by the host\n"
+    server.process.terminate()
+    assert b"Hooks cannot reach this server" in server.process.stderr.read()
 
 
 def test_with_a_server_the_hook_imports_nothing_heavy(start, tmp_path, monkeypatch):

@@ -55,12 +55,12 @@ async def serving_hooks(engine: Engine, connection: Session | None) -> AsyncIter
 
 async def _accept(listener: SocketListener, serve: _Serve) -> None:
     """Commands go on without it, and hooks then answer alone."""
-    try:
-        async with listener, task_group() as tasks:
+    async with task_group() as tasks, listener:
+        try:
             while True:
                 tasks.start_soon(serve, await listener.accept())
-    except OSError as error:
-        log.warning(_UNREACHABLE, error)
+        except anyio.BrokenResourceError as error:
+            log.warning(_UNREACHABLE, error.__cause__)
 
 
 def _announce(engine: Engine, token: str, has_host: bool, resources: ExitStack) -> socket.socket:
