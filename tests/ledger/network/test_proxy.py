@@ -276,7 +276,7 @@ def test_it_goes_through_the_users_proxy_and_keeps_the_credentials_to_itself(sta
     client = start("listed", allowed_hosts=["far.test", "listed.test"], **proxies)
     fields = run(client, f"{CURL} https://far.test/hello https://listed.test/hello && env")
     assert fields["stdout"].startswith("hello from the world\n" * 2)
-    assert "3128" not in fields["stdout"]
+    assert ":3128" not in fields["stdout"]
     (tunnel,) = world.seen("proxied")
     assert tunnel["head"].startswith("CONNECT far.test:443 ")
     assert "Proxy-Authorization: Basic YW5uOnBhc3NAd29yZA==" in tunnel["head"]

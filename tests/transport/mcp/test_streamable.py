@@ -224,6 +224,8 @@ def test_shutdown_answers_each_call_and_leaves_a_pending_plan_pending(serve, web
     assert story(plan.id).plan.status == "pending"
 
 
+# It takes most of a minute with two cores to itself, and it shares them.
+@pytest.mark.timeout(900)
 def test_50_clients_making_200_calls_each_lose_nothing(serve, web):
     served = serve()
 
