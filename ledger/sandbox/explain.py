@@ -43,6 +43,7 @@ _NO_LOGIN = (
     r"|40[137] (?:forbidden|proxy|client error)|user for|no token found|authentication required"
 )
 _UNSET = r"KeyError|unbound variable|not (?:set|defined|provided)|must be set|environment variable"
+_NO_EDITOR = r"terminal is dumb, but editor unset"
 # The kernel reports the limit on mount namespaces as a lack of space.
 _NO_NAMESPACE = r"(?:unshare|namespace|clone).{0,80}(?:no space left|(?-i:ENOSPC))"
 _PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]{0,1000}"""  # noqa: RUF001
@@ -54,8 +55,17 @@ _OTHER_OWNER = (
 
 def may_concern_sandbox(text: str) -> bool:
     """A first look, which is all that most output needs."""
-    signs = (_NO_NETWORK, _LOCAL_REFUSAL, _DENIED, _MISSING, _NO_GIT_LOGIN, _NO_LOGIN, _UNSET)
-    return _says("|".join((*signs, _NO_REMOTE, _PUSH_NOT_STORED, _NO_NAMESPACE)), text)
+    signs: tuple[str, ...] = (
+        _NO_NETWORK,
+        _LOCAL_REFUSAL,
+        _DENIED,
+        _MISSING,
+        _NO_GIT_LOGIN,
+        _NO_LOGIN,
+        _UNSET,
+    )
+    signs += (_NO_REMOTE, _PUSH_NOT_STORED, _NO_NAMESPACE, _NO_EDITOR)
+    return _says("|".join(signs), text)
 
 
 class Explainer(Struct, frozen=True, kw_only=True):
@@ -87,6 +97,11 @@ class Explainer(Struct, frozen=True, kw_only=True):
             return cause
         if self.has_succeeded:
             return None
+        if _says(_NO_EDITOR, text):
+            return (
+                "git has no editor here. To keep the message that it proposes, put "
+                "`GIT_EDITOR=true` before `git`."
+            )
         if _says(_NO_NAMESPACE, text):
             return (
                 "The sandbox lets no command make a mount namespace, as a container does. Ask the "

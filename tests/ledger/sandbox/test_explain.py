@@ -49,6 +49,12 @@ async def test_the_network_is_named(start, backend, allowed):
     assert box.sandbox.explain(lookup, writes=True, network=True) is None
 
 
+async def test_git_is_told_how_to_do_without_an_editor(start):
+    box, amend = await start(), "git -c user.name=A -c user.email=a@example.invalid commit --amend"
+    assert "`GIT_EDITOR=true`" in await hint(box, amend)
+    assert (await box.sh(f"GIT_EDITOR=true {amend}", writes=True)).code == 0
+
+
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
 async def test_a_commands_own_failure_gets_no_hint(start, backend):
     box = await start(backend)
