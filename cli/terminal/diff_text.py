@@ -11,12 +11,15 @@ from projections.files.diffs import OMISSIONS, NetChange, NetChanges, Omission, 
 
 Patches = Iterable[tuple[NetChange, Patch | Omission]]
 _IN_A_HUNK = {"+": GREEN, "-": RED, "@": CYAN}
+_OUTSIDE = "changed outside, perhaps by a person"
 
 
 def patch_bytes(changes: NetChanges, patches: Patches) -> Iterator[bytes]:
     """`git apply` passes over the lines that begin with #."""
     yield from (f"# {visible(note)}\n".encode() for note in notes(changes))
     for change, patch in patches:
+        if change.was_changed_outside:
+            yield f"# {visible(change.path)} was {_OUTSIDE}.\n".encode()
         if isinstance(patch, Patch):
             yield patch.text
         else:
@@ -39,7 +42,8 @@ def stat_lines(changes: NetChanges, patches: Patches) -> Iterator[str]:
         if isinstance(patch, Patch):
             added, removed = added + patch.added, removed + patch.removed
         size = f"+{patch.added} -{patch.removed}" if isinstance(patch, Patch) else OMISSIONS[patch]
-        yield f"{change.kind:<8}  {visible(change.path)}  ({size})"
+        outside = f"; {_OUTSIDE}" * change.was_changed_outside
+        yield f"{change.kind:<8}  {visible(change.path)}  ({size}{outside})"
     yield f"{counted(len(changes.files), 'file')} changed, +{added:,} -{removed:,}"
     yield from map(visible, notes(changes))
 
@@ -49,6 +53,7 @@ def as_json(changes: NetChanges, patches: Patches, *, with_text: bool) -> dict[s
     for change, patch in patches:
         fields: dict[str, Any] = {"path": storable(change.path), "kind": change.kind}
         fields |= {"entries": change.entries, "before": change.before, "after": change.after}
+        fields["changed_outside"] = change.was_changed_outside
         if isinstance(patch, Patch):
             fields |= {"added": patch.added, "removed": patch.removed}
             if with_text:

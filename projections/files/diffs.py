@@ -38,6 +38,8 @@ class NetChange(Struct, frozen=True):
     after: FileState | None
     # The ids of the entries that changed it, oldest first.
     entries: tuple[str, ...]
+    # One of those is an outside change.
+    was_changed_outside: bool = False
 
 
 class NetChanges(Struct, frozen=True):
@@ -67,7 +69,7 @@ def net_changes(
     """`paths` are files, folders or globs, relative to the workspace."""
     is_wanted = partial(is_chosen, paths)
     changes: list[FileChange] = []
-    made_by: dict[tuple[str, int], str] = {}
+    made_by: dict[tuple[str, int], HistoryEntry] = {}
     rebuilt_files: set[str] = set()
     is_complete = True
     for entry in entries:
@@ -76,7 +78,7 @@ def net_changes(
         for change in true_changes(manifest, store):
             if is_wanted(change.path):
                 changes.append(change)
-                made_by[change.path, change.step] = entry.id
+                made_by[change.path, change.step] = entry
         rebuilt_files.update(filter(is_wanted, rebuilt_paths(manifest)))
         is_complete &= manifest.complete
     files, git_files = [], 0
@@ -85,8 +87,10 @@ def net_changes(
         if (kind := kind_of_change(before, after)) is None:
             continue
         if inside_git(path) is None:
-            makers = tuple(dict.fromkeys(made_by[path, change.step] for change in chain))
-            files.append(NetChange(path, KIND_NAMES[kind], before, after, makers))
+            makers = [made_by[path, change.step] for change in chain]
+            ids = tuple(dict.fromkeys(entry.id for entry in makers))
+            is_outside = any(entry.kind == "outside" for entry in makers)
+            files.append(NetChange(path, KIND_NAMES[kind], before, after, ids, is_outside))
         else:
             git_files += 1
     rebuilt = Counter(sorted(map(through_rebuilt_folder, rebuilt_files)))

@@ -76,6 +76,9 @@ def test_a_range_leaves_outside_changes_alone_and_a_conflict_changes_nothing(wor
         "log", "--writes", cwd=workspace / "src", WORKSPACE_ROOT=""
     )
     assert "mine.txt" in ok("show", log()[1]["id"][:8])
+    for more in ((), ("--stat",)):
+        (labelled,) = (x for x in ok("diff", "--since", "1h", *more).split("\n") if "outside" in x)
+        assert "mine.txt" in labelled
     write(workspace, "a.txt", text="a person's\n")
     before = picture(workspace)
     refused = term_mcp("undo", "--since", "1h", "--yes")
