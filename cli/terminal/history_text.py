@@ -42,8 +42,8 @@ def undo_lines(choice: Choice, preview: "UndoPreview", *, force: bool) -> Iterat
     yield from (f"    {line}" for line in undo_text.step_lines(preview))
     yield from undo_text.gaps(preview)
     yield from choice.cautions()
-    if force and preview.plan.conflicts:
-        yield f"{undo_text.conflict_sentence(preview.plan.conflicts)} That is saved first."
+    if force and (conflicts := undo_text.conflicts(preview)):
+        yield f"{conflicts} What is there now is saved first."
 
 
 def undo_json(choice: Choice, preview: "UndoPreview", story: Story | None) -> dict[str, Any]:
@@ -55,6 +55,7 @@ def undo_json(choice: Choice, preview: "UndoPreview", story: Story | None) -> di
         "entries": [entry.id for entry in choice.entries],
         "steps": [{"path": visible(s.path), "action": undo_text.verb(s)} for s in plan.steps],
         "conflicts": list(map(visible, plan.conflicts)),
+        "open_for_writing": sorted(map(visible, preview.writers)),
         "left": [{"path": visible(path), "cause": cause} for path, cause in plan.left],
         "rebuilt_files_left": len(preview.rebuilt),
         "plan_id": story and story.plan.id,

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from contextlib import nullcontext
 from typing import Literal
 
 from anyio import move_on_after, to_thread
@@ -13,6 +14,7 @@ from ledger.engine.history.saving import changes_after, save_before
 from ledger.engine.history.undo import Ending
 from ledger.engine.history.unsaved import may_reach, unsaved_note
 from ledger.engine.jobs.hidden_processes import hidden_processes_note
+from ledger.engine.jobs.idleness import IdleWatch
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.jobs.leftovers import leftovers_note
 from ledger.engine.outcome.notes import denial_note, hidden_files_note
@@ -57,6 +59,7 @@ class Run:
             compares_work_tree=decision.compares_work_tree,
         )
         self.typist = Typist(self._job) if decision.interactive else None
+        self._idle_watch = IdleWatch(services, plan_id, self.typist) if self.typist else None
         self._connections: RunConnections | None = None
         if decision.writes:
             self._job.history = services.tracker, plan_id
@@ -89,8 +92,8 @@ class Run:
                 self._job.pause()
             else:
                 self._job.resume()
-        if self.typist and not (self._cause or self._over):
-            self.typist.follow(story)
+        if self._idle_watch and not (self._cause or self._over):
+            self._idle_watch.follow(story)
 
     def stop(self, cause: StopCause) -> None:
         if self._cause is None and not self._over:
@@ -102,7 +105,8 @@ class Run:
         if writes and not await self._save_files():
             return Ending(self._finish(None, 0, None, None))
         began, began_ns = time.monotonic(), time.time_ns()
-        execution = await self._run_line()
+        async with self._idle_watch.watching() if self._idle_watch else nullcontext():
+            execution = await self._run_line()
         duration_ms = round((time.monotonic() - began) * 1000)
         if not writes:
             if paths := self._services.sandbox.stand_ins.read_since(began):
@@ -127,7 +131,8 @@ class Run:
         return Ending(finish, [record] if record else [])
 
     def _receive_on_terminal(self, stream: OutputStream, data: bytes) -> None:
-        assert self.typist
+        assert self.typist and self._idle_watch
+        self._idle_watch.see(data)
         is_screen = stream == "stdout"
         self._output.receive(stream, self.typist.without_password_echo(data) if is_screen else data)
 

@@ -1,9 +1,10 @@
 """Decides which run or edit a change is recorded with. Pure.
 
 The kernel does not say who wrote a file. All that is known is what was under way when a change was
-noticed, and which paths each command named. People work while a background run lasts, so it is
-given only the paths that it named, rebuilt folders, and what could make a nested repository run a
-program, which is then vetted. The rest are outside changes that say it was running.
+noticed, and which paths each command named. People work beside a background run, and beside an
+interactive one that waits at its prompt. So such a run is given only the paths that it named,
+rebuilt folders, and what could make a nested repository run a program, which is then vetted. The
+rest are outside changes that say it was running.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,9 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # It cannot have made a change later than this.
     until_ms: int = NO_END_MS
     background: bool = False
-    # For an outside change: the background runs that were under way.
+    # It is interactive, and waits at its prompt.
+    is_idle: bool = False
+    # For an outside change: the unattended runs that were under way.
     during: tuple[str, ...] = ()
     # Another run could write here during a part of it.
     overlapped: bool = False
@@ -49,6 +52,10 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     session_id: str = ""
     # For an edit: what pairs the host's two reports of it.
     call: str = ""
+
+    @property
+    def is_unattended(self) -> bool:
+        return self.background or self.is_idle
 
     def names(self, path: str) -> bool:
         """A command that writes a path may also make the folders above it."""
@@ -67,20 +74,20 @@ def cause_of(
 ) -> Cause | None:
     """`under_way` is newest first, and holds the stream `ending`. None is an outside change.
 
-    With `is_any_runs`, a background run need not have named the path.
+    With `is_any_runs`, an unattended run need not have named the path.
     """
     able = [
         cause
         for cause in under_way
         if cause.stream == ending or changed_ms <= cause.until_ms
         if cause.only is None or path in cause.only
-        if not cause.background or is_any_runs or cause.names(path)
+        if not cause.is_unattended or is_any_runs or cause.names(path)
     ]
     if len(able) < 2:
         return able[0] if able else None
     if exact := [cause for cause in able if cause.stream == ending and cause.only is not None]:
         return exact[0]
-    attended = [cause for cause in able if not cause.background]
+    attended = [cause for cause in able if not cause.is_unattended]
     runs = [c for c in attended if c.kind == "run" and (c.names(path) or not c.names_all)]
     # An edit that the person refused is never reported as done, so a later run goes before it.
     newest_run = attended.index(runs[0]) if runs else len(attended)
@@ -89,6 +96,6 @@ def cause_of(
         for place, cause in enumerate(attended)
         if cause.names(path) and (cause.kind == "run" or place < newest_run)
     ]
-    serving = [cause for cause in able if cause.background and cause.names(path)]
+    serving = [cause for cause in able if cause.is_unattended and cause.names(path)]
     choices = naming or serving or runs or able
     return next((cause for cause in choices if cause.stream == ending), choices[0])

@@ -93,7 +93,7 @@ class Saver:
             stream=new_id(),
             kind="outside",
             until_ms=scan.newest_ms or NO_END_MS,
-            during=tuple(cause.stream for cause in self._causes if cause.background),
+            during=tuple(cause.stream for cause in self._causes if cause.is_unattended),
             git_folder=storable(scan.roots.git_folder),
         )
         self._folder: tuple[str, int] | None = None
@@ -205,7 +205,7 @@ class Saver:
         return cause or self._outside
 
     def _may_steer_nested_repository(self, path: str, is_new: bool) -> bool:
-        """It matters only beside a background run. A bare repository is known by its HEAD."""
+        """It matters only beside an unattended run. A bare repository is known by its HEAD."""
         if not self._outside.during or within(path, ".git") or within(path, OUTER_GIT):
             return False
         if inside_git(path) is not None:

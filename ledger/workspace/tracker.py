@@ -140,6 +140,16 @@ class Tracker:
             ended = self._scan(only, ending=stream, must_save=False)
             return ended and self._record(ended)
 
+    def mark_idle(self, stream: str, is_idle: bool) -> list[Record]:
+        """As `catch_up`, and from then on that run counts as waiting for input, or as at work."""
+        with self.turn():
+            self._scan(None, must_save=False)
+            with self.store.transaction(durable=False):
+                batches = self.batches()
+                for batch in (b for b in batches.unrecorded() if b.cause.stream == stream):
+                    batches.update(batch._replace(cause=replace(batch.cause, is_idle=is_idle)))
+            return self._due()
+
     def so_far(self, stream: str) -> Record | None:
         """The changes of a cause that is still under way. They are not for the ledger yet."""
         with self.turn():

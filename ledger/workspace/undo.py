@@ -23,6 +23,7 @@ from ledger.workspace.layout import (
     parents,
 )
 from ledger.workspace.manifests import Record, rebuilt_paths, true_changes
+from ledger.workspace.open_files import writers_of
 from ledger.workspace.tracker import Tracker
 from ledger.workspace.undo_apply import apply_undo
 from ledger.workspace.undo_plan import Restoration, UndoPlan, paths_to_examine, plan_undo
@@ -36,6 +37,8 @@ class UndoPreview(Struct, frozen=True):
     is_complete: bool
     # Where some of the changes lie, though it is no longer the workspace's git folder.
     former_git_folder: str
+    # By path: a process that has the file open for writing.
+    writers: dict[str, str]
 
 
 class UndoResult(Struct, frozen=True):
@@ -144,7 +147,10 @@ class Undo:
             is_protected=self._is_protected,
             pruned=self._pruned,
         )
-        return UndoPreview(plan, tuple(sorted(self._rebuilt)), self._is_complete, former or "")
+        locate = self._tracker.roots().locate
+        writers = writers_of({locate(step.path): step.path for step in plan.steps if step.now})
+        rebuilt = tuple(sorted(self._rebuilt))
+        return UndoPreview(plan, rebuilt, self._is_complete, former or "", writers)
 
 
 class _Disk:

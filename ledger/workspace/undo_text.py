@@ -53,8 +53,19 @@ def gaps(preview: UndoPreview) -> list[str]:
     return sentences
 
 
-def conflict_sentence(conflicts: Sequence[str]) -> str:
-    return f"Changed since, by something that this undo does not cover: {some(conflicts, 20)}."
+def conflicts(preview: UndoPreview) -> str:
+    """Why only a forced undo would go on, if that is so."""
+    sentences = []
+    if changed := preview.plan.conflicts:
+        sentences.append(
+            f"Changed since, by something that this undo does not cover: {some(changed, 20)}."
+        )
+    if writers := preview.writers:
+        sentences.append(
+            f"Open for writing in {some(sorted(set(writers.values())))}: {some(sorted(writers))}. "
+            "Stop that first, or its later writes would be lost."
+        )
+    return " ".join(sentences)
 
 
 def some(paths: Sequence[str], most: int = _NAMES_IN_A_SENTENCE) -> str:

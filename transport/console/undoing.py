@@ -37,7 +37,6 @@ async def preview(context: RequestContext) -> object:
         with open_undo(scope.settings, terms) as undo:
             found = undo.preview()
         lines = undo_text.step_lines(found)
-        conflicts = found.plan.conflicts
         return {
             "seen": _fingerprint(terms, found),
             "entries": list(map(entry_view, choice.entries[::-1][:_SHOWN_ENTRIES])),
@@ -47,9 +46,7 @@ async def preview(context: RequestContext) -> object:
             "cautions": list(
                 map(concealment.redact, dict.fromkeys((*undo_text.gaps(found), *choice.cautions())))
             ),
-            "conflict": concealment.redact(undo_text.conflict_sentence(conflicts))
-            if conflicts
-            else None,
+            "conflict": concealment.redact(undo_text.conflicts(found)) or None,
         }
 
     return await in_scope(context, describe)

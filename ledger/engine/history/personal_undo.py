@@ -72,7 +72,7 @@ class PersonalUndo:
         return self._undo.preview()
 
     def check(self, preview: UndoPreview) -> None:
-        """Raises a Refusal if a file has changed since, unless the undo is forced."""
+        """Raises a Refusal if a file has changed since or is in use, unless the undo is forced."""
         if not self._terms.force:
             refuse_conflicts(preview, FORCE_ADVICE)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from anyio import to_thread
@@ -66,6 +66,13 @@ async def save_before(
             ) from failure
         return False
     return True
+
+
+async def mark_idle(services: Services, plan_id: str, is_idle: bool) -> None:
+    """If this fails, the run goes on, and the scan at its end reports the cause."""
+    with suppress(Problem):
+        due = await to_thread.run_sync(services.tracker.mark_idle, plan_id, is_idle)
+        await _record(services, due)
 
 
 async def changes_after(services: Services, plan_id: str) -> tuple[Record | None, Changes]:

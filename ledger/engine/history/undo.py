@@ -83,11 +83,8 @@ def undo_decision(
 
 
 def refuse_conflicts(preview: UndoPreview, way_on: str) -> None:
-    if conflicts := preview.plan.conflicts:
-        raise Refusal(
-            "undo_conflict",
-            f"{undo_text.conflict_sentence(conflicts)} Nothing was changed. {way_on}",
-        )
+    if conflicts := undo_text.conflicts(preview):
+        raise Refusal("undo_conflict", f"{conflicts} Nothing was changed. {way_on}")
 
 
 def carry_out(

@@ -79,7 +79,9 @@ class Typist:
         if len(self._unredacted) > _MAX_UNREDACTED:
             del self._unredacted[next(iter(self._unredacted))]
 
-    def follow(self, story: Story) -> None:
+    def follow(self, story: Story) -> bool:
+        """Returns whether it typed anything."""
+        has_typed = False
         for event in story.events[self._events_seen :]:
             name, given = _cleared_input(story, event.public)
             if given and (name in self._unredacted or not given.redacted):
@@ -90,7 +92,9 @@ class Typist:
                     # In the middle of a line, the first one only hands that line over.
                     keys += _END_OF_INPUT * (1 if keys[-1:] in b"\r\n" else 2)
                 self._job.type(keys)
+                has_typed = True
         self._events_seen = len(story.events)
+        return has_typed
 
     def without_password_echo(self, printed: bytes) -> bytes:
         """Some programs ask for a password and leave the terminal's echo on."""

@@ -22,6 +22,8 @@ _PASSWORD_PROMPT = re.compile(
 )
 # As in `Name:` or `Go on? [y/N]`, but not IPython's `In [1]:` and `...:`, which take code.
 _QUESTION = re.compile(r"(?<!\d\])(?<!\.\.\.)[:?\u203a]( ?[\[(].*[\])])?[ *]*\Z")
+# As in `>>> `, `sqlite> ` or `(Pdb) `. A progress bar that stalls seldom ends in a space.
+_PROMPT_ENDING = re.compile(r"[>$#%:?\])\u203a] \Z")
 
 
 class PromptWatch:
@@ -49,6 +51,10 @@ class PromptWatch:
             return False
         text = new.stored()
         return text[-1:] not in (b"", b"\n", b"\r") and text.count(b"\n") >= self._lines
+
+
+def ends_in_prompt(printed: bytes) -> bool:
+    return bool(_PROMPT_ENDING.search(without_terminal_escapes(printed.decode(errors="ignore"))))
 
 
 def prompts_for_password(printed: Output) -> bool:

@@ -1,11 +1,13 @@
 """What servers record of the workspace, and an agent's undo."""
 
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from ledger.store.home import Home
-from ledger.workspace.store import saved_files
+from ledger.workspace.batches import Batches
+from ledger.workspace.store import find_workspace, saved_files
 from tests.cli.test_history import log, ok, run
 from tests.ledger.workspace.harness import picture, write
 from tests.support import eventually, git, term_mcp
@@ -43,6 +45,54 @@ def test_an_agents_undo_is_a_write_and_never_forces(connect, workspace):
     client.fields("plan", plan_id=pending["plan_id"], command="touch c")
     assert (log()[0]["kind"], log()[0]["what"]) == ("command", "touch c")
     ok("ledger", "verify")
+
+
+def test_a_database_that_a_server_holds_open_is_not_replaced(connect, workspace):
+    def sql(statement):
+        return (
+            f"import sqlite3, time; c = sqlite3.connect('app.db'); c.executescript('{statement}')"
+        )
+
+    client = connect(APPROVAL_MODE="trusted")
+    run(f'python3 -c "{sql("CREATE TABLE t AS SELECT 1")}"')
+    serve = f'python3 -c "{sql("SELECT * FROM t")}; print(1); time.sleep(200)" 3< README.md'
+    server = {"plan_id": client.fields("run", command=serve, background=True)["plan_id"]}
+    eventually(lambda: client.fields("output", **server)["output"])
+    before = (workspace / "app.db").read_bytes()
+    plan_id = run(f'python3 -c "{sql("DELETE FROM t")}"; echo more >> README.md')
+    after = picture(workspace)
+    by_person = term_mcp("undo", "--yes")
+    for said in (by_person.stderr, client.refusal("undo", plan_id=plan_id)):
+        assert re.search(r"Open for writing in python\S* \(process \d+\): app.db\. Stop", said)
+    assert by_person.returncode == 1 and picture(workspace) == after
+    assert client.fields("cancel", **server)["cancelled"]
+    assert client.fields("undo", plan_id=plan_id)["status"] == "succeeded"
+    assert (workspace / "app.db").read_bytes() == before
+
+
+def test_what_a_person_does_beside_an_idle_repl_is_saved_and_stays_theirs(connect, workspace, home):
+    def is_idle():
+        with saved_files(Home(home)) as store:
+            batches = Batches(store.db, find_workspace(store, str(workspace)))
+            return any(batch.cause.is_idle for batch in batches.unrecorded())
+
+    client = connect(APPROVAL_MODE="trusted")
+    started = client.fields("run", command="python3 -q", interactive=True, wait_seconds=60)
+    repl = {"plan_id": started["plan_id"], "wait_seconds": 60}
+    client.fields("input", **repl, text="open('first', 'w').close()\n")
+    eventually(is_idle)
+    write(workspace, "mine.md", "README.md", text="my afternoon\n")
+    # Neither a silence nor an unfinished line is a prompt.
+    slow = "import time; print('Wait...', end=''); time.sleep(1.5); open('README.md', 'w').close()"
+    client.fields("input", **repl, text=f"{slow}\n")
+    eventually(lambda: not (workspace / "README.md").read_text() and is_idle())
+    write(workspace, "later.md")
+    client.fields("cancel", plan_id=repl["plan_id"])
+    assert client.fields("run", **repl)["changes"]["files"] == ["README.md", "first"]
+    assert f"or by {repl['plan_id'][:8]}" in ok("log", "--path", "mine.md")
+    ok("undo", "--yes")
+    assert (workspace / "README.md").read_text() == "my afternoon\n"
+    assert git(workspace, "status", "--short") == " M README.md\n?? later.md\n?? mine.md\n"
 
 
 def test_only_a_person_restores_a_protected_path(connect, workspace):
