@@ -146,10 +146,7 @@ def _policy(settings: Settings) -> Check:
 
 
 def _host(settings: Settings, name: str) -> Check:
-    try:
-        is_well, detail = describe_host(settings, name)
-    except Problem as problem:
-        is_well, detail = False, str(problem)
+    is_well, detail = describe_host(settings, name)
     return Check(name, "ok" if is_well else "warning", detail)
 
 

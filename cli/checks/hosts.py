@@ -2,7 +2,7 @@
 
 from ledger.config.settings import Settings
 from projections.display.status import iso_time
-from transport.hosts.known import HOSTS
+from transport.hosts.known import HOSTS, HOW_TO_CONFIRM
 from transport.hosts.status import host_status
 
 
@@ -21,14 +21,18 @@ def describe_host(settings: Settings, name: str) -> tuple[bool, str]:
     has_switch = any(each.role == "shell" for file in host.files for each in file.additions)
     has_hooks = "hooks" in status.roles and not status.hooks_off
     is_shell_off = "shell" in status.roles if has_switch else has_hooks
-    shell = "off" if has_switch else "refused by the hook"
+    # Only the host knows whether it accepts every value in them, so this speaks of the settings.
+    shell = "turn its own shell off" if has_switch else "have the hook refuse its own shell"
     called = status.hook_called_ms
-    facts = f"{connected}; its own shell is {shell if is_shell_off else 'still on'}; its hook "
+    shell = f"its settings {shell}" if is_shell_off else "its own shell is still on"
+    facts = f"{connected}; {shell}; its hook "
     facts += f"last called at {iso_time(called)}" if called else "has never called"
     if status.hooks_off:
         return False, f"{facts}. It runs no hook until you remove {status.hooks_off}."
     if not (has_hooks and is_shell_off):
         return False, f"{facts}{'' if has_hooks else ', and is not set'}. {fix}"
-    if not called:
-        return False, f"{facts}. Restart it, and have it edit a file. {host.advice}".rstrip()
+    if status.changed_since:
+        facts += f", before {status.changed_since} changed"
+    if status.changed_since or not called:
+        return False, f"{facts}. {HOW_TO_CONFIRM} {host.advice}".rstrip()
     return True, facts

@@ -16,7 +16,7 @@ from ledger.config.settings import Settings
 from ledger.errors import BadInput
 from ledger.text import visible
 from transport.hosts import entries
-from transport.hosts.known import HOSTS, TOKEN_VARIABLE, host_name
+from transport.hosts.known import HOSTS, HOW_TO_CONFIRM, TOKEN_VARIABLE, host_name
 from transport.http.address import base_url
 
 if TYPE_CHECKING:
@@ -65,6 +65,8 @@ def connect(
     invocation = _invocation(settings, pins_workspace=known.project is None)
     files = HostFiles(name, settings.term_mcp_home)
     rewrites = files.to_connect(invocation)
+    # This reads the administrator's files too, and a fault there must come before any change.
+    switch = host_status(name, settings.term_mcp_home).hooks_off
     _show(rewrites, as_json)
     if rewrites and dry_run:
         return say("Nothing was changed.")
@@ -72,10 +74,12 @@ def connect(
         confirm(f"Make these changes to the settings of {known.title}?", yes)
         # The host may have written its files while the person read.
         files.connect(files.to_connect(invocation))
-    state = f"{known.title} is connected in {settings.approval_mode} mode"
+    state = f"{known.title} is set to connect in {settings.approval_mode} mode"
     say(f"{state}. Restart it." if rewrites else f"{state} already. Nothing was changed.")
-    if switch := host_status(name, settings.term_mcp_home).hooks_off:
+    if switch:
         say(visible(f"It runs no hook until you remove {switch}."))
+    if known.hooks:
+        say(HOW_TO_CONFIRM)
     if known.advice:
         say(known.advice)
     if settings.approval_mode == "confirm":

@@ -21,7 +21,7 @@ from msgspec import Struct
 from ledger.errors import BadInput
 from ledger.files import atomic_file, read_user_bytes
 from ledger.store.home import Home
-from transport.hosts.documents import Document, with_additions
+from transport.hosts.documents import Document, check_syntax, with_additions
 from transport.hosts.entries import Invocation, filled, hook_line, hook_words, stdio_entry
 from transport.hosts.known import (
     HOOK,
@@ -77,6 +77,8 @@ class HostFiles:
         for path, file, additions in with_additions_for(self._name, self._files, invocation):
             before = read_settings(path)
             after = _connected_text(self._name, path, file, before, additions, invocation)
+            if not file.plugin:
+                check_syntax(path, before, HOSTS[self._name].title, file.tolerates)
             if after != before and (file.plugin or additions):
                 rewrites.append(Rewrite(path, before, after))
         self._check_unshared(rewrites)

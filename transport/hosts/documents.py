@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ledger.errors import BadInput
-from transport.hosts.formats import Place
-from transport.hosts.known import Addition
+from transport.hosts.formats import Place, jsonc
+from transport.hosts.known import BLANK, MARK, Addition
 
 ABSENT: Any = object()
 _FORMATS = {".json": "jsonc", ".jsonc": "jsonc", ".toml": "toml", ".yml": "yaml_rows"}
@@ -135,6 +135,26 @@ class Document:
             raise BadInput(
                 f"Cannot use {self._path}: {cause}. Nothing was changed. Correct that file."
             ) from None
+
+
+def check_syntax(path: Path, text: str | None, title: str, tolerated: tuple[str, ...]) -> None:
+    """A `Document` reads more than most hosts do, so that `disconnect` can work on any of it."""
+    if text is None:
+        return
+    found = [(0, MARK)] if text.startswith(_BYTE_ORDER_MARK) else []
+    if not text.removeprefix(_BYTE_ORDER_MARK).strip():
+        found.append((0, BLANK))
+    if _FORMATS[path.suffix] == "jsonc":
+        found += jsonc.extensions(text)
+    if faults := [(offset, what) for offset, what in found if what not in tolerated]:
+        offset, what = min(faults)
+        line = text.count("\n", 0, offset) + 1
+        fixes = {MARK: "Save it as UTF-8 without the mark", BLANK: "Delete the empty file"}
+        more = f" That is the first of {len(faults)} such faults." if faults[1:] else ""
+        raise BadInput(
+            f"Cannot use {path}: line {line} has {what}, so {title} may load none of the file. "
+            f"Nothing was changed. {fixes.get(what, 'Take that out')}.{more}"
+        )
 
 
 def with_additions(path: Path, text: str | None, additions: Iterable[Addition]) -> str:

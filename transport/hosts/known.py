@@ -19,9 +19,18 @@ TOKEN_VARIABLE = "AUTH_TOKEN"
 SERVER, HOOK, PLUGIN, REASON = "<server>", "<hook>", "<plugin>", "<reason>"
 # Longer than the hook's own deadline, because some hosts run a tool whose hook timed out.
 HOOK_TIMEOUT_S = 120
+# A host may skip a file for one wrong value. `claude doctor` would tell, but it writes files.
+HOW_TO_CONFIRM = (
+    "Only a call of the hook shows that it accepts its settings: after a restart, have it edit a "
+    "file, then run `term-mcp doctor`."
+)
 
 Role = Literal["server", "hooks", "shell", "permission"]
 ToolKind = Literal["shell", "read", "search", "edit", "patch"]
+
+# What we can read in a settings file, and not every host can. The words are those of a message.
+COMMENT, COMMA, MARK, BLANK = "a comment", "a trailing comma", "a byte order mark", "no content"
+_LENIENT = (COMMENT, COMMA, MARK, BLANK)
 
 
 class Addition(Struct, frozen=True):
@@ -43,6 +52,8 @@ class HostSettings(Struct, frozen=True):
     plugin: str | None = None
     # A place and a value with which the host runs none of the user's hooks.
     hooks_off: tuple[tuple[str, ...], object] | None = None
+    # What the real host still loads the file with. Where that is not known, it is left out.
+    tolerates: tuple[str, ...] = ()
 
 
 class Hooks(Struct, frozen=True, kw_only=True):
@@ -165,13 +176,24 @@ _CLAUDE_CODE = Host(
     moved_by=("CLAUDE_CONFIG_DIR", ""),
     credentials=r"/\.claude\.json\.[^/]+",
     files=(
-        HostSettings(("../.claude.json",), (_server("mcpServers"),)),
-        HostSettings(("settings.json",), _CLAUDE_SETTINGS, hooks_off=(("disableAllHooks",), True)),
+        HostSettings(("../.claude.json",), (_server("mcpServers"),), tolerates=(MARK,)),
+        HostSettings(
+            ("settings.json",),
+            _CLAUDE_SETTINGS,
+            hooks_off=(("disableAllHooks",), True),
+            tolerates=(MARK, BLANK),
+        ),
     ),
     managed=(
-        HostSettings((f"{_CLAUDE_SYSTEM}/managed-mcp.json",), (_server("mcpServers"),)),
-        HostSettings((f"{_CLAUDE_SYSTEM}/managed-settings.json",), _CLAUDE_SETTINGS),
+        HostSettings(
+            (f"{_CLAUDE_SYSTEM}/managed-mcp.json",), (_server("mcpServers"),), tolerates=(MARK,)
+        ),
+        HostSettings(
+            (f"{_CLAUDE_SYSTEM}/managed-settings.json",), _CLAUDE_SETTINGS, tolerates=(MARK, BLANK)
+        ),
     ),
+    advice="One value of the wrong type makes it skip all of settings.json, which leaves its shell "
+    "on. `claude doctor` names such values.",
     managed_advice="managed-mcp.json shuts out every other server, so add those that you use.",
     hooks=Hooks(
         tools={
@@ -209,14 +231,18 @@ _CODEX = Host(
             ("config.toml",),
             (_server("mcp_servers"), _CODEX_SHELL),
             hooks_off=(("features", "hooks"), False),
+            tolerates=(MARK, BLANK),
         ),
         HostSettings(("hooks.json",), tuple(_CODEX_HOOKS)),
     ),
     managed=(
-        HostSettings(("/etc/codex/managed_config.toml",), (_server("mcp_servers"),)),
+        HostSettings(
+            ("/etc/codex/managed_config.toml",), (_server("mcp_servers"),), tolerates=(MARK, BLANK)
+        ),
         HostSettings(
             ("/etc/codex/requirements.toml",),
             (_CODEX_SHELL, Addition("hooks", ("features", "hooks"), True), *_CODEX_HOOKS),
+            tolerates=(MARK, BLANK),
         ),
     ),
     advice="In Codex, type /hooks and trust the two of term-mcp. Until then it skips them in "
@@ -256,13 +282,17 @@ _GEMINI = Host(
     scratch="tmp/(?!bin/)[^/]+/.+",
     files=(
         HostSettings(
-            ("settings.json",), _GEMINI_SETTINGS, hooks_off=(("hooksConfig", "enabled"), False)
+            ("settings.json",),
+            _GEMINI_SETTINGS,
+            hooks_off=(("hooksConfig", "enabled"), False),
+            tolerates=(COMMENT,),
         ),
     ),
     managed=(
         HostSettings(
             (f"{_GEMINI_SYSTEM}/settings.json",),
             (*_GEMINI_SETTINGS, Addition("hooks", ("hooksConfig", "enabled"), True)),
+            tolerates=(COMMENT,),
         ),
     ),
     advice="Gemini CLI starts a server only in a folder that you have told it to trust.",
@@ -305,7 +335,7 @@ _DSH = Host(
     moved_by=("DSH_HOME", ""),
     files=(
         HostSettings(("term-mcp.mjs",), plugin="dsh.mjs"),
-        HostSettings(("cordis.patch.yml",), _DSH_ROWS),
+        HostSettings(("cordis.patch.yml",), _DSH_ROWS, tolerates=(MARK,)),
     ),
     advice="Start it in the project's folder: commands run there, whatever a session's folder is.",
     hooks=Hooks(
@@ -336,11 +366,13 @@ _OPENCODE = Host(
     credentials=r"/opencode/(mcp-)?auth\.json",
     files=(
         HostSettings(("term-mcp.mjs",), plugin="opencode.mjs"),
-        HostSettings(("opencode.jsonc", "opencode.json"), _OPENCODE_SETTINGS),
+        HostSettings(("opencode.jsonc", "opencode.json"), _OPENCODE_SETTINGS, tolerates=_LENIENT),
     ),
     managed=(
         HostSettings((f"{_OPENCODE_SYSTEM}/term-mcp.mjs",), plugin="opencode.mjs"),
-        HostSettings((f"{_OPENCODE_SYSTEM}/opencode.json",), _OPENCODE_SETTINGS),
+        HostSettings(
+            (f"{_OPENCODE_SYSTEM}/opencode.json",), _OPENCODE_SETTINGS, tolerates=_LENIENT
+        ),
     ),
     hooks=Hooks(
         tools={
@@ -374,9 +406,11 @@ _COPILOT = Host(
     moved_by=("COPILOT_HOME", ""),
     scratch="session-state/[^/]+/files/.+",
     files=(
-        HostSettings(("mcp-config.json",), (_server("mcpServers"),)),
+        HostSettings(("mcp-config.json",), (_server("mcpServers"),), tolerates=_LENIENT),
         HostSettings(("hooks/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
-        HostSettings(("settings.json",), hooks_off=(("disableAllHooks",), True)),
+        HostSettings(
+            ("settings.json",), hooks_off=(("disableAllHooks",), True), tolerates=_LENIENT
+        ),
     ),
     managed=(
         HostSettings(("/etc/github-copilot/policy.d/term-mcp.json",), _COPILOT_HOOKS, _VERSIONED),
@@ -455,7 +489,7 @@ HOSTS = {
     "vscode": Host(
         title="VS Code",
         folder=f"{_APPLICATIONS}/Code/User",
-        files=(HostSettings(("mcp.json",), (_server("servers"),)),),
+        files=(HostSettings(("mcp.json",), (_server("servers"),), tolerates=_LENIENT),),
         advice="Its own shell and file tools are neither guarded nor recorded.",
         entry_file=".vscode/mcp.json in the project",
         types=("stdio", "http"),

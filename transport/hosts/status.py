@@ -14,7 +14,7 @@ from transport.hosts.connection import (
     read_settings,
     with_additions_for,
 )
-from transport.hosts.documents import Document
+from transport.hosts.documents import Document, check_syntax
 from transport.hosts.hooks.answer import call_mark
 from transport.hosts.known import HOSTS, Role
 
@@ -27,6 +27,8 @@ class HostStatus(Struct, frozen=True):
     # A program that the server's entry names and that is not there.
     lost_program: str | None
     hook_called_ms: int | None
+    # A file that sets the hooks and is newer than that call, so the host may since have refused it.
+    changed_since: Path | None
     # The APPROVAL_MODE of the server's entry, which overrides the user's settings.
     mode: str | None
 
@@ -37,18 +39,23 @@ def installed_hosts(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def host_status(name: str, home: Path, environ: Mapping[str, str] = os.environ) -> HostStatus:
+    """Raises BadInput for a file whose syntax the host would not load."""
     roles: set[Role] = set()
-    hooks_off = lost_program = called_ms = mode = None
+    hook_files: list[Path] = []
+    hooks_off = lost_program = called_ms = changed = mode = None
     for places in (own_files(name, environ), managed_files(name)):
         present: dict[Role, bool] = {}
         for path, file, additions in with_additions_for(name, places, ANY_INVOCATION):
             if file.plugin:
                 present["hooks"] = os.path.exists(path)
                 continue
-            document = Document(path, read_settings(path))
+            document = Document(path, text := read_settings(path))
+            check_syntax(path, text, HOSTS[name].title, file.tolerates)
             for addition in additions:
                 place = document.find(addition)
                 present[addition.role] = place is not None and present.get(addition.role, True)
+                if addition.role == "hooks" and place:
+                    hook_files.append(path)
                 if addition.role == "server":
                     lost_program = _lost(document.at((*addition.place, "command"))) or lost_program
                     mode = (_mode(document.found_at(place)) if place else None) or mode
@@ -56,8 +63,10 @@ def host_status(name: str, home: Path, environ: Mapping[str, str] = os.environ) 
                 hooks_off = f"{'.'.join(file.hooks_off[0])} in {path}"
         roles.update(role for role, is_there in present.items() if is_there)
     with suppress(OSError):
-        called_ms = call_mark(home, name).stat().st_mtime_ns // 1_000_000
-    return HostStatus(frozenset(roles), hooks_off, lost_program, called_ms, mode)
+        called_ns = call_mark(home, name).stat().st_mtime_ns
+        called_ms = called_ns // 1_000_000
+        changed = next((path for path in hook_files if path.stat().st_mtime_ns > called_ns), None)
+    return HostStatus(frozenset(roles), hooks_off, lost_program, called_ms, changed, mode)
 
 
 def _mode(entry: object) -> str | None:

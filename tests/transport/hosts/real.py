@@ -232,8 +232,8 @@ class Machine:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def lead(self, folder, steps, command=None):
-        """What the host offered the model, and its answer to each step."""
+    def attempt(self, folder, steps, command=None):
+        """The leader's report, and what the host printed."""
         command = command or [program_of(self.name), *self.arguments]
         leader = [sys.executable, HERE / "lead.py", str(PORT), json.dumps(steps)]
         done = subprocess.run(
@@ -244,9 +244,10 @@ class Machine:
             text=True,
             timeout=200,
         )
-        report = json.loads(done.stdout or "{}")
-        assert report.get("code") == 0 and len(report["results"]) == len(steps), (
-            report,
-            done.stderr,
-        )
+        return json.loads(done.stdout or "{}"), done.stderr
+
+    def lead(self, folder, steps, command=None):
+        """What the host offered the model, and its answer to each step."""
+        report, said = self.attempt(folder, steps, command)
+        assert report.get("code") == 0 and len(report["results"]) == len(steps), (report, said)
         return report["tools"], report["results"]

@@ -208,6 +208,41 @@ def test_a_file_that_does_not_parse_is_named_and_no_file_changes(user, text):
     assert contents(user) == before
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "text", "fault"),
+    [
+        ("claude-code", ".claude/settings.json", '{"model":"opus",}', "1 has a trailing comma"),
+        ("claude-code", ".claude/settings.json", "{\r\n// a\r\n/**/}", "2 has a comment.*of 2"),
+        ("claude-code", ".claude/settings.json", '{"a": "NaN,] //",\n"b": NaN}', "2 has NaN"),
+        ("claude-code", ".claude.json", "", "1 has no content.*Delete"),
+        ("gemini", ".gemini/settings.json", '{// a,}\n"a": [1, /**/]}', "2 has a trailing comma"),
+        ("codex", ".codex/hooks.json", "\ufeff{}", "1 has a byte order mark.*Save it"),
+        ("dsh", ".dsh/cordis.patch.yml", "\n", "1 has no content"),
+        ("cursor", ".cursor/hooks.json", "{} // a", "1 has a comment"),
+    ],
+)
+def test_syntax_that_the_host_would_not_load_stops_connect(user, act, name, file, text, fault):
+    write(user, {file: text})
+    before = contents(user)
+    with pytest.raises(BadInput, match=f"{file}: line {fault}"):
+        act("connect", name)
+    assert contents(user) == before
+
+
+def test_a_file_that_was_broken_later_fails_doctor_and_can_be_disconnected(user):
+    write(user, {".claude/settings.json": '{"model": "opus"}'})
+    succeeds("connect", "claude-code", "--yes")
+    settings = user / ".claude/settings.json"
+    settings.write_text(f"// Mine.\n{settings.read_text()}")
+    fault = f"{settings}: line 1 has a comment"
+    again, doctor = term_mcp("connect", "claude-code", "--yes"), term_mcp("doctor", "--json")
+    assert again.returncode == 2 and fault in again.stderr
+    check = json.loads(doctor.stdout)["checks"][-1]
+    assert (doctor.returncode, check["status"]) == (1, "failed") and fault in check["detail"]
+    succeeds("disconnect", "claude-code", "--yes")
+    assert settings.read_text() == '// Mine.\n{"model": "opus"}'
+
+
 def test_a_linked_file_stays_linked_and_a_moved_folder_is_followed(user, tmp_path):
     write(tmp_path, {"dotfiles/claude.json": "{}\n"})
     (moved := tmp_path / "moved").mkdir()
@@ -245,7 +280,7 @@ def test_doctor_tells_how_far_each_installed_host_is_connected(user, workspace):
     }
     assert said.keys() == {"gemini", "codex", "claude-code", "dsh", "cursor"}
     assert said["dsh"][1].startswith("connected in trusted mode;")
-    assert said["gemini"][0] == "ok" and "shell is off; its hook last called" in said["gemini"][1]
+    assert said["gemini"][0] == "ok" and "shell off; its hook last called" in said["gemini"][1]
     assert said["gemini"][1].startswith("connected in confirm mode;")
     assert said["codex"][0] == "warning" and "shell is still on" in said["codex"][1]
     assert "never called" in said["claude-code"][1]

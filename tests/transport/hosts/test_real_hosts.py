@@ -4,10 +4,13 @@ import json
 
 import pytest
 
+from ledger.errors import BadInput
 from ledger.format.events import ChangeObserved, IntentStated, SettingsRecorded
 from tests.support import TERM_MCP
-from tests.transport.hosts.real import REAL_HOSTS, Machine, events_of, run_step
-from transport.hosts.known import HOSTS
+from tests.transport.hosts.real import REAL_HOSTS, Machine, events_of, program_of, run_step
+from transport.hosts.connection import own_files
+from transport.hosts.known import COMMA, COMMENT, HOSTS, MARK
+from transport.hosts.status import host_status
 
 SECRET = "value-of-the-secret-file"
 
@@ -72,6 +75,59 @@ def test_a_connected_host_is_on_record_and_within_bounds(machine, workspace):
     for path, text in host.files.items():
         assert (machine.home / path).read_text() == text
     assert host.hooks_file in host.files or not hooks.exists()
+
+
+SYNTAX = {
+    COMMENT: lambda text: text.replace("{", "{ /* a */ // b\n", 1),
+    COMMA: lambda text: text.rstrip()[:-1] + ",}",
+    MARK: lambda text: "\ufeff" + text,
+}
+
+
+def is_governed(machine, workspace):
+    """Whether the host starts, offers our tool and calls our hook."""
+    report, _ = machine.attempt(workspace, [machine.host.write(str(workspace / ".mcp.json"), "")])
+    (workspace / ".mcp.json").unlink(missing_ok=True)
+    return "terminal_run" in str(report["tools"]) and "term-mcp: " in str(report["results"])
+
+
+@pytest.mark.parametrize("name", REAL_HOSTS)
+def test_we_pass_exactly_the_syntax_that_the_host_loads(machine, workspace):
+    machine.term_mcp("/", "connect", machine.name, "--yes")
+    files = {
+        p: file for p, file in own_files(machine.name, machine.variables).items() if file.additions
+    }
+    for path, file in files.items():
+        text = path.read_text()
+        for what in SYNTAX if ".json" in path.suffix else [MARK]:
+            if what in file.tolerates:
+                text = SYNTAX[what](text)
+                continue
+            path.write_text(SYNTAX[what](text))
+            assert not is_governed(machine, workspace), (path, what)
+            with pytest.raises(BadInput, match=what):
+                host_status(machine.name, machine.ledger, machine.variables)
+        path.write_text(text)
+    # Each file now has all that it is said to tolerate.
+    assert "hooks" in host_status(machine.name, machine.ledger, machine.variables).roles
+    assert is_governed(machine, workspace)
+
+
+@pytest.mark.parametrize("name", ["claude-code"])
+def test_doctor_does_not_vouch_for_settings_that_a_wrong_value_made_void(machine, workspace):
+    def check():
+        return json.loads(machine.term_mcp(workspace, "doctor", "--json"))["checks"][-1]
+
+    machine.term_mcp("/", "connect", machine.name, "--yes")
+    assert is_governed(machine, workspace) and check()["status"] == "ok"
+    settings = machine.home / machine.host.hooks_file
+    settings.write_text(settings.read_text().replace("{", '{"cleanupPeriodDays": "30",', 1))
+    assert not is_governed(machine, workspace)
+    after = check()
+    assert after["status"] == "warning" and f"before {settings} changed" in after["detail"]
+    assert "`claude doctor`" in after["detail"]
+    _, said = machine.attempt(workspace, [], [program_of(machine.name), "doctor"])
+    assert "cleanupPeriodDays" in said
 
 
 # These two hide or refuse the tools unless the entry says otherwise.

@@ -1,15 +1,18 @@
-"""JSON, with the comments and trailing commas that hosts allow."""
+"""JSON, with the comments and trailing commas that some hosts allow."""
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from transport.hosts.formats import Place
+from transport.hosts.known import COMMA, COMMENT
 
 EMPTY = "{}\n"
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*[\s\S]*?(?:\*/|\Z))")
 _TRAILING_COMMA = re.compile(rf"{_STRING}|[\[{{]\s*,|(,)(?=\s*[\]}}])")
+_NOT_A_NUMBER = re.compile(rf"{_STRING}|(NaN|Infinity)")
 _GAP = re.compile(r"[\s,:]*")
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
@@ -32,6 +35,14 @@ class _Container(NamedTuple):
 
 def load(text: str) -> Any:
     return json.loads(_blanked(_TRAILING_COMMA, _blanked(_COMMENT, text)))
+
+
+def extensions(text: str) -> Iterator[tuple[int, str]]:
+    """The offset and the name of each thing that `load` takes and that plain JSON does not have."""
+    code = _blanked(_COMMENT, text)
+    yield from ((found.start(), COMMENT) for found in _COMMENT.finditer(text) if found[1])
+    yield from ((found.start(), COMMA) for found in _TRAILING_COMMA.finditer(code) if found[1])
+    yield from ((found.start(), found[1]) for found in _NOT_A_NUMBER.finditer(code) if found[1])
 
 
 def put(text: str, place: Place, value: object) -> str:
