@@ -9,6 +9,7 @@ from urllib.parse import quote
 import re2
 
 from ledger.config.settings import Settings
+from ledger.redaction.ends import ends_of
 from ledger.redaction.rules import COMMAND_RULES, TEXT_RULES, Span
 from ledger.redaction.scanner import Scanner, masked
 from ledger.redaction.stream import RedactingStream
@@ -98,10 +99,11 @@ class Redactor:
         unpadded = (value.rstrip("=") for value in self._file_values)
         in_commands = (*self._own_values, *filter(_is_opaque, unpadded))
         in_text = [*self._own_values, *self._file_values]
+        ends = ends_of(_in_parts(in_text))
         for value in list(filter(str.isascii, in_text)):
             in_text += (quote(value, safe=""), json.dumps(value)[1:-1])
-        self._command_scanner = Scanner(COMMAND_RULES, _any_of(in_commands))
-        self._text_scanner = Scanner(TEXT_RULES, _any_of(in_text))
+        self._command_scanner = Scanner(COMMAND_RULES, _any_of(in_commands), {})
+        self._text_scanner = Scanner(TEXT_RULES, _any_of([*in_text, *ends]), ends)
         phrases = (words for value in in_text if len(words := value.split()) > 1)
         self._first_words = tuple({words[0].encode() for words in phrases})
 
@@ -112,12 +114,16 @@ def _is_opaque(value: str) -> bool:
     return bool(is_base64 or _OPAQUE_WORD.fullmatch(value))
 
 
-def _any_of(values: Iterable[str]) -> bytes:
+def _in_parts(values: Iterable[str]) -> set[str]:
     literals = set()
     for value in values:
         count = -(-len(value) // MAX_LITERAL_LENGTH)
         for part in range(count):
             literals.add(value[len(value) * part // count : len(value) * (part + 1) // count])
+    return literals
+
+
+def _any_of(values: Iterable[str]) -> bytes:
     # Longest first, so that a value that starts another does not leave the other's end showing.
-    ordered = sorted(literals, key=lambda literal: (-len(literal), literal))
+    ordered = sorted(_in_parts(values), key=lambda literal: (-len(literal), literal))
     return b"|".join(re2.escape(literal.encode()) for literal in ordered)

@@ -1,8 +1,9 @@
 """Finds the secrets in a piece of text by a set of rules, and puts the marker in their place."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ledger.redaction.ends import remnant
 from ledger.redaction.keys import BLOCK_EDGE, KEY_SIGNS
 from ledger.redaction.rules import (
     MARKER,
@@ -18,8 +19,11 @@ from ledger.redaction.views import HAS_VIEWS, Screen, View
 class Scanner:
     """A set of rules, and the one pattern that tells whether any of them could apply."""
 
-    def __init__(self, rules: tuple[SecretPattern, ...], known_values: bytes) -> None:
-        """`known_values` is a pattern, or empty."""
+    def __init__(
+        self, rules: tuple[SecretPattern, ...], known_values: bytes, ends: Mapping[str, str]
+    ) -> None:
+        """`known_values` is a pattern, or empty. It also matches the keys of `ends`."""
+        self._ends = ends
         self._rules = rules
         self._patterns = tuple(rule.pattern for rule in rules)
         self._known_values = compiled_with_values(known_values) if known_values else None
@@ -37,10 +41,12 @@ class Scanner:
         for view in views:
             if view.text not in searched:
                 searched.append(view.text)
-                spans += in_origin(view, self._spans(view.text))
+                # On a screen a piece joins what it was drawn over, and would take that with it.
+                with_ends = not isinstance(view, Screen)
+                spans += in_origin(view, self._spans(view.text, with_ends))
         return spans
 
-    def _spans(self, text: bytes) -> Iterator[Span]:
+    def _spans(self, text: bytes, with_ends: bool = True) -> Iterator[Span]:
         # Several rules often find the same secret, and to confirm it is the slow part.
         found: set[tuple[int, int]] = set()
         for index in sorted(compiled_set(self._patterns).Match(text) or ()):
@@ -54,7 +60,11 @@ class Scanner:
                     yield match.start(), start, end
         if self._known_values:
             for match in self._known_values.finditer(text):
-                yield match.start(), *match.span()
+                place = match.span()
+                if value := self._ends.get(match[0].decode()):
+                    place = remnant(text, place[0], place[1], value.encode()) if with_ends else None
+                if place:
+                    yield place[0], *place
 
 
 def in_origin(view: View | Screen, spans: Iterable[Span]) -> Iterator[Span]:

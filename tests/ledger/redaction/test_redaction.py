@@ -280,7 +280,7 @@ def test_memory_is_bounded_without_an_end_in_sight(redactor, piece):
 
 
 def test_values_come_from_settings_environment_and_env_files(make_settings, workspace, monkeypatch):
-    values = [f"{OPAQUE}-{n}" for n in "abcde"]
+    values = [f"{OPAQUE}-{n}" for n in "abcd"] + [OPAQUE[::-1]]
     monkeypatch.setenv("SERVICE_TOKEN", values[0])
     (workspace / ".env").write_text(f"DATABASE_URL=postgres://app:{values[1]}@db/x\n")
     (workspace / ".env.local").write_text(f"stripe_key={values[2]}\n")
