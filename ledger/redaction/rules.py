@@ -14,6 +14,8 @@ import re2
 from msgspec import Struct
 
 MARKER = b"[REDACTED]"
+# After the colon in a URL this is no password, though an `@` may follow, as in `:3000/@vite`.
+PORT = r"(?:\d{1,5}|\$[A-Z_]+)[/?#,;]"
 
 # Start and end of a secret, after the start of the match that revealed it.
 Span = tuple[int, int, int]
@@ -94,6 +96,10 @@ def _is_path_or_url(value: bytes) -> bool:
     return bool(re.match(rb"~/|/[a-z._-]+/|[a-z]+://", value))
 
 
+def _is_no_port(secret: bytes, _: Any) -> bool:
+    return not (re.match(PORT.encode(), secret) or is_placeholder(secret))
+
+
 def _confirm_quoted(secret: bytes, match: Any) -> bool:
     name = match[1].lower()
     if _is_path_or_url(secret):
@@ -171,12 +177,21 @@ _NAME = (
 )
 _ASSIGN = rb"""(?:\\?["']\]?)?[ \t]*(?:=>|:=|[:=]|: ?&?(?i:str|string) ?=)[ \t]*"""
 _BARE = rb"""[^\s\x00"'`\\,;&()<>\[\]{}]"""
+_DATABASE = rb"(?:postgres|postgresql|mysql|mariadb|mssql|mongodb|rediss?|amqps?|smtps?)(?:\+\w+)?"
+_WEBHOOKS = (
+    rb"hooks\.slack\.com/(?:services|workflows|triggers)/",
+    rb"discord(?:app)?\.com/api/(?:v\d+/)?webhooks/\d+/",
+    rb"\.office\.com/webhook(?:b2)?/",
+    rb"hooks\.zapier\.com/hooks/catch/",
+    rb"api\.telegram\.org/bot\d+:",
+)
 
 TEXT_RULES = (
     _TOKENS,
     SecretPattern(rb"""://[^\s\x00:/?#"'<>]*:([^\s\x00/?#"'<>]+)@[\w\[]""", _is_literal),
     SecretPattern(rb"https?://([A-Za-z0-9_-]{20,})[:@]", _looks_generated),
-    SecretPattern(rb"hooks\.slack\.com/services/([A-Za-z0-9/]{20,})", _looks_generated),
+    SecretPattern(_DATABASE + rb"""://[\w.%+-]*:([^\s\x00@"'<>]+)@[\w\[]""", _is_no_port),
+    SecretPattern(b"(?:%s)([\\w@/-]{12,})" % b"|".join(_WEBHOOKS), _looks_generated),
     SecretPattern(
         rb"[?&](?i:key|sig|signature|x-amz-signature)=([\w%+/=.-]{16,})", _looks_generated
     ),

@@ -13,7 +13,8 @@ from urllib.parse import unquote
 from ledger.config.secret_files import is_env_file
 from ledger.config.source_tree import is_likely_source, source_folders
 from ledger.files import Stamp, file_stamp
-from ledger.redaction.rules import is_placeholder
+from ledger.redaction.ends import looks_random
+from ledger.redaction.rules import PORT, is_placeholder
 
 MIN_SECRET_LENGTH = 8
 MAX_ENV_FILES = 32
@@ -34,7 +35,22 @@ _ABOUT_A_SECRET = re.compile(
     r"PUBLIC_?KEY|PUBLISHABLE|_(?:FILE|PATH|DIR|URL|URI|ENDPOINT|HOST|NAME|USER|TYPE|HEADER"
     r"|HELPER|STORE|ALGORITHM|TTL|EXPIRY|LENGTH)$"
 )
-_URL_PASSWORD = re.compile(r"://[^\s:/]*:([^\s/]+)@")
+_USER = rf"://(?!git@)[^\s:/\[]*:(?!{PORT})"
+# A password is often pasted into a URL unescaped, so it may end at the first `@` or at the last.
+_PASSWORDS = (
+    r"://[^\s:/]*:([^\s/]+)@",
+    _USER + r"((?:(?!://)[^\s@])+)@",
+    _USER + r"((?:(?!://|\?\w+=)\S)+)(?<!/)@",
+    r"^[\w.-]+:(\S+)@(?:tcp|unix)\(",
+)
+# One setting in a query, a connection string or a list of options.
+_SETTING = (
+    r"""(?im)(?:(pass(?:word|wd)?|pwd)|secret|token|key|sig|signature|[?&](?:auth|code)) ?= ?"""
+    r"""["'{]?(.+?)(?=["'}]?(?:;|[&, ][\w.-]+=| -|$))"""
+)
+_URL_TOKEN = r"://([\w-]{20,})[:@]"
+# Whoever has such a URL may use it: the key is in its path.
+_KEY_IN_PATH = r"(?i)hook|hc-ping\.com|api\.telegram\.org|infura\.io|alchemy\.com|quiknode\.pro"
 _TRIVIAL = re.compile(
     r"[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[\d.,: -]{1,11}|-----[A-Z0-9 ]+-----|(.)\1*"
     r"|(?:~|\.\.?)/.*|/[A-Z]?[a-z._-]+(?:/[\w .@-]*)*|[\w./-]+\.(?:json|pem|key|txt|p12|ya?ml)"
@@ -49,11 +65,27 @@ _LOOSE_ASSIGNMENT = (
 def secret_values(variables: Iterable[tuple[str, str]]) -> Iterator[str]:
     """The values, or their lines, that are secret by name and too unusual to occur by chance."""
     for name, value in variables:
-        candidates = _URL_PASSWORD.findall(value) if "@" in value else []
-        candidates += [unquote(password) for password in candidates]
+        candidates = list(_credentials_within(name, value))
+        candidates += [unquote(credential) for credential in candidates]
         if _SECRET_NAME.search(name.upper()) and not _ABOUT_A_SECRET.search(name.upper()):
-            candidates += lines_of(value)
-        yield from filter(_is_distinctive, candidates)
+            candidates.append(value)
+        for candidate in candidates:
+            yield from filter(_is_distinctive, lines_of(candidate))
+
+
+def _credentials_within(name: str, value: str) -> Iterator[str]:
+    """The secret parts of a URL or a connection string, whose other parts are ordinary text."""
+    if "@" in value:
+        for pattern in _PASSWORDS:
+            yield from re.findall(pattern, value)
+        yield from filter(looks_random, re.findall(_URL_TOKEN, value))
+    if "=" in value:
+        for is_password, setting in re.findall(_SETTING, value):
+            if is_password or looks_random(setting):
+                yield setting
+    if "://" in value and re.search(_KEY_IN_PATH, f"{name} {value}"):
+        path = value.partition("://")[2].partition("/")[2]
+        yield from filter(looks_random, re.findall(r"[\w-]{16,}", path))
 
 
 def lines_of(value: str) -> list[str]:
