@@ -13,7 +13,7 @@ from projections.files.entries import HistoryEntry
 from projections.query.filters import Filters
 
 if TYPE_CHECKING:
-    from ledger.workspace.undo import UndoPreview
+    from ledger.workspace.undo.undo import UndoPreview
 
 _WHO_WIDTH, _WHAT_WIDTH = 24, 80
 
@@ -34,26 +34,26 @@ def log_lines(entries: Sequence[HistoryEntry], filters: Filters, *, colour: bool
 
 
 def undo_lines(choice: Choice, preview: "UndoPreview", *, force: bool) -> Iterator[str]:
-    from ledger.workspace import undo_text
+    from ledger.workspace.undo import wording
 
     yield f"In {visible(choice.workspace)}, taking back:"
     for entry in choice.entries:
         yield f"  {entry.id[:8]}  {_what(entry)}"
-    yield from (f"    {line}" for line in undo_text.step_lines(preview))
-    yield from undo_text.gaps(preview)
+    yield from (f"    {line}" for line in wording.step_lines(preview))
+    yield from wording.gaps(preview)
     yield from choice.cautions()
-    if force and (conflicts := undo_text.conflicts(preview)):
+    if force and (conflicts := wording.conflicts(preview)):
         yield f"{conflicts} What is there now is saved first."
 
 
 def undo_json(choice: Choice, preview: "UndoPreview", story: Story | None) -> dict[str, Any]:
-    from ledger.workspace import undo_text
+    from ledger.workspace.undo import wording
 
     plan = preview.plan
     return {
         "workspace": visible(choice.workspace),
         "entries": [entry.id for entry in choice.entries],
-        "steps": [{"path": visible(s.path), "action": undo_text.verb(s)} for s in plan.steps],
+        "steps": [{"path": visible(s.path), "action": wording.verb(s)} for s in plan.steps],
         "conflicts": list(map(visible, plan.conflicts)),
         "open_for_writing": sorted(map(visible, preview.writers)),
         "left": [{"path": visible(path), "cause": cause} for path, cause in plan.left],

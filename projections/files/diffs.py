@@ -12,7 +12,7 @@ from ledger.patches import Patch, Version, patch
 from ledger.workspace.layout import inside_git, is_chosen, through_rebuilt_folder
 from ledger.workspace.manifests import KIND_NAMES, kind_of_change, rebuilt_paths, true_changes
 from ledger.workspace.store import ContentMissing, FileStore
-from ledger.workspace.undo_plan import by_path
+from ledger.workspace.undo.plan import by_path
 from projections.files.entries import HistoryEntry
 
 MAX_DIFFED_BYTES = 16 << 20

@@ -11,9 +11,9 @@ from ledger.engine.history.personal_undo import open_undo
 from ledger.errors import NotFound, Problem, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.store.home import Home
-from ledger.workspace import undo_text
 from ledger.workspace.store import saved_files
-from ledger.workspace.undo import UndoPreview
+from ledger.workspace.undo import wording
+from ledger.workspace.undo.undo import UndoPreview
 from projections.display.amounts import Progress
 from projections.display.status import ending_reasons
 from projections.files.choice import Choice
@@ -36,7 +36,7 @@ async def preview(context: RequestContext) -> object:
         choice, terms = _chosen(context, scope, concealment, progress)
         with open_undo(scope.settings, terms) as undo:
             found = undo.preview()
-        lines = undo_text.step_lines(found)
+        lines = wording.step_lines(found)
         return {
             "seen": _fingerprint(terms, found),
             "entries": list(map(entry_view, choice.entries[::-1][:_SHOWN_ENTRIES])),
@@ -44,9 +44,9 @@ async def preview(context: RequestContext) -> object:
             "paths": list(map(concealment.redact, lines[:_SHOWN_PATHS])),
             "path_count": len(lines),
             "cautions": list(
-                map(concealment.redact, dict.fromkeys((*undo_text.gaps(found), *choice.cautions())))
+                map(concealment.redact, dict.fromkeys((*wording.gaps(found), *choice.cautions())))
             ),
-            "conflict": concealment.redact(undo_text.conflicts(found)) or None,
+            "conflict": concealment.redact(wording.conflicts(found)) or None,
         }
 
     return await in_scope(context, describe)

@@ -18,11 +18,11 @@ from ledger.format.output import Output
 from ledger.plan.plan_events import Story
 from ledger.policy.decision import Decision
 from ledger.sandbox.git.vetting import would_steer_git
-from ledger.workspace import undo_text
 from ledger.workspace.layout import inside_git, is_git_data, steers_git
 from ledger.workspace.manifests import net_kinds
-from ledger.workspace.undo import Undo, UndoPreview, manifest_of
-from ledger.workspace.undo_plan import Restoration
+from ledger.workspace.undo import wording
+from ledger.workspace.undo.plan import Restoration
+from ledger.workspace.undo.undo import Undo, UndoPreview, manifest_of
 
 _WHAT_NEXT = {
     "run": "This mode runs it.",
@@ -72,7 +72,7 @@ class AgentUndo:
         refuse_conflicts(preview, way_on)
         left = (*preview.plan.left, *((path, "protected") for path in self._steering_git(preview)))
         if preview.former_git_folder or any(why != "not_empty" for _, why in left):
-            gaps = " ".join(undo_text.gaps(replace(preview, plan=replace(preview.plan, left=left))))
+            gaps = " ".join(wording.gaps(replace(preview, plan=replace(preview.plan, left=left))))
             message = f"Nothing was changed: it cannot be whole. {gaps} {way_on}"
             raise Refusal("undo_not_whole", message)
 
@@ -120,7 +120,7 @@ def judge_undo(services: Services, request: Request) -> Decision:
             )
         paths += [path for path, _ in net_kinds(manifest.files)]
     shown = [path for path in paths if not is_git_data(path)]
-    what = undo_text.some(shown + ["git's own files"] * (len(shown) < len(paths)), 20) or "folders"
+    what = wording.some(shown + ["git's own files"] * (len(shown) < len(paths)), 20) or "folders"
     stage = Stage(argv=("term-mcp", "undo"), kind="write", rule="undo")
     verdict, code, _ = services.policy.rules.decide("write", stage)
     reason = f"It takes back the changes to {what}. {_WHAT_NEXT[verdict]}"

@@ -34,7 +34,7 @@ from ledger.store.transaction import Transaction
 from ledger.store.writer import Writer
 from ledger.workspace.manifests import record_all
 from ledger.workspace.tracker import Tracker
-from ledger.workspace.undo import Undo, UndoPreview
+from ledger.workspace.undo.undo import Undo, UndoPreview
 
 _REASON = "A person's undo is allowed in every mode."
 FORCE_ADVICE = "With --force, what is there now is saved, and the undo goes on."

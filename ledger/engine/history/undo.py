@@ -23,10 +23,10 @@ from ledger.policy.decision import Decision
 from ledger.redaction.redactor import Redactor
 from ledger.sandbox.capture import Capture
 from ledger.store.transaction import Transaction
-from ledger.workspace import undo_text
 from ledger.workspace.manifests import Record, record_all
 from ledger.workspace.summary import summarise
-from ledger.workspace.undo import Undo, UndoPreview, UndoResult
+from ledger.workspace.undo import wording
+from ledger.workspace.undo.undo import Undo, UndoPreview, UndoResult
 
 # An undo is never stopped for taking long. Every plan names a limit, so it names a nominal one.
 _TIMEOUT_MS = 1000
@@ -83,7 +83,7 @@ def undo_decision(
 
 
 def refuse_conflicts(preview: UndoPreview, way_on: str) -> None:
-    if conflicts := undo_text.conflicts(preview):
+    if conflicts := wording.conflicts(preview):
         raise Refusal("undo_conflict", f"{conflicts} Nothing was changed. {way_on}")
 
 
@@ -109,9 +109,9 @@ def carry_out(
     reasons = [str(problem)] if problem else []
     codes = [problem.code] if problem else []
     if result and not problem:
-        lines = undo_text.step_lines(result.preview) or ["Everything is as it was already."]
+        lines = wording.step_lines(result.preview) or ["Everything is as it was already."]
         capture.feed("\n".join([*lines, ""]).encode())
-        reasons = undo_text.gaps(result.preview)
+        reasons = wording.gaps(result.preview)
         codes = ["undo_not_whole"] if reasons else []
     capture.finish()
     output, record = Output(capture.snapshot()), result.record if result else None

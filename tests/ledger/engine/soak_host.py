@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ledger.clock import wall_clock_ms
-from ledger.workspace.undo_plan import DRAFT_NAME
+from ledger.workspace.undo.plan import DRAFT_NAME
 from projections.files.entries import open_timeline
 from projections.query.filters import Filters
 from tests.support import TERM_MCP, complaints, eventually

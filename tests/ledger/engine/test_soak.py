@@ -21,7 +21,7 @@ from ledger.plan.lifecycle import ACTIVE
 from ledger.store.home import Home
 from ledger.store.writer import Writer
 from ledger.workspace.store import saved_files
-from ledger.workspace.undo_plan import DRAFT_NAME
+from ledger.workspace.undo.plan import DRAFT_NAME
 from projections.files.diffs import net_changes
 from projections.files.entries import open_timeline
 from projections.query.filters import Filters

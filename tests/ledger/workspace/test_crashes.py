@@ -18,7 +18,7 @@ from projections.verification.verifier import verify_ledger
 from tests.ledger.workspace.harness import Recorded, picture, write
 
 # The child is killed at the n-th call into C from these, which covers every system call of theirs.
-_MODULES = ("ledger/workspace/saver", "ledger/workspace/store", "ledger/workspace/undo_apply")
+_MODULES = ("ledger/workspace/saver", "ledger/workspace/store", "ledger/workspace/undo/apply")
 
 
 def killed_during(work, calls):

@@ -13,11 +13,12 @@ from ledger.clock import wall_clock_ms
 from ledger.engine.history.personal_undo import recover
 from ledger.ids import new_id
 from ledger.upkeep import deletion
-from ledger.workspace import retention, saver, survey, undo_apply
+from ledger.workspace import retention, saver, survey
 from ledger.workspace.attribution import Cause
-from ledger.workspace.git_index import has_same_entries
 from ledger.workspace.lost import has_lost_changes
 from ledger.workspace.store import NotSaved, saved_files
+from ledger.workspace.undo import apply
+from ledger.workspace.undo.git_index import has_same_entries
 from ledger.workspace.watcher import ChangeWatcher
 from projections.display.status import ending_reasons
 from projections.files.choice import choose
@@ -247,14 +248,14 @@ def test_a_write_during_an_undo_survives(workspace, recorded, monkeypatch, is_ne
     path = workspace / ("made" if is_new else "README.md")
     with recorded.run() as plan_id:
         path.write_text("agent")
-    confirm = undo_apply._Applier._confirm
+    confirm = apply._Applier._confirm
 
     def type_meanwhile(*arguments):
         stamp = confirm(*arguments) if after_the_check else None
         path.write_text("typed just now")
         return stamp or confirm(*arguments)
 
-    monkeypatch.setattr(undo_apply._Applier, "_confirm", type_meanwhile)
+    monkeypatch.setattr(apply._Applier, "_confirm", type_meanwhile)
     assert "changed while the undo ran" in ending_reasons(recorded.undo(plan_id))[0]
     assert path.read_text() == "typed just now" and not list(workspace.glob(".term-mcp*"))
 

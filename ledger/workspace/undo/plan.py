@@ -11,8 +11,8 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from ledger.format.manifest import FileChange, FileState, is_a_folder
-from ledger.workspace.git_index import has_same_entries
 from ledger.workspace.layout import inside_git, is_git_object, parents
+from ledger.workspace.undo.git_index import has_same_entries
 
 # A restored file is first written under this name, which an undo that was killed can leave behind.
 # An undo removes such a draft from each folder that it concerns, and never brings one back.

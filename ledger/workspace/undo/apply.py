@@ -17,7 +17,7 @@ from ledger.workspace import libc
 from ledger.workspace.index import kind_of, stamp_of
 from ledger.workspace.layout import OPEN_FOLDER, OpenRoots, inside_git, is_git_object
 from ledger.workspace.store import FileStore
-from ledger.workspace.undo_plan import DRAFT_NAME, Restoration
+from ledger.workspace.undo.plan import DRAFT_NAME, Restoration
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ledger.format.manifest import is_a_folder
 from ledger.text import first_few, visible
 from ledger.workspace.layout import inside_git, is_git_data, through_rebuilt_folder
-from ledger.workspace.undo import UndoPreview
-from ledger.workspace.undo_plan import Obstacle, Restoration
+from ledger.workspace.undo.plan import Obstacle, Restoration
+from ledger.workspace.undo.undo import UndoPreview
 
 OBSTACLES: dict[Obstacle, str] = {
     "not_saved": "its earlier content was not saved: too large, unreadable, or SAVE_FILES was off",

@@ -23,10 +23,10 @@ from ledger.workspace.layout import (
     parents,
 )
 from ledger.workspace.manifests import Record, rebuilt_paths, true_changes
-from ledger.workspace.open_files import writers_of
 from ledger.workspace.tracker import Tracker
-from ledger.workspace.undo_apply import apply_undo
-from ledger.workspace.undo_plan import Restoration, UndoPlan, paths_to_examine, plan_undo
+from ledger.workspace.undo.apply import apply_undo
+from ledger.workspace.undo.open_files import writers_of
+from ledger.workspace.undo.plan import Restoration, UndoPlan, paths_to_examine, plan_undo
 
 
 class UndoPreview(Struct, frozen=True):
