@@ -87,24 +87,39 @@ def linked_worktrees(repository: Repository) -> dict[str, str | None]:
 
 
 def files_of_other_worktrees(
-    git_folder: str, workspace: str, changed: Collection[str]
+    git_folder: str,
+    workspace: str,
+    changed: Collection[str],
+    *,
+    busy: Collection[str],
+    ran_git: bool,
 ) -> list[str]:
-    """The index, HEAD and branch of each worktree that neither lies in `workspace` nor holds it.
+    """The index, HEAD and branch of each other worktree, and the refs if they moved from there.
 
-    A branch counts only if that worktree's own log has `changed`, which shows that it was moved
-    from there. All paths are relative to the git folder that the worktrees share.
+    One that lies in `workspace` counts only if it is `busy`. A worktree's own log shows that git
+    moved something from there. All paths are relative to the git folder that the worktrees share.
     """
     linked = linked_worktrees(Repository(workspace, (git_folder,)))
+    tops = {
+        os.path.relpath(own, git_folder): os.path.dirname(entry)
+        for own, entry in {git_folder: git_folder, **linked}.items()
+        if entry and entry.endswith("/.git")
+    }
+    nearest = max((top for top in tops.values() if within(workspace, top)), key=len, default=None)
+    others = {
+        own
+        for own, top in tops.items()
+        if top != nearest and (not within(top, workspace) or any(within(b, top) for b in busy))
+    }
+    moved = {own for own in (".", *tops) if os.path.normpath(f"{own}/logs/HEAD") in changed}
     found: list[str] = []
-    for own, entry in {git_folder: git_folder, **linked}.items():
-        top = os.path.dirname(entry) if entry and entry.endswith("/.git") else None
-        if top is None or within(top, workspace) or within(workspace, top):
-            continue
-        found += _MAIN_WORKTREE_FILES if own == git_folder else [os.path.relpath(own, git_folder)]
-        head = os.fsdecode(read_config(f"{own}/HEAD")).strip()
-        has_moved = os.path.relpath(f"{own}/logs/HEAD", git_folder) in changed
-        if has_moved and (branch := head.removeprefix("ref: ")) != head:
+    for own in others:
+        found += _MAIN_WORKTREE_FILES if own == "." else [own]
+        head = os.fsdecode(read_config(f"{git_folder}/{own}/HEAD")).strip()
+        if own in moved and (branch := head.removeprefix("ref: ")) != head:
             found += [branch, f"logs/{branch}"]
+    if others and moved <= others and (moved or not ran_git):
+        found += ["refs", "logs/refs"]
     return found
 
 

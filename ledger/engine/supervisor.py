@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ledger.engine.history.agent_undo import AgentUndo
+from ledger.engine.history.saving import heartbeat
 from ledger.engine.jobs.inputs import Typist
 from ledger.engine.outcome.output import Listener
 from ledger.engine.planning import Runnable
@@ -88,7 +89,12 @@ class Supervisor:
             if runnable.undo
             else Run(services, launch.plan_id, runnable, launch.listener)
         )
-        with self._services.watcher.watch(story) as watch:
+        decision = runnable.script.decision
+        may_write_anywhere = decision.writes and not (decision.background or runnable.undo)
+        with (
+            services.watcher.watch(story) as watch,
+            heartbeat(services, launch.plan_id) if may_write_anywhere else nullcontext(),
+        ):
             watch.on_change = run.steer
             try:
                 run.steer(watch.story)

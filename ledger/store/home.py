@@ -38,6 +38,7 @@ class Home:
         self.projections = path / "projections.db"
         self.saved_files = path / "files.db"
         self.saved_files_lock = path / "files.lock"
+        self.workspaces = path / "workspaces"
         self.archives = path / "archive"
         # Exists only while `ledger.upkeep.archive` swaps one ledger for the next.
         self.archiving = path / "archiving"

@@ -13,6 +13,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ledger.files import within
+from ledger.workspace.layout import inside_git
 
 NO_END_MS = 1 << 62
 
@@ -31,6 +32,12 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paths: tuple[str, ...] = ()
     # As far as its line shows, it writes nothing but those.
     names_all: bool = False
+    # Its line has git change something.
+    runs_git: bool = False
+    # The worktree or repository inside the workspace that it starts in, if any.
+    checkout: str = ""
+    # The workspaces inside this one where something else wrote during a part of it.
+    busy_workspaces: tuple[str, ...] = ()
     # For an edit or an undo: every path that it can change.
     only: frozenset[str] | None = None
     # It cannot have made a change later than this.
@@ -63,6 +70,10 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return path in self.only
         return any(within(path, named) or within(named, path) for named in self.paths)
 
+    def needs_to_name(self, path: str) -> bool:
+        """Whether a change there is more likely someone else's, unless it names the path."""
+        return self.is_unattended or any(within(path, inner) for inner in self.busy_workspaces)
+
 
 def cause_of(
     path: str,
@@ -74,14 +85,14 @@ def cause_of(
 ) -> Cause | None:
     """`under_way` is newest first, and holds the stream `ending`. None is an outside change.
 
-    With `is_any_runs`, an unattended run need not have named the path.
+    With `is_any_runs`, no run needs to have named the path.
     """
     able = [
         cause
         for cause in under_way
         if cause.stream == ending or changed_ms <= cause.until_ms
         if cause.only is None or path in cause.only
-        if not cause.is_unattended or is_any_runs or cause.names(path)
+        if is_any_runs or not cause.needs_to_name(path) or cause.names(path)
     ]
     if len(able) < 2:
         return able[0] if able else None
@@ -97,5 +108,13 @@ def cause_of(
         if cause.names(path) and (cause.kind == "run" or place < newest_run)
     ]
     serving = [cause for cause in able if cause.is_unattended and cause.names(path)]
-    choices = naming or serving or runs or able
+    choices = naming or serving or _likeliest(runs, path) or runs or able
     return next((cause for cause in choices if cause.stream == ending), choices[0])
+
+
+def _likeliest(runs: Sequence[Cause], path: str) -> list[Cause]:
+    """Agents that work at once often have a worktree each."""
+    if inside_git(path):
+        return [run for run in runs if run.runs_git]
+    there = [run for run in runs if run.checkout and within(path, run.checkout)]
+    return there or [run for run in runs if not run.checkout]

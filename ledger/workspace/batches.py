@@ -45,14 +45,14 @@ class Batches:
         )
         return [Batch(row[0], _decode_cause(row[1]), bool(row[2])) for row in rows]
 
-    def open_around(self, root: str) -> list[Batch]:
-        """The open batches of this workspace, and of any that lies in it or holds it."""
+    def open_around(self, root: str) -> list[tuple[Batch, str]]:
+        """With its workspace, each open batch of this one and of any that lies in or around it."""
         rows = self._db.execute(
             "SELECT batches.id, cause, path FROM batches INDEXED BY unrecorded_batches "
             "JOIN workspaces ON workspaces.id = workspace WHERE event IS NULL AND is_open"
         )
         return [
-            Batch(batch_id, _decode_cause(cause), is_open=True)
+            (Batch(batch_id, _decode_cause(cause), is_open=True), other)
             for batch_id, cause, path in rows
             if within(root, other := original(path.decode())) or within(other, root)
         ]
@@ -103,13 +103,13 @@ class Batches:
         )
         return [with_original_path(_decode_change(row[0])) for row in rows]
 
-    def deletions_after(self, step: int, pattern: str) -> list[FileChange]:
-        """Of the saved files whose paths match a GLOB pattern."""
+    def changes_from(self, step: int, pattern: str, *, only_deletions: bool) -> list[FileChange]:
+        """From that step on, to the saved files whose paths match a GLOB pattern."""
         rows = self._db.execute(
             "SELECT change FROM batches CROSS JOIN noticed ON batch = id "
-            "WHERE workspace = ? AND (at_ms IS NULL OR at_ms >= ?) AND step > ? "
-            "AND before IS NOT NULL AND after IS NULL AND path GLOB ?",
-            (self._id, step // 1000, step, pattern),
+            "WHERE workspace = ? AND (at_ms IS NULL OR at_ms >= ?) AND step >= ? AND NOT rebuilt "
+            f"AND path GLOB ? {'AND before IS NOT NULL AND after IS NULL' * only_deletions}",
+            (self._id, step // 1000, step, storable(pattern)),
         )
         return [with_original_path(_decode_change(row[0])) for row in rows]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
+from ledger.config.protected import GIT_FILES
 from ledger.files import within
 from ledger.format.manifest import OUTER_GIT, FileChange, FileState
 from ledger.ids import new_id
@@ -205,8 +206,9 @@ class Saver:
         return cause or self._outside
 
     def _may_steer_nested_repository(self, path: str, is_new: bool) -> bool:
-        """It matters only beside an unattended run. A bare repository is known by its HEAD."""
-        if not self._outside.during or within(path, ".git") or within(path, OUTER_GIT):
+        """It matters only where a run must name its paths. A bare repository has a HEAD."""
+        may_matter = any(cause.needs_to_name(storable(path)) for cause in self._causes)
+        if not may_matter or within(path, ".git") or within(path, OUTER_GIT):
             return False
         if inside_git(path) is not None:
             return is_new or not is_git_data(path)
@@ -312,7 +314,9 @@ def _is_foreign_work(path: str, old: Seen | None, new: Seen | None, foreign: Seq
     """Not a deletion or a shortened log, since `git gc` makes those in every worktree."""
     if new is None or (old and "/logs/" in path and new.size < old.size):
         return False
-    return any(within(path, top) for top in foreign)
+    # Only a run's own changes are vetted, and a git folder could be made anywhere.
+    may_steer_git = not set(path.split("/")[-2:]).isdisjoint(GIT_FILES)
+    return not may_steer_git and any(within(path, top) for top in foreign)
 
 
 def _looks_saved(old: Seen | None, found: Seen) -> bool:

@@ -204,9 +204,8 @@ def find_workspace(store: FileStore, root: str) -> int:
 
 def workspace_lock(home: Home, root: str) -> FileLock:
     """Held for the length of a scan or an undo."""
-    folder = home.path / "workspaces"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return FileLock(folder / f"{blake3(os.fsencode(root)).hexdigest(length=12)}.lock")
+    home.workspaces.mkdir(mode=0o700, exist_ok=True)
+    return FileLock(home.workspaces / f"{blake3(os.fsencode(root)).hexdigest(length=12)}.lock")
 
 
 def removal_lock(home: Home) -> FileLock:

@@ -29,11 +29,11 @@ from msgspec.structs import replace
 
 from ledger.clock import wall_clock_ms
 from ledger.config.durations import parse_duration_ms
-from ledger.config.repository import files_of_other_worktrees, find_repository
+from ledger.config.repository import find_repository
 from ledger.config.settings import Settings
 from ledger.errors import NotFound
 from ledger.files import within
-from ledger.format.events import ChangeEvent
+from ledger.format.events import ChangeEvent, RunStarted
 from ledger.format.manifest import OUTER_GIT
 from ledger.ids import new_id
 from ledger.plan.lifecycle import ACTIVE, Plan
@@ -41,11 +41,13 @@ from ledger.plan.plan_events import Story
 from ledger.store.home import Home
 from ledger.store.reader import Reader
 from ledger.text import original, storable
-from ledger.workspace.attribution import Cause
+from ledger.workspace.attribution import NO_END_MS, Cause
 from ledger.workspace.batches import Batch, Batches, mark_recorded, recorded_event
+from ledger.workspace.heartbeat import heartbeat_file, last_alive_ms
 from ledger.workspace.index import Index
-from ledger.workspace.layout import OUTER_GIT_PREFIX, Roots
+from ledger.workspace.layout import Roots
 from ledger.workspace.manifests import Record, make_record, with_redacted_paths
+from ledger.workspace.other_work import foreign_git_files, mark_overlaps
 from ledger.workspace.saver import SaveLimits, Saver, Scan
 from ledger.workspace.store import (
     FileStore,
@@ -282,12 +284,23 @@ class Tracker:
             # Steps follow the clock, so that they go on rising after the store has been emptied.
             step=max(step + 1, wall_clock_ms() * 1000),
             looked_ns=looked_ns,
-            unrecorded=unrecorded,
+            unrecorded=[b if b.cause.stream == ending else self._dated(b) for b in unrecorded],
             ending=ending,
             was_walked=bool(walked),
             is_first=not step,
             must_save=must_save and self.limits.max_file_bytes >= 0,
         )
+
+    def _dated(self, batch: Batch) -> Batch:
+        """A lost run died with its server, perhaps long before this scan."""
+        cause = batch.cause
+        has_heartbeat = cause.kind == "run" and cause.only is None and not cause.background
+        if not (batch.is_open and has_heartbeat) or self._is_under_way(cause):
+            return batch
+        events = (event.public for event in self.reader.stream(cause.stream))
+        started = (event.at_ms for event in events if isinstance(event, RunStarted))
+        last_ms = last_alive_ms(self.home, cause.stream, next(started, NO_END_MS))
+        return batch._replace(cause=replace(cause, until_ms=min(cause.until_ms, last_ms)))
 
     def _scan(
         self,
@@ -328,6 +341,8 @@ class Tracker:
             raise
         finally:
             descriptors.close()
+        for batch in abandoned:
+            heartbeat_file(self.home, batch.cause.stream).unlink(missing_ok=True)
         self._scans += 1
         self._written_bytes += saver.written_bytes
         return ended
@@ -367,7 +382,7 @@ class Tracker:
             | {scan.roots.locate(path): math.inf for path in survey.unlisted}
         )
         if needs_modified:
-            scan.foreign = _foreign_paths(scan.roots, survey)
+            scan.foreign = foreign_git_files(scan.roots, survey, [b.cause for b in scan.under_way])
         if survey.has_seen_rebuilt and only is None:
             scan.looked_ns = time.time_ns()
         scan.revealed, scan.newest_ms = tuple(survey.revealed), survey.newest_ns // 1_000_000
@@ -392,10 +407,7 @@ class Tracker:
                 batches.update(closed := Batch(batch.id, cause, is_open=False))
                 ended = closed if cause.stream == scan.ending else ended
         if beginning:
-            for batch in batches.open_around(self.root) if beginning.only is None else ():
-                if batch.cause.only is None and self._is_under_way(batch.cause):
-                    batches.update(batch._replace(cause=replace(batch.cause, overlapped=True)))
-                    beginning = replace(beginning, overlapped=True)
+            beginning = mark_overlaps(batches, self.root, beginning, self._is_under_way)
             git_folder = storable(scan.roots.git_folder)
             beginning = replace(beginning, incomplete=not is_complete, git_folder=git_folder)
             batches.add(beginning, is_open=True)
@@ -456,12 +468,3 @@ def _may_close(abandoned: Cause, only: Collection[str] | None) -> bool:
     if only is None or abandoned.kind == "edit":
         return True
     return abandoned.only is not None and abandoned.only.issubset(map(storable, only))
-
-
-def _foreign_paths(roots: Roots, survey: DiskSurvey) -> list[str]:
-    prefix = OUTER_GIT_PREFIX if roots.git_folder else ".git/"
-    changed = {p.removeprefix(prefix) for p, _, _ in survey.differences if p.startswith(prefix)}
-    if not changed:
-        return []
-    found = files_of_other_worktrees(roots.locate(prefix[:-1]), roots.workspace, changed)
-    return [prefix + path for path in found]

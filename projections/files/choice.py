@@ -7,7 +7,8 @@ from msgspec import Struct
 from ledger.errors import BadInput, Refusal
 from ledger.format.bodies import UndoTerms
 from ledger.format.manifest import Manifest
-from ledger.text import first_few, original
+from ledger.text import first_few, original, visible
+from ledger.workspace.undo.git_refs import unexplained_refs
 from projections.files.entries import HistoryEntry, WorkspaceTimeline
 from projections.query.filters import Filters
 
@@ -22,6 +23,8 @@ class Choice(Struct, frozen=True):
     paths: tuple[str, ...] = ()
     # In the range, but not known to be an agent's work.
     passed_over: tuple[HistoryEntry, ...] = ()
+    # The id of a newer command than the one that is taken for the newest.
+    not_undoable: str = ""
 
     def undo_terms(self, *, force: bool = False) -> UndoTerms:
         return UndoTerms(tuple(entry.id for entry in self.entries), self.paths, force)
@@ -40,11 +43,18 @@ class Choice(Struct, frozen=True):
             names = first_few(passed, _IDS_SHOWN)
             yield f"Left alone: outside changes, and those during background runs ({names})."
         for entry in self.entries:
-            manifest = entry.manifest()
-            if manifest and (manifest.background or entry.status == "lost"):
-                yield f"These changed while {entry.id[:8]} ran, and some may be a person's edits."
-            elif manifest and manifest.overlapped:
-                yield f"Another run wrote while {entry.id[:8]} ran, so some changes may be its own."
+            if (manifest := entry.manifest()) is None:
+                continue
+            name = entry.id[:8]
+            if manifest.background or entry.status == "lost":
+                yield f"These changed while {name} ran, and some may be a person's edits."
+            elif manifest.overlapped:
+                yield f"Another run wrote while {name} ran, so some changes may be its own."
+            if entry.kind == "command" and (refs := unexplained_refs(entry.story(), manifest)):
+                names = visible(first_few(refs, _IDS_SHOWN))
+                yield f"{name} has no git command, so a person may have changed {names}."
+        if self.not_undoable:
+            yield f"The newer {self.not_undoable[:8]} changed only rebuilt folders, and stays."
 
 
 def choose(
@@ -72,7 +82,7 @@ def choose(
             return False
         return bool(manifest.files if to_undo else entry.changed.source or filters.path)
 
-    chosen, passed_over = [], []
+    chosen, passed_over, not_undoable = [], [], ""
     for entry in timeline.entries(filters, only_writes=True):
         if (manifest := entry.manifest()) is None:
             continue
@@ -84,8 +94,10 @@ def choose(
             later = filter(can_be_newest, timeline.changing_after(entry, filters))
             chosen, passed_over = [next(later, entry)], []
             break
-    paths = filters.wanted_paths(filters.workspace)
-    return Choice(filters.workspace, tuple(chosen[::-1]), paths, tuple(passed_over[::-1]))
+        else:
+            not_undoable = not_undoable or entry.id
+    paths, left_alone = filters.wanted_paths(filters.workspace), tuple(passed_over[::-1])
+    return Choice(filters.workspace, tuple(chosen[::-1]), paths, left_alone, not_undoable)
 
 
 def _require_manifest(entry: HistoryEntry) -> None:

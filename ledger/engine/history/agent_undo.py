@@ -21,6 +21,7 @@ from ledger.sandbox.git.vetting import would_steer_git
 from ledger.workspace.layout import inside_git, is_git_data, steers_git
 from ledger.workspace.manifests import net_kinds
 from ledger.workspace.undo import wording
+from ledger.workspace.undo.git_refs import unexplained_refs
 from ledger.workspace.undo.plan import Restoration
 from ledger.workspace.undo.undo import Undo, UndoPreview, manifest_of
 
@@ -112,11 +113,14 @@ def judge_undo(services: Services, request: Request) -> Decision:
     workspace, paths = services.tracker.root, []
     for stream in request.undo.entries:
         manifest = manifest_of(services.reader, stream, workspace)
-        if manifest.background:
+        doubt = "ran in the background, so a person may have made some of its changes"
+        if refs := unexplained_refs(services.reader.story(stream), manifest):
+            doubt = f"has no git command, so a person may have changed {wording.some(refs)}"
+        if manifest.background or refs:
             raise Refusal(
                 "undo_needs_person",
-                f"Plan {stream} ran in the background, so a person may have made some of its "
-                f"changes. Nothing was changed. Ask the user to run `term-mcp undo {stream[:8]}`.",
+                f"Plan {stream} {doubt}. Nothing was changed. Ask the user to run "
+                f"`term-mcp undo {stream[:8]}`.",
             )
         paths += [path for path, _ in net_kinds(manifest.files)]
     shown = [path for path in paths if not is_git_data(path)]

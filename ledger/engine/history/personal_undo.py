@@ -24,6 +24,7 @@ from ledger.engine.history.undo import (
     undo_request,
 )
 from ledger.engine.proposal import proposal, settings_entry
+from ledger.errors import BadInput
 from ledger.format.bodies import UndoTerms
 from ledger.ids import new_id
 from ledger.plan.actions import Caller, Start
@@ -115,6 +116,11 @@ class PersonalUndo:
 @contextmanager
 def open_undo(settings: Settings, terms: UndoTerms) -> Iterator[PersonalUndo]:
     """`settings.workspace_root` is the workspace of the entries in `terms`."""
+    if not settings.workspace_root.is_dir():
+        raise BadInput(
+            f"That was recorded in {settings.workspace_root}, which is gone. History goes by a "
+            "folder's path, so first move the folder back, or make it again."
+        )
     local = _Local(settings)
     with closing(local.tracker):
         yield PersonalUndo(local, terms)

@@ -1,13 +1,16 @@
 """The engine's use of the workspace's history: around each run, and its upkeep."""
 
+import asyncio
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from anyio import to_thread
 
 from ledger.clock import wall_clock_ms
+from ledger.config.boundary import nearest_root
 from ledger.config.durations import parse_duration_ms
 from ledger.engine.services import Services
 from ledger.errors import Problem
@@ -19,9 +22,11 @@ from ledger.store import pruning
 from ledger.text import storable
 from ledger.workspace import retention
 from ledger.workspace.attribution import NO_END_MS, Cause
+from ledger.workspace.heartbeat import BEAT_S, heartbeat_file
 from ledger.workspace.manifests import Record, record_all
 from ledger.workspace.store import NotSaved, removal_lock
 from ledger.workspace.summary import summarise
+from ledger.workspace.undo.git_refs import runs_git
 
 _UPKEEP_EVERY_S = 60
 _ACTOR = "term-mcp"
@@ -46,12 +51,15 @@ async def save_before(
     writes = (stage for stage in decision.stages if stage.kind == "write")
     named = [stage.paths[at] for stage in writes for at in stage.unread][:_NAMED_PATHS]
     until_ms = wall_clock_ms() + decision.timeout_ms + _PAST_TIMEOUT_MS
+    top = str(nearest_root(Path(decision.cwd))) if decision.cwd.startswith(prefix) else ""
     cause = Cause(
         stream=plan_id,
         kind="run",
         owner=services.engine_id,
         paths=tuple(storable(p.removeprefix(prefix)) for p in named if p.startswith(prefix)),
         names_all=len(named) < _NAMED_PATHS and all(map(_names_all_it_writes, decision.stages)),
+        runs_git=runs_git(decision.stages),
+        checkout=storable(top.removeprefix(prefix)) if top.startswith(prefix) else "",
         until_ms=until_ms if decision.timeout_ms else NO_END_MS,
         background=decision.background,
     )
@@ -66,6 +74,27 @@ async def save_before(
             ) from failure
         return False
     return True
+
+
+@contextmanager
+def heartbeat(services: Services, plan_id: str) -> Iterator[None]:
+    """If the block fails, the run may count as lost, so its file stays for whoever records that."""
+    file, loop = heartbeat_file(services.reader.home, plan_id), asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def beat() -> None:
+        nonlocal timer
+        timer = loop.call_later(BEAT_S, beat)
+        with suppress(OSError):
+            file.touch()
+
+    timer = loop.call_later(BEAT_S, beat)
+    try:
+        yield
+    finally:
+        timer.cancel()
+    with suppress(OSError):
+        file.unlink()
 
 
 async def mark_idle(services: Services, plan_id: str, is_idle: bool) -> None:

@@ -4,6 +4,7 @@ An undo touches only the paths of the changes that it takes back, and the folder
 never overwrites or deletes a content that is not saved, so every undo can itself be undone.
 """
 
+import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import pairwise
 from typing import Literal, Protocol
@@ -12,7 +13,9 @@ from msgspec import Struct
 
 from ledger.format.manifest import FileChange, FileState, is_a_folder
 from ledger.workspace.layout import inside_git, is_git_object, parents
+from ledger.workspace.undo import databases
 from ledger.workspace.undo.git_index import has_same_entries
+from ledger.workspace.undo.git_refs import packed_place
 
 # A restored file is first written under this name, which an undo that was killed can leave behind.
 # An undo removes such a draft from each folder that it concerns, and never brings one back.
@@ -21,7 +24,9 @@ DRAFT_NAME = ".term-mcp-undo"
 _GIT_NOTES = ("FETCH_HEAD", "ORIG_HEAD", "COMMIT_EDITMSG", "AUTO_MERGE", "gc.log")
 _NEW_FOLDER = FileState("folder", 0o755)
 
-Obstacle = Literal["not_saved", "expired", "cannot_save", "protected", "not_empty", "no_folder"]
+Obstacle = Literal[
+    "not_saved", "expired", "cannot_save", "protected", "not_empty", "no_folder", "packed", "part"
+]
 
 
 class Present(Protocol):
@@ -54,9 +59,10 @@ def by_path(changes: Iterable[FileChange]) -> dict[str, list[FileChange]]:
     return chains
 
 
-def paths_to_examine(changes: Iterable[FileChange]) -> set[str]:
+def paths_to_examine(changes: Collection[FileChange]) -> set[str]:
     paths = {change.path for change in changes}
-    return paths | {_draft_beside(path) for path in paths}
+    packed = {place[0] for place in map(packed_place, paths) if place}
+    return paths | packed | databases.other_parts(changes) | set(map(_draft_beside, paths))
 
 
 def plan_undo(
@@ -66,14 +72,20 @@ def plan_undo(
     force: bool = False,
     is_protected: Callable[[Restoration], bool] = lambda _: False,
     pruned: Iterable[FileChange] = (),
+    to_other_parts: Iterable[FileChange] = (),
 ) -> UndoPlan:
-    """`pruned` are git's objects that were deleted later. A restored ref or index may need them."""
+    """`pruned` are git's objects that were deleted later. A restored ref or index may need them.
+
+    `to_other_parts` are the changes since to files that may be parts of a restored database.
+    """
     chains = by_path(changes)
     drafts = set(map(_draft_beside, chains))
     chains = {path: chain for path, chain in chains.items() if path not in drafts}
     planner = _UndoPlanner(chains, present, force, is_protected)
     for path in planner.chains:
         planner.restore(path)
+    for path, chain in by_path(to_other_parts).items():
+        planner.match_database(path, chain[0].before)
     restored = {_git_folder_of(path) for path, step in planner.steps.items() if step.wanted}
     for change in pruned:
         if _git_folder_of(change.path) in restored and present.state(change.path) is None:
@@ -115,6 +127,11 @@ class _UndoPlanner:
             if wanted.kind != "other" or now != wanted:
                 self.left[path] = "not_saved"
             return
+        if now is None and wanted is None and self._was_packed(path, after):
+            # The file is gone as wanted, but the ref still has its new value.
+            if self._may_override(path):
+                self.left[path] = "packed"
+            return
         if self._same(path, now, wanted):
             return
         in_git = inside_git(path)
@@ -133,6 +150,22 @@ class _UndoPlanner:
             if not self._may_override(path):
                 return
         self._add(Restoration(path, now, wanted))
+
+    def match_database(self, path: str, earlier: FileState | None) -> None:
+        """A database goes back whole or not at all, so a part that changed since is a conflict."""
+        now = self._present.state(path)
+        restored = databases.parts_of(path).intersection(self.steps)
+        is_empty = not any(state.size for state in (now, earlier) if state)
+        if is_empty or self._same(path, now, earlier):
+            return
+        if not (restored and self._is_database(databases.main_file(path))):
+            return
+        may_go_back = self._may_override(path) and (earlier is None or earlier.is_restorable)
+        if not (may_go_back and self._add(Restoration(path, now, earlier))):
+            for part in restored:
+                del self.steps[part]
+                if self._force:
+                    self.left[part] = "part"
 
     def bring_back_if_saved(self, deletion: FileChange) -> None:
         if deletion.before and self._present.has(deletion.before):
@@ -180,6 +213,23 @@ class _UndoPlanner:
             self.steps[step.path] = step
             return True
         return False
+
+    def _is_database(self, path: str) -> bool:
+        states = self._present.state(path), self.steps[path].wanted if path in self.steps else None
+        return any(self._saved(state).startswith(databases.SQLITE_HEADER) for state in states)
+
+    def _was_packed(self, path: str, value: FileState | None) -> bool:
+        place = packed_place(path)
+        if place is None or place[0] in self.chains or not (commit := self._saved(value).strip()):
+            return False
+        line = b"%s %s\n" % (commit, os.fsencode(place[1]))
+        return line in self._saved(self._present.state(place[0]))
+
+    def _saved(self, state: FileState | None) -> bytes:
+        """Empty where there is no saved content."""
+        if state and state.blake3 and self._present.has(state):
+            return self._present.content(state)
+        return b""
 
     def _may_override(self, path: str) -> bool:
         self.conflicts.add(path)

@@ -1,5 +1,6 @@
 """Takes recorded changes back: finds them in the ledger, plans against the disk, and applies."""
 
+import glob
 import os
 from collections.abc import Callable, Collection
 from functools import partial
@@ -24,6 +25,7 @@ from ledger.workspace.layout import (
 )
 from ledger.workspace.manifests import Record, rebuilt_paths, true_changes
 from ledger.workspace.tracker import Tracker
+from ledger.workspace.undo import databases
 from ledger.workspace.undo.apply import apply_undo
 from ledger.workspace.undo.open_files import writers_of
 from ledger.workspace.undo.plan import Restoration, UndoPlan, paths_to_examine, plan_undo
@@ -133,9 +135,27 @@ class Undo:
         steps = [change.step for change in self._changes if is_git_data(change.path)]
         if not steps:
             return []
-        deletions = self._tracker.batches().deletions_after(min(steps), "*.git/*objects/*")
+        batches = self._tracker.batches()
+        deletions = batches.changes_from(min(steps) + 1, "*.git/*objects/*", only_deletions=True)
         # What lies in `info` only describes the objects that there are now.
         return [d for d in deletions if is_git_object(d.path) and "/objects/info/" not in d.path]
+
+    def _changes_to_other_parts(self) -> list[FileChange]:
+        """Use it after a scan, which notes the latest of them."""
+        if not (parts := databases.other_parts(self._changes)):
+            return []
+        first_steps: dict[str, int] = {}
+        for change in sorted(self._changes, key=lambda change: change.step):
+            first_steps.setdefault(databases.main_file(change.path), change.step)
+        patterns = [f"*{ending}" for ending in databases.LOG_ENDINGS]
+        patterns += map(glob.escape, parts.intersection(first_steps))
+        batches, since = self._tracker.batches(), min(first_steps.values())
+        return [
+            change
+            for pattern in patterns
+            for change in batches.changes_from(since, pattern, only_deletions=False)
+            if change.path in parts and change.step >= first_steps[databases.main_file(change.path)]
+        ]
 
     def _plan(self, roots: OpenRoots) -> UndoPreview:
         current = None if roots.git_folder is None else self._tracker.roots().git_folder
@@ -146,6 +166,7 @@ class Undo:
             force=self._terms.force,
             is_protected=self._is_protected,
             pruned=self._pruned,
+            to_other_parts=self._changes_to_other_parts(),
         )
         locate = self._tracker.roots().locate
         writers = writers_of({locate(step.path): step.path for step in plan.steps if step.now})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ledger.format.manifest import is_a_folder
 from ledger.text import first_few, visible
 from ledger.workspace.layout import inside_git, is_git_data, through_rebuilt_folder
+from ledger.workspace.undo.git_refs import ref_names
 from ledger.workspace.undo.plan import Obstacle, Restoration
 from ledger.workspace.undo.undo import UndoPreview
 
@@ -15,6 +16,8 @@ OBSTACLES: dict[Obstacle, str] = {
     "protected": "it is protected, so only a person can restore it",
     "not_empty": "the folder holds other files",
     "no_folder": "the folder above it cannot be restored",
+    "packed": "`git gc` has since packed that ref, so reset or delete it with git",
+    "part": "another file of the same database cannot be restored with it",
 }
 _NAMES_IN_A_SENTENCE = 5
 
@@ -24,7 +27,7 @@ def verb(step: Restoration) -> str:
 
 
 def step_lines(preview: UndoPreview) -> list[str]:
-    """A line for each path, and one for all of git's own files."""
+    """A line for each path, one for all of git's own files, and one that names its refs."""
     steps, lines = preview.plan.steps, []
     for step in steps:
         if not is_git_data(step.path):
@@ -32,6 +35,9 @@ def step_lines(preview: UndoPreview) -> list[str]:
             lines.append(f"{verb(step):<10}  {visible(step.path)}{slash}")
     if parts := {(inside_git(s.path) or "").split("/")[0] for s in steps if is_git_data(s.path)}:
         lines.append(f"{'restore':<10}  git's own files: {visible(', '.join(sorted(parts)))}")
+    files = (step.path for step in steps if not is_a_folder(step.wanted or step.now))
+    if refs := ref_names(files):
+        lines.append(f"{'take back':<10}  the changes to {some(refs, 20)}")
     return lines
 
 

@@ -3,6 +3,7 @@
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ledger.store.home import Home
@@ -156,6 +157,59 @@ def test_an_agent_undoes_the_run_of_a_server_that_was_killed_beside_its_own(conn
     killed.process.send_signal(signal.SIGKILL)
     killed.process.wait()
     assert other.fields("undo", plan_id=plan_id)["changes"] == {"deleted": 1, "files": ["made"]}
+
+
+def test_what_a_person_does_after_a_kill_is_not_the_lost_runs(connect, workspace, home):
+    client = connect(APPROVAL_MODE="trusted")
+    command = "sleep 3.5; touch made; sleep 60"
+    plan_id = client.fields("run", command=command, wait_seconds=0)["plan_id"]
+    eventually((workspace / "made").exists)
+    client.process.kill()
+    client.process.wait()
+    time.sleep(3.1)
+    write(workspace, "essay.md", "README.md")
+    git(workspace, "commit", "--quiet", "--all", "--message", "Mine")
+    undone = connect(APPROVAL_MODE="trusted").fields("undo", plan_id=plan_id)
+    assert undone["changes"]["files"] == ["made"]
+    assert git(workspace, "status", "--short") == "?? essay.md\n"
+    assert git(workspace, "log", "-1", "--format=%s") == "Mine\n"
+    assert not list(home.rglob("*.alive"))
+
+
+def test_refs_that_changed_while_no_git_command_ran_are_for_a_person_to_undo(connect, workspace):
+    client = connect(APPROVAL_MODE="trusted")
+    waits = "touch begun; until [ -e go ]; do sleep 0.05; done"
+    plan = {"plan_id": client.fields("run", command=waits, wait_seconds=0)["plan_id"]}
+    eventually((workspace / "begun").exists)
+    git(workspace, "branch", "keep")
+    write(workspace, "go")
+    assert client.fields("run", **plan)["status"] == "succeeded"
+    for said in (client.refusal("undo", **plan), ok("undo", "--dry-run")):
+        assert "has no git command, so a person may have changed branch keep." in said
+    tagged = client.fields("run", command="git tag v1")
+    undone = client.fields("undo", plan_id=tagged["plan_id"])
+    assert "take back   the changes to tag v1" in undone["stdout"]
+    assert client.fields("undo", plan_id=undone["plan_id"])["status"] == "succeeded"
+    newer = run("mkdir -p node_modules/a && touch node_modules/a/b")
+    assert f"The newer {newer[:8]} changed only rebuilt folders" in ok("undo", "--dry-run")
+
+
+def test_runs_at_once_each_get_the_changes_in_their_own_checkout(connect, workspace):
+    git(workspace, "worktree", "add", "--quiet", "trees/x")
+    client = connect(APPROVAL_MODE="trusted")
+    line = "sh -c 'echo up; until [ -e /tmp/{0} ]; do sleep 0.05; done; $0 {0}' touch; {1}"
+    inner = client.fields(
+        "run", command=line.format("b", "git tag v1"), cwd="trees/x", wait_seconds=0
+    )
+    outer = client.fields("run", command=line.format("a", "true"), wait_seconds=0)
+    for plan in (inner, outer):
+        eventually(lambda plan=plan: client.fields("output", plan_id=plan["plan_id"])["output"])
+    write(workspace, "trees/x/early")
+    git(workspace, "tag", "early")
+    for plan, name, files in ((outer, "a", ["a"]), (inner, "b", ["trees/x/b", "trees/x/early"])):
+        client.fields("run", command=f"touch /tmp/{name}")
+        changes = client.fields("run", plan_id=plan["plan_id"])["changes"]
+        assert (changes["files"], "git" in changes) == (files, plan is inner)
 
 
 def test_a_server_saves_ahead_and_records_what_an_editor_changed(connect, workspace):
