@@ -145,11 +145,13 @@ class Tracker:
     def mark_idle(self, stream: str, is_idle: bool) -> list[Record]:
         """As `catch_up`, and from then on that run counts as waiting for input, or as at work."""
         with self.turn():
-            self._scan(None, must_save=False)
-            with self.store.transaction(durable=False):
-                batches = self.batches()
-                for batch in (b for b in batches.unrecorded() if b.cause.stream == stream):
-                    batches.update(batch._replace(cause=replace(batch.cause, is_idle=is_idle)))
+            try:
+                self._scan(None, must_save=False)
+            finally:
+                with self.store.transaction(durable=False):
+                    batches = self.batches()
+                    for batch in (b for b in batches.unrecorded() if b.cause.stream == stream):
+                        batches.update(batch._replace(cause=replace(batch.cause, is_idle=is_idle)))
             return self._due()
 
     def so_far(self, stream: str) -> Record | None:

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from ledger.errors import BadInput
+from ledger.workspace.store import NotSaved
 from ledger.workspace.undo import wording
 from tests.ledger.workspace.harness import picture, write
 from tests.support import git
@@ -109,6 +110,16 @@ def test_an_agent_in_a_nested_worktree_keeps_its_work(workspace, make_recorded, 
     with agents["outer"].run():
         write(nested, "alone")
     assert paths(agents["outer"].last) == ["trees/x/alone"]
+
+
+def test_a_repl_is_at_work_again_although_the_scan_before_its_input_fails(workspace, recorded):
+    with recorded.run() as plan_id:
+        recorded.tracker.mark_idle(plan_id, True)
+        moved = workspace.rename(workspace.with_name("moved"))
+        with pytest.raises(NotSaved):
+            recorded.tracker.mark_idle(plan_id, False)
+        write(moved.rename(workspace), "made")
+    assert paths(recorded.last) == ["made"]
 
 
 def test_a_project_that_has_moved_is_told_to_move_back(workspace, recorded):
