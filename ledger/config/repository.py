@@ -11,6 +11,8 @@ from ledger.config.git_config import ask_git, read_config
 from ledger.files import entries, within
 
 _PATHS_A_CALL = 500
+# The refs that can hold a person's work, by how their paths begin, and what each is called.
+REF_KINDS = {"refs/heads/": "branch ", "refs/tags/": "tag ", "refs/stash": "the stash"}
 # A linked worktree has these in a folder of its own.
 _MAIN_WORKTREE_FILES = (
     *("HEAD", "logs/HEAD", "index", "ORIG_HEAD", "COMMIT_EDITMSG", "AUTO_MERGE", "MERGE_HEAD"),
@@ -92,12 +94,12 @@ def files_of_other_worktrees(
     changed: Collection[str],
     *,
     busy: Collection[str],
-    ran_git: bool,
+    named: Collection[str],
 ) -> list[str]:
-    """The index, HEAD and branch of each other worktree, and the refs if they moved from there.
+    """The index, HEAD and branch of each other worktree, and the refs that were moved from there.
 
-    One that lies in `workspace` counts only if it is `busy`. A worktree's own log shows that git
-    moved something from there. All paths are relative to the git folder that the worktrees share.
+    One that lies in `workspace` counts only if it is `busy`. `named` are the words of our own git
+    commands. All paths are relative to the git folder that the worktrees share.
     """
     linked = linked_worktrees(Repository(workspace, (git_folder,)))
     tops = {
@@ -106,20 +108,24 @@ def files_of_other_worktrees(
         if entry and entry.endswith("/.git")
     }
     nearest = max((top for top in tops.values() if within(workspace, top)), key=len, default=None)
-    others = {
-        own
-        for own, top in tops.items()
-        if top != nearest and (not within(top, workspace) or any(within(b, top) for b in busy))
-    }
-    moved = {own for own in (".", *tops) if os.path.normpath(f"{own}/logs/HEAD") in changed}
     found: list[str] = []
-    for own in others:
+    our_branches, their_branches = [], []
+    for own, top in tops.items():
+        branch = os.fsdecode(read_config(f"{git_folder}/{own}/HEAD")).strip().removeprefix("ref: ")
+        if top == nearest or (within(top, workspace) and not any(within(b, top) for b in busy)):
+            our_branches.append(branch)
+            continue
         found += _MAIN_WORKTREE_FILES if own == "." else [own]
-        head = os.fsdecode(read_config(f"{git_folder}/{own}/HEAD")).strip()
-        if own in moved and (branch := head.removeprefix("ref: ")) != head:
-            found += [branch, f"logs/{branch}"]
-    if others and moved <= others and (moved or not ran_git):
-        found += ["refs", "logs/refs"]
+        # A worktree's own log shows that git was at work there.
+        if os.path.normpath(f"{own}/logs/HEAD") in changed:
+            their_branches.append(branch)
+    if their_branches:
+        # Worktrees share their refs, so only those that our commands account for are ours.
+        refs = (path for path in changed if path.startswith(tuple(REF_KINDS)))
+        unnamed = (ref for ref in refs if ref.split("/", 2)[-1] not in named)
+        theirs = {ref for ref in unnamed if os.path.isfile(f"{git_folder}/{ref}")}
+        for ref in theirs.difference(our_branches).union(their_branches):
+            found += [ref, f"logs/{ref}"]
     return found
 
 

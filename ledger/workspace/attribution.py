@@ -32,8 +32,8 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
     paths: tuple[str, ...] = ()
     # As far as its line shows, it writes nothing but those.
     names_all: bool = False
-    # Its line has git change something.
-    runs_git: bool = False
+    # The words of the git commands in its line that change something.
+    git_words: tuple[str, ...] = ()
     # The worktree or repository inside the workspace that it starts in, if any.
     checkout: str = ""
     # The workspaces inside this one where something else wrote during a part of it.
@@ -115,6 +115,6 @@ def cause_of(
 def _likeliest(runs: Sequence[Cause], path: str) -> list[Cause]:
     """Agents that work at once often have a worktree each."""
     if inside_git(path):
-        return [run for run in runs if run.runs_git]
+        return [run for run in runs if run.git_words]
     there = [run for run in runs if run.checkout and within(path, run.checkout)]
     return there or [run for run in runs if not run.checkout]

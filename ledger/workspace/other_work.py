@@ -19,12 +19,14 @@ def mark_overlaps(
     """Has each cause that is under way take note of `beginning`, and gives that its own notes."""
     for batch, other_root in batches.open_around(root):
         if is_under_way(batch.cause):
-            batches.update(batch._replace(cause=_beside(batch.cause, other_root, beginning, root)))
-            beginning = _beside(beginning, root, batch.cause, other_root)
+            batches.update(
+                batch._replace(cause=_with_overlap(batch.cause, other_root, beginning, root))
+            )
+            beginning = _with_overlap(beginning, root, batch.cause, other_root)
     return beginning
 
 
-def _beside(cause: Cause, root: str, other: Cause, other_root: str) -> Cause:
+def _with_overlap(cause: Cause, root: str, other: Cause, other_root: str) -> Cause:
     if cause.only is not None:
         return cause
     inner = set(cause.busy_workspaces)
@@ -46,6 +48,6 @@ def foreign_git_files(roots: Roots, survey: DiskSurvey, under_way: Sequence[Caus
         roots.workspace,
         changed,
         busy=busy,
-        ran_git=any(cause.runs_git for cause in under_way),
+        named={word for cause in under_way for word in cause.git_words},
     )
     return [prefix + path for path in found]

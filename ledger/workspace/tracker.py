@@ -286,15 +286,17 @@ class Tracker:
             # Steps follow the clock, so that they go on rising after the store has been emptied.
             step=max(step + 1, wall_clock_ms() * 1000),
             looked_ns=looked_ns,
-            unrecorded=[b if b.cause.stream == ending else self._dated(b) for b in unrecorded],
+            unrecorded=[
+                b if b.cause.stream == ending else self._ended_at_death(b) for b in unrecorded
+            ],
             ending=ending,
             was_walked=bool(walked),
             is_first=not step,
             must_save=must_save and self.limits.max_file_bytes >= 0,
         )
 
-    def _dated(self, batch: Batch) -> Batch:
-        """A lost run died with its server, perhaps long before this scan."""
+    def _ended_at_death(self, batch: Batch) -> Batch:
+        """Limits a lost run to the time when its server died, perhaps long before this scan."""
         cause = batch.cause
         has_heartbeat = cause.kind == "run" and cause.only is None and not cause.background
         if not (batch.is_open and has_heartbeat) or self._is_under_way(cause):

@@ -26,7 +26,7 @@ from ledger.workspace.heartbeat import BEAT_S, heartbeat_file
 from ledger.workspace.manifests import Record, record_all
 from ledger.workspace.store import NotSaved, removal_lock
 from ledger.workspace.summary import summarise
-from ledger.workspace.undo.git_refs import runs_git
+from ledger.workspace.undo.git_refs import git_words
 
 _UPKEEP_EVERY_S = 60
 _ACTOR = "term-mcp"
@@ -58,7 +58,7 @@ async def save_before(
         owner=services.engine_id,
         paths=tuple(storable(p.removeprefix(prefix)) for p in named if p.startswith(prefix)),
         names_all=len(named) < _NAMED_PATHS and all(map(_names_all_it_writes, decision.stages)),
-        runs_git=runs_git(decision.stages),
+        git_words=git_words(decision.stages),
         checkout=storable(top.removeprefix(prefix)) if top.startswith(prefix) else "",
         until_ms=until_ms if decision.timeout_ms else NO_END_MS,
         background=decision.background,
@@ -78,7 +78,7 @@ async def save_before(
 
 @contextmanager
 def heartbeat(services: Services, plan_id: str) -> Iterator[None]:
-    """If the block fails, the run may count as lost, so its file stays for whoever records that."""
+    """Touches the run's file while the block lasts. After a failure it stays, as after a kill."""
     file, loop = heartbeat_file(services.reader.home, plan_id), asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 

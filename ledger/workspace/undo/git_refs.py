@@ -1,19 +1,23 @@
 """Branches, tags and the stash, which can hold work that is in no file. Pure."""
 
 import os
+import re
 from collections.abc import Iterable
 
+from ledger.config.repository import REF_KINDS
 from ledger.format.bodies import Stage
 from ledger.format.manifest import Manifest, is_a_folder
 from ledger.plan.plan_events import Story
 from ledger.workspace.layout import OUTER_GIT_PREFIX, inside_git
 
-_KINDS = {"refs/heads/": "branch ", "refs/tags/": "tag ", "refs/stash": "the stash"}
+_MAX_WORDS = 100
 
 
-def runs_git(stages: Iterable[Stage]) -> bool:
-    """Whether the line itself has git change something."""
-    return any(s.argv and os.path.basename(s.argv[0]) == "git" and s.kind != "read" for s in stages)
+def git_words(stages: Iterable[Stage]) -> tuple[str, ...]:
+    """Of the git commands in a line that change something: all that could be a ref's name."""
+    changing = (stage.argv for stage in stages if stage.argv and stage.kind != "read")
+    words = (word for argv in changing if os.path.basename(argv[0]) == "git" for word in argv)
+    return tuple(filter(re.compile(r"[\w./+-]{1,200}").fullmatch, words))[:_MAX_WORDS]
 
 
 def ref_names(paths: Iterable[str]) -> list[str]:
@@ -21,7 +25,7 @@ def ref_names(paths: Iterable[str]) -> list[str]:
     return [
         kind + inside.removeprefix(prefix)
         for inside in filter(None, map(inside_git, paths))
-        for prefix, kind in _KINDS.items()
+        for prefix, kind in REF_KINDS.items()
         if inside.startswith(prefix)
     ]
 
@@ -29,7 +33,7 @@ def ref_names(paths: Iterable[str]) -> list[str]:
 def unexplained_refs(story: Story, manifest: Manifest) -> list[str]:
     """The refs of the workspace's repository that were made or moved while no git command ran."""
     ruling = story.private(story.plan.decision)
-    if story.plan.is_undo or ruling is None or runs_git(ruling.stages):
+    if story.plan.is_undo or ruling is None or git_words(ruling.stages):
         return []
     written = (c.path for c in manifest.files if c.after and not is_a_folder(c.after))
     return ref_names(dict.fromkeys(p for p in written if p.startswith((".git/", OUTER_GIT_PREFIX))))

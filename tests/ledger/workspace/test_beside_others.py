@@ -73,22 +73,26 @@ def test_a_branch_that_was_packed_since_is_not_called_undone(workspace, recorded
     assert recorded.preview(plan_id, force=True).plan.left == ((f".git/{branch}", "packed"),)
 
 
-@pytest.mark.parametrize("runs_git", [False, True])
+@pytest.mark.parametrize("commits", [False, True])
 @pytest.mark.parametrize("place", ["../beside", ".claude/worktrees/inside"])
-def test_refs_that_are_made_from_the_main_checkout_stay(workspace, make_recorded, place, runs_git):
+def test_refs_that_are_made_from_the_main_checkout_stay(workspace, make_recorded, place, commits):
     git(workspace, "worktree", "add", "--quiet", "-b", "agent", place)
     recorded = make_recorded(WORKSPACE_ROOT=(linked := (workspace / place).resolve()))
-    with recorded.run(runs_git=runs_git) as plan_id:
-        write(linked, "made")
+    with recorded.run(git_words=("git", "branch", "fix/ours")) as plan_id:
         write(workspace, "README.md", text="only in the stash\n")
-        for line in ("stash --quiet", "branch keep", "tag v1", "commit -q --allow-empty -m Mine"):
+        for line in ("stash --quiet", "branch fix/keep", "tag v1"):
             git(workspace, *line.split())
-    refs = git(workspace, "for-each-ref")
+        refs = git(workspace, "for-each-ref")
+        git(linked, "branch", "fix/ours")
+        if commits:
+            git(linked, "commit", "--quiet", "--allow-empty", "--message", "Agent")
     assert recorded.undo(plan_id).plan.status == "succeeded"
-    assert git(workspace, "for-each-ref") == refs and not (linked / "made").exists()
-    with recorded.run(runs_git=runs_git):
+    assert git(workspace, "for-each-ref") == refs and "WIP" in git(workspace, "stash", "list")
+    # With nobody at work elsewhere, a script's refs are its own.
+    with recorded.run() as plan_id:
         git(linked, "tag", "v2")
-    assert recorded.last.is_empty != runs_git
+    recorded.undo(plan_id)
+    assert git(workspace, "for-each-ref") == refs
 
 
 @pytest.mark.parametrize("first", ["outer", "inner"])

@@ -318,7 +318,7 @@ def test_work_in_another_worktree_is_not_undone(workspace, make_recorded, tmp_pa
     assert recorded.undo(plan_id).plan.status == "succeeded"
     assert [git(root, "rev-parse", "HEAD") for root in (here, there)] == [head, theirs]
     assert git(here, "status", "--short") == git(there, "status", "--short") == ""
-    with recorded.run(runs_git=True) as plan_id:
+    with recorded.run() as plan_id:
         git(here, "update-ref", git(there, "symbolic-ref", "HEAD").strip(), head.strip())
     recorded.undo(plan_id)
     assert git(there, "rev-parse", "HEAD") == theirs
