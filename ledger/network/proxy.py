@@ -23,7 +23,7 @@ from ledger.format.vocabulary import ConnectionResult
 from ledger.network import http
 from ledger.network.hosts import LOCALHOST, PROXY_PORT, HostPattern, Target, as_address, is_local
 from ledger.network.sockets import LOOPBACKS, MakeSocket, connect, hang_up_of, relay
-from ledger.network.traffic import Link, explain
+from ledger.network.traffic import NOTHING_LISTENED, Link, explain
 from ledger.network.upstream import Upstream, Upstreams
 from ledger.tasks import first_of
 
@@ -80,6 +80,8 @@ class Proxy:
         except (_ConnectionRefused, OSError, Problem) as error:
             _note_failure(link, error)
             why = explain(link.result, str(link.target or target), self._policy_file, link.cause)
+            if link.target is None and isinstance(error, ConnectionRefusedError):
+                why = NOTHING_LISTENED
             is_refusal = isinstance(error, _ConnectionRefused)
             status = HTTPStatus.FORBIDDEN if is_refusal else HTTPStatus.BAD_GATEWAY
             return http.refuse(client, status, why)

@@ -15,6 +15,10 @@ from ledger.text import first_few
 # For each result, so that a flood of refusals cannot crowd out a host that was reached.
 MAX_DESTINATIONS = 256
 _MAX_NAMED_IN_A_NOTE = 5
+NOTHING_LISTENED = (
+    "Commands have a private loopback, where nothing listened on that port. For a service of this "
+    "machine, the operator can add localhost:PORT to `allowed_hosts`."
+)
 _NOTES: dict[ConnectionResult, str] = {
     "not_listed": "The connection to {hosts} was refused, because `allowed_hosts` does not list "
     "it. The operator can add it there, in {policy_file}, or set ALLOW_NETWORK=ask.",

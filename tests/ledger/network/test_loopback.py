@@ -72,6 +72,8 @@ def test_a_program_that_sends_localhost_to_the_proxy_stays_on_the_private_loopba
     serve(client, 8080)
     fields = run(client, f"{GET} --noproxy '' http://localhost:8080/README.md")
     assert (fields["stdout"], destinations(fields)) == ("# Sample\nhello\n", {})
+    unserved = run(client, "curl -s --noproxy '' http://localhost:8081/")["stdout"]
+    assert "private loopback" in unserved and "localhost:PORT" in unserved
     assert world.reached() == set()
 
 
