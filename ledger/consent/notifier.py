@@ -1,4 +1,4 @@
-"""Tells the desktop that a request waits.
+"""Tells the desktop that a request waits, or that something else needs the person.
 
 It names programs but none of their arguments. A desktop keeps its notifications and may show them
 while locked, and redaction cannot know every secret.
@@ -34,7 +34,13 @@ class Notifier:
         self._search_path = search_path
         self._is_on = is_on
         self._due: list[Story] = []
+        self._warnings: dict[str, str] = {}
         self._has_due = anyio.Event()
+
+    def warn(self, subject: str, text: str) -> None:
+        if self._is_on:
+            self._warnings[f"term-mcp: {subject}"] = text
+            self._has_due.set()
 
     def tell(self, story: Story) -> None:
         """Does nothing unless the plan's newest event asks a person."""
@@ -47,18 +53,21 @@ class Notifier:
             await self._has_due.wait()
             due, self._due, self._has_due = self._due, [], anyio.Event()
             others = f"\n{len(due) - 1} more came before it." * (len(due) > 1)
-            await self._send(_text(due[-1]) + others)
+            if due:
+                await self._send(_TITLE, _text(due[-1]) + others)
+            while self._warnings:
+                await self._send(*self._warnings.popitem())
             await anyio.sleep(PAUSE_S)
 
-    async def _send(self, text: str) -> None:
+    async def _send(self, title: str, text: str) -> None:
         import html
 
         if sys.platform == "darwin":
-            name, arguments = "osascript", ["-e", _APPLE_SCRIPT, _TITLE, text]
+            name, arguments = "osascript", ["-e", _APPLE_SCRIPT, title, text]
         else:
             # The desktop reads markup in the body, and notify-send itself reads backslashes.
             body = html.escape(text, quote=False).replace("\\", "\\\\")
-            name, arguments = "notify-send", ["--app-name=term-mcp", "--", _TITLE, body]
+            name, arguments = "notify-send", ["--app-name=term-mcp", "--", title, body]
         if (program := shutil.which(name, path=self._search_path)) is None:
             return
         # Hosts pass a server few variables. By this one, notify-send finds the session's bus.

@@ -1,6 +1,7 @@
 """One started plan: its processes, its timeout, and the outcome that they make."""
 
 import asyncio
+import logging
 import math
 import time
 from contextlib import nullcontext
@@ -35,6 +36,10 @@ from ledger.sandbox.launcher.wire import GRACE_SECONDS
 
 StopCause = Literal["timeout", "cancelled", "server_stopped"]
 _LEFTOVER_GRACE_S = 0.5
+_MIN_CATCH_UP_S, _MAX_CATCH_UP_S = 0.01, 0.5
+_WAY_BACK = "If it is yours, read it over and rename it back once no command is running."
+
+log = logging.getLogger(__name__)
 
 
 class Run:
@@ -66,6 +71,9 @@ class Run:
             self._connections = RunConnections(
                 services, plan_id, self._job, has_network=decision.network
             )
+        if decision.background:
+            self._job.on_set_aside = self._tell_of_set_aside
+        self._timer: asyncio.TimerHandle | None = None
         self._paused = False
         self._cause: StopCause | None = None
         self._over = False
@@ -136,6 +144,21 @@ class Run:
         is_screen = stream == "stdout"
         self._output.receive(stream, self.typist.without_password_echo(data) if is_screen else data)
 
+    def _tell_of_set_aside(self, told: str) -> None:
+        """The file may be the person's, and the run's reply is hours away and not for them."""
+        log.warning(
+            "During a background run, %s. %s", self._services.redactor.text(told), _WAY_BACK
+        )
+        self._services.notifier.warn(
+            "protected file set aside",
+            f"One appeared during a background run, and now ends in .set-aside. {_WAY_BACK}",
+        )
+
+    def _reach_limit(self, due: float) -> None:
+        """If we were suspended, the report that the command ended in time may still be unread."""
+        wait_s = min(max(time.monotonic() - due, _MIN_CATCH_UP_S), _MAX_CATCH_UP_S)
+        self._timer = asyncio.get_running_loop().call_later(wait_s, self.stop, "timeout")
+
     async def _save_files(self) -> bool:
         try:
             was_scanned = await save_before(
@@ -153,29 +176,33 @@ class Run:
         return True
 
     async def _run_line(self) -> Execution | None:
-        timer, timeout_s = None, self._decision.timeout_ms / 1000 or math.inf
+        timeout_s = self._decision.timeout_ms / 1000 or math.inf
+        due = time.monotonic() + timeout_s
         if self._decision.timeout_ms:
-            timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, "timeout")
-        self._job.deadline = time.monotonic() + timeout_s + GRACE_SECONDS
+            self._timer = asyncio.get_running_loop().call_later(timeout_s, self._reach_limit, due)
+        self._job.deadline = due + GRACE_SECONDS
         try:
             if self._connections:
                 await self._connections.attach()
             execution = await execute(self._script, self._job)
             if self._decision.background:
                 await self._job.linger()
-            elif (note := leftovers_note(self._job.leftovers)) and not await self._leftovers_end():
-                self._notes |= note
-            if execution.exit_code < 0 and time.monotonic() >= self._job.deadline:
+            if self._job.is_overdue:
                 # We were suspended, and the launcher kept the limit for us.
                 self.stop("timeout")
+            if self._timer:
+                self._timer.cancel()
+            note = {} if self._decision.background else leftovers_note(self._job.leftovers)
+            if note and not await self._leftovers_end():
+                self._notes |= note
             return execution
         except Problem as problem:
             self._notes["launch_failed"] = str(problem)
             return None
         finally:
             self._over = True
-            if timer:
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
             await self._job.close()
             self._notes |= self._job.notes
             if self._connections:

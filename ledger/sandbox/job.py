@@ -45,6 +45,10 @@ class Job:
         self.asks_for_secret = False
         # By `time.monotonic`. Past it the launcher kills the job unasked.
         self.deadline = math.inf
+        # Whether that deadline killed a process, or kept one from starting.
+        self.is_overdue = False
+        # Told at once of each protected path that is set aside.
+        self.on_set_aside: Callable[[str], None] | None = None
         # The workspace's history and this run's name in it, if its changes are kept.
         self.history: tuple[Tracker, str] | None = None
         # Stands in for that history, where the workspace could not be scanned before the run.
@@ -74,6 +78,7 @@ class Job:
         if self._connection is None and not self.stopped:
             if self._protect and not self._protection:
                 self._protection = self._protect(self._cut_short)
+                self._protection.on_set_aside = self.on_set_aside
                 if self.history:
                     git, before = self._protection.git, self.git_files_before
                     self._nested = NestedRepositories(git, *self.history, before)
@@ -85,6 +90,8 @@ class Job:
                 await self.close()
         while self._resumed:
             await self._resumed.wait()
+        if not self.stopped and time.monotonic() >= self.deadline:
+            self.stopped = self.is_overdue = True
         if self.stopped or self._connection is None:
             return PipelineEnd((-signal.SIGTERM.value,) * len(spawns))
         if self._connection.problem:
@@ -186,6 +193,8 @@ class Job:
     def reported(self, kind: int, body: bytes) -> None:
         if kind == wire.END:
             self._settle(tuple(map(int, body.split())))
+        elif kind == wire.LIMIT and body.decode() == wire.TIME:
+            self.stopped = self.is_overdue = True
         elif kind == wire.LIMIT:
             self.stopped = self.was_cut_short = True
             limit = body.decode()

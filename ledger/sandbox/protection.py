@@ -25,6 +25,8 @@ class Protection:
         self.has_ended = False
         # The process above the run's sandbox, once there is one.
         self.leader: int | None = None
+        self.on_set_aside: Callable[[str], None] | None = None
+        self._last_told = ""
         self._has_stopped = False
         self._has_lost_path = False
         self._failure: CannotMount | None = None
@@ -44,6 +46,9 @@ class Protection:
         if has_recurred and not self.has_ended:
             self._has_stopped = True
             self._stop()
+        if self.on_set_aside and (told := self._told()) != self._last_told:
+            self._last_told = told
+            self.on_set_aside(told)
 
     def end(self) -> dict[str, str]:
         """Called once no process of the run is left. Gives what to tell the caller, by code."""
@@ -74,8 +79,7 @@ class Protection:
         return notes
 
     def set_aside_notes(self) -> dict[str, str]:
-        told = "; ".join((*self._paths.outcomes.told(), *self.git.vetting.outcomes.told()))
-        if not told:
+        if not (told := self._told()):
             return {}
         stopped = " It came back, so the command was stopped." if self._has_stopped else ""
         return {
@@ -84,6 +88,9 @@ class Protection:
             f"place.{stopped} What was set aside is whole, in the same folder. If it is the "
             "user's own, they can read it over and rename it back once no command is running."
         }
+
+    def _told(self) -> str:
+        return "; ".join((*self._paths.outcomes.told(), *self.git.vetting.outcomes.told()))
 
     def _may_stay(self, path: str) -> bool:
         """git may create some files, whose content is vetted instead."""

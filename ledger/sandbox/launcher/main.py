@@ -44,6 +44,7 @@ from ledger.sandbox.launcher.wire import (
     STDERR,
     STDOUT,
     STOP,
+    TIME,
     TYPE,
     report,
 )
@@ -231,6 +232,8 @@ class Launcher:
         for job in list(self._jobs.values()):
             if not job.exceeded and now - job.began > ALARM_SECONDS / 2:
                 job.exceeded = job.meter.exceeded(self._members(job))
+            if not job.exceeded and job.deadline <= now and self._members(job):
+                job.exceeded = TIME
             if job.exceeded or job.deadline <= now:
                 self._kill_at_once(job)
         if self._jobs:

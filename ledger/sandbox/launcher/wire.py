@@ -21,6 +21,8 @@ RUN, STOP, PAUSE, RESUME, CLOSE, TYPE, LINGER, CLEAR = range(8)
 STDOUT, STDERR, CAPTURED, END, READY, BYE, LIMIT, LEFTOVERS, SECRET, CLEARED = range(10)
 # The bodies of LIMIT, which are also the codes in a run's outcome.
 MEMORY, TASKS, SCRATCH = "memory_limit", "process_limit", "scratch_limit"
+# The body of LIMIT for a job that was killed at its deadline.
+TIME = "time_limit"
 LENGTH_BYTES = 4
 REPORT_HEAD_BYTES = 9
 CHUNK_BYTES = 1 << 16
