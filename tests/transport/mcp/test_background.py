@@ -185,6 +185,7 @@ def test_its_replies_say_what_became_of_protected_files(client, workspace):
     eventually((workspace / ".mcp.json.set-aside").exists)
     created, replaced = client.fields("run", **server, wait_seconds=0)["reasons"]
     assert ".mcp.json was set aside" in created and ".git/config was replaced" in replaced
+    assert b".mcp.json was set aside" in client.process.stderr.read1()
     eventually(lambda: "read-only again" in str(client.fields("run", **server, wait_seconds=0)))
     assert client.fields("run", **server, wait_seconds=0)["status"] == "running"
 
