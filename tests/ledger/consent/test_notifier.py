@@ -12,6 +12,7 @@ import pytest
 from ledger.engine.request import Request
 from ledger.engine.sessions import Session
 from ledger.plan.actions import Caller
+from tests.ledger.samples import AGENT
 
 pytestmark = pytest.mark.anyio
 SECRET = "hunter2-" + "9f8e7d6c5b4a"
@@ -81,3 +82,14 @@ async def test_a_server_that_is_too_busy_to_attend_to_the_program_lives_on(deskt
             await anyio.sleep(0)
     await anyio.sleep(0.2)
     assert (await desk.finish(await desk.submit("pwd"))).plan.status == "succeeded"
+
+
+async def test_the_person_hears_at_once_of_what_is_set_aside(desktop, desks, workspace, caplog):
+    desk = await desks(DESKTOP_NOTIFICATIONS="true", APPROVAL_MODE="trusted")
+    (workspace / "up").write_text("")
+    story = await desk.submit("echo up > up; sleep 60", background=True)
+    await desk.engine.follow(story, AGENT, 0)
+    await shown(workspace / "up", "up")
+    (workspace / ".mcp.json").write_text("{}")
+    assert ".mcp.json" not in await shown(desktop, "rename it back")
+    assert "was set aside as .mcp.json.set-aside" in caplog.text

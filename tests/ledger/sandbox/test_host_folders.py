@@ -1,6 +1,5 @@
 """A host can save its settings while an agent's server runs, and that server cannot."""
 
-import os
 import shutil
 from contextlib import closing
 
@@ -61,20 +60,3 @@ def test_a_folder_that_the_user_made_again_is_watched(serve, workspace):
     assert "was set aside" in str(finish())
     assert b"was set aside" in serve.stderr.read1()
     assert not list(workspace.glob(".claude/*.json"))
-
-
-def test_the_person_hears_at_once_of_what_is_set_aside(workspace, tmp_path):
-    sender = tmp_path / "bin" / "notify-send"
-    sender.parent.mkdir(exist_ok=True)
-    sender.write_text(
-        f'#!/bin/sh\necho "$@" > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/told'
-    )
-    sender.chmod(0o755)
-    path = f"{sender.parent}:{os.environ['PATH']}"
-    with closing(Stdio(APPROVAL_MODE="trusted", PATH=path, DESKTOP_NOTIFICATIONS="true")) as client:
-        client.fields("run", command="touch up; sleep 60", background=True)
-        eventually((workspace / "up").exists)
-        (workspace / ".mcp.json").write_text("{}")
-        eventually((tmp_path / "told").exists)
-        assert "rename it back" in (tmp_path / "told").read_text()
-        assert b"was set aside as .mcp.json.set-aside" in client.process.stderr.readline()
