@@ -199,6 +199,12 @@ class Run:
         except Problem as problem:
             self._notes["launch_failed"] = str(problem)
             return None
+        except OSError as error:
+            self._notes["launch_failed"] = (
+                f"The command's sandbox could not be set up: {error}. Check that TMPDIR and "
+                "XDG_CACHE_HOME have room, then run it again."
+            )
+            return None
         finally:
             self._over = True
             if self._timer:

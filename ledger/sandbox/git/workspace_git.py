@@ -189,10 +189,15 @@ class WorkspaceGit:
         if not self.is_prepared:
             self.configs.clear()
             self.hooks.clear()
-            for folder in (self._shown, self._marks, self._private):
-                os.makedirs(folder, exist_ok=True)
-            if self._program:
-                self.wrapper = GitWrapper(self._program, self._shown, self._marks, self.user)
+            try:
+                for folder in (self._shown, self._marks, self._private):
+                    os.makedirs(folder, exist_ok=True)
+                if self._program:
+                    self.wrapper = GitWrapper(self._program, self._shown, self._marks, self.user)
+            except OSError:
+                # The disk may be full. Left there, the folder would pass for a finished one.
+                shutil.rmtree(self._shown, ignore_errors=True)
+                raise
 
     def _config(self, path: str) -> PrivateConfig:
         if path not in self.configs:
