@@ -8,6 +8,8 @@ from typing import TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from ledger.errors import Problem
+
 if sys.version_info < (3, 11):
     from exceptiongroup import BaseExceptionGroup
 
@@ -16,14 +18,17 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
-    """A task group that raises a lone error as itself, so that callers can catch it by its type."""
+    """A task group that raises a lone error as itself, so that callers can catch it by its type.
+
+    One fault of the ledger can reach several tasks at once, so the first Problem stands for all.
+    """
     try:
         async with anyio.create_task_group() as tasks:
             yield tasks
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        error, *others = group.exceptions
+        if others and not all(isinstance(each, Problem) for each in group.exceptions):
             raise
-        error = group.exceptions[0]
         raise error from error.__cause__
 
 

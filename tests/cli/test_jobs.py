@@ -61,3 +61,16 @@ def test_a_background_run_ends_with_the_command_that_started_it(workspace, monke
         assert (job["status"], job["background"]) == ("running", True)
         process.terminate()
         assert process.wait(60) == 130
+
+
+def test_an_interactive_run_whose_outcome_cannot_be_recorded_says_so(workspace, home, monkeypatch):
+    monkeypatch.setenv("APPROVAL_MODE", "trusted")
+    command = [TERM_MCP, "run", "-i", "echo up; until [ -e go ]; do sleep 0.05; done"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        (home / "ledger.db").rename(home / "moved.db")
+        (workspace / "go").touch()
+        said = process.stderr.read()
+    assert process.returncode == 125 and "Traceback" not in said
+    assert "its outcome could not be recorded" in said
