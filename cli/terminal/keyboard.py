@@ -12,7 +12,7 @@ import sys
 import termios
 import tty
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 import anyio
@@ -118,5 +118,7 @@ def single_keys(screen: TextIO) -> Iterator[Keyboard]:
         print(_MARK_PASTES, end="", file=screen, flush=True)
         yield Keyboard(keyboard)
     finally:
-        termios.tcsetattr(keyboard, termios.TCSAFLUSH, saved)
-        print(_STOP_MARKING_PASTES, end="", file=screen, flush=True)
+        # The terminal may have been closed, and termios does not report that as an OSError.
+        with suppress(termios.error, OSError):
+            termios.tcsetattr(keyboard, termios.TCSAFLUSH, saved)
+            print(_STOP_MARKING_PASTES, end="", file=screen, flush=True)

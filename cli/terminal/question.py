@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 
 import anyio
 
@@ -40,7 +41,9 @@ async def answer_to(shown: Review) -> str:
                 if await prompt.ask(more, {"": "more", **_NO}) == "n":
                     return "n"
         finally:
-            print(_CLEAR_ROW, end="", file=sys.stderr, flush=True)
+            # A terminal that has been closed is a no, which must still be recorded.
+            with suppress(OSError):
+                print(_CLEAR_ROW, end="", file=sys.stderr, flush=True)
 
 
 class _Prompt:

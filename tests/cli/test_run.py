@@ -1,4 +1,6 @@
 import json
+import os
+import pty
 import re
 import resource
 import signal
@@ -9,7 +11,7 @@ import pytest
 from tests.cli.terminal import terminal
 from tests.ledger.sandbox.harness import sleepers, unique_seconds
 from tests.support import TERM_MCP, eventually, term_mcp
-from tests.transport.mcp.harness import only_plan
+from tests.transport.mcp.harness import only_plan, stories
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -199,3 +201,16 @@ def test_one_key_remembers_the_prefix_that_its_question_names(workspace, monkeyp
         screen.press("p", "Enter")
         screen.shows("exit=0")
     assert term_mcp("run", "touch other", APPROVAL_TIMEOUT=5).returncode == 0
+
+
+def test_closing_the_terminal_at_its_question_leaves_no_request_behind(monkeypatch):
+    monkeypatch.setenv("APPROVAL_MODE", "confirm")
+    # No SIGHUP comes here. From a shell, it comes only after the end of input.
+    window, line = pty.openpty()
+    with subprocess.Popen([TERM_MCP, "run", "touch a"], stdin=line, stdout=line, stderr=line):
+        os.close(line)
+        shown = b""
+        while b"[y/N]" not in shown:
+            shown += os.read(window, 4096)
+        os.close(window)
+    assert [story.plan.status for story in stories()] == ["denied"]
