@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from functools import partial
 from typing import Literal
 
 import anyio
@@ -145,8 +144,7 @@ async def _attempt(settings: Settings, body: bytes) -> AsyncGenerator[Piece, Non
     url = f"{settings.deepseek_base_url}/chat/completions"
     try:
         # Making a client loads the system's certificates, which takes a while.
-        make_client = partial(httpx.AsyncClient, timeout=settings.deepseek_timeout)
-        client = await anyio.to_thread.run_sync(make_client)
+        client = await anyio.to_thread.run_sync(_new_client, settings)
         async with client, client.stream("POST", url, headers=headers, content=body) as response:
             if response.status_code != 200:
                 raise await _failure(settings, response)
@@ -164,6 +162,21 @@ async def _attempt(settings: Settings, body: bytes) -> AsyncGenerator[Piece, Non
         ) from None
     except msgspec.DecodeError:
         raise AdvisorFailed("The reply is not a chat stream. Check DEEPSEEK_BASE_URL.") from None
+
+
+def _new_client(settings: Settings) -> httpx.AsyncClient:
+    try:
+        return httpx.AsyncClient(timeout=settings.deepseek_timeout)
+    except (ImportError, ValueError):
+        # httpx's own words would quote the proxy's address, and with it perhaps a login.
+        raise AdvisorFailed(
+            "The advisor cannot use the proxy that ALL_PROXY, HTTPS_PROXY or HTTP_PROXY names. "
+            "Give one of the form http://HOST:PORT, or unset it."
+        ) from None
+    except OSError as error:
+        raise AdvisorFailed(
+            f"The advisor cannot load the certificates ({error.strerror}). Check SSL_CERT_FILE."
+        ) from None
 
 
 async def _pieces(settings: Settings, response: httpx.Response) -> AsyncGenerator[Piece, None]:

@@ -148,3 +148,17 @@ def test_the_client_cannot_reach_the_engine():
         f"ledger.{name}" for name in ("errors", "files", "config", "format", "redaction")
     )
     assert ours and not [name for name in ours if not name.startswith(harmless)]
+
+
+@pytest.mark.parametrize("scheme", ["socks", "socks5"])
+async def test_a_proxy_that_cannot_be_used_is_explained(monkeypatch, scheme):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    with deepseek(answer("no")) as mock, pytest.raises(AdvisorFailed, match="ALL_PROXY"):
+        monkeypatch.setenv("all_proxy", f"{scheme}://127.0.0.1:{mock.server_port}")
+        await ask(mock)
+
+
+async def test_missing_certificates_are_explained(monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    with deepseek(answer("no")) as mock, pytest.raises(AdvisorFailed, match="SSL_CERT_FILE"):
+        await ask(mock)
