@@ -87,8 +87,7 @@ class Engine:
         plan_id = (await self.story(revise)).plan.id if revise else new_id()
         if request.undo:
             # It may name a run whose server has died, and whose changes nobody has recorded yet.
-            if self._supervisor.has_orphans():
-                await self._supervisor.close_orphans()
+            await self._close_any_orphans()
             await self._upkeep.record_lost_changes()
         propose, runnable = self._planning.judge(request, by, session.id)
         submission = Submission(plan_id, bool(revise), session, propose)
@@ -272,11 +271,15 @@ class Engine:
         # A signature can finish during the shutdown, when the reader is already closed.
         if self._is_stopped:
             return
-        if self._supervisor.has_orphans():
-            self._tidy(self._supervisor.close_orphans)
+        # This runs in the task that commits, which must outlive a read that fails.
+        self._tidy(self._close_any_orphans)
         if on_settled:
             self._tidy(partial(to_thread.run_sync, on_settled))
         self._keep_up()
+
+    async def _close_any_orphans(self) -> None:
+        if self._supervisor.has_orphans():
+            await self._supervisor.close_orphans()
 
     def _keep_up(self) -> None:
         if self._upkeep.take_turn():

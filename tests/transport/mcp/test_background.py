@@ -2,12 +2,18 @@
 
 import json
 import os
+import resource
+import select
 import signal
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from ledger.store.home import Home
+from ledger.store.live_output import read_live_output
 from tests.support import TERM_MCP, eventually, git, term_mcp
 from tests.transport.mcp.harness import approve, story
 
@@ -197,3 +203,40 @@ def test_a_repository_that_it_makes_is_vetted(client, workspace, options, folder
     ended = client.fields("run", **started(client, "sh step.sh &"))
     assert "core.pager" in ended["reasons"][0]
     assert "planted" not in (workspace / folder / "config").read_text()
+
+
+def test_live_output_outlasts_a_moment_with_no_free_descriptor(client, home):
+    plan_id = started(client, "echo up; sleep 100", background=True)["plan_id"]
+
+    def printed():
+        return (output := read_live_output(Home(home), plan_id)) and output.stdout.text()
+
+    eventually(printed)
+    limits = resource.prlimit(client.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(client.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    assert not printed()
+    resource.prlimit(client.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert eventually(printed, 10) == "up\n"
+    client.process.terminate()
+    assert b"Traceback" not in client.process.stderr.read()
+
+
+def test_a_server_still_answers_and_stops_after_it_meets_a_damaged_start(client, home):
+    plan_id = started(client, "sleep 100", background=True)["plan_id"]
+    client.fields("run", command="pwd")
+    assert term_mcp("ledger", "checkpoint").returncode == 0
+    with closing(sqlite3.connect(Home(home).database, isolation_level=None)) as db:
+        db.execute("DROP TRIGGER events_never_change")
+        query = "UPDATE events SET public = substr(public, 2) WHERE stream = ? AND idx IN running"
+        db.execute(query, (plan_id,))
+    client.fields("run", command="pwd")
+    try:
+        # It looks for lost runs after each checkpoint.
+        assert select.select([client.process.stderr], [], [], 30)[0]
+        assert client.fields("run", command="echo alive")["stdout"] == "alive\n"
+        client.process.terminate()
+        client.process.wait(30)
+    finally:
+        client.process.kill()
+    said = client.process.stderr.read().decode()
+    assert "damaged" in said and "Traceback" not in said
