@@ -1,12 +1,12 @@
-"""Two patterns on top of anyio's task groups."""
+"""Patterns on top of anyio's task groups."""
 
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
+from anyio.abc import SocketListener, SocketStream, TaskGroup
 
 from ledger.errors import Problem
 
@@ -14,6 +14,7 @@ if sys.version_info < (3, 11):
     from exceptiongroup import BaseExceptionGroup
 
 T = TypeVar("T")
+_ACCEPT_AGAIN_S = 0.1
 
 
 @asynccontextmanager
@@ -44,3 +45,16 @@ async def first_of(*works: Callable[[], Awaitable[T]]) -> T:
         for work in works:
             tasks.start_soon(compete, work)
     return results[0]
+
+
+async def serve_each(
+    listener: SocketListener, serve: Callable[[SocketStream], Coroutine[Any, Any, None]]
+) -> None:
+    """Until it is cancelled. It then closes the listener."""
+    async with listener, task_group() as tasks:
+        while True:
+            try:
+                tasks.start_soon(serve, await listener.accept())
+            except anyio.BrokenResourceError:
+                # No descriptor is free. The client waits in the backlog.
+                await anyio.sleep(_ACCEPT_AGAIN_S)

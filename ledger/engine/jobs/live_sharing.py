@@ -6,20 +6,20 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import anyio
 import msgspec
-from anyio.abc import SocketListener, SocketStream, TaskGroup
+from anyio.abc import SocketStream, TaskGroup
 
 from ledger.errors import Problem
 from ledger.format.output import Output
 from ledger.store.live_output import PATIENCE_S, REQUEST, socket_address
 from ledger.store.reader import Reader
-from ledger.tasks import task_group
+from ledger.tasks import serve_each
 
 # Most commands have ended by then, and so pay for no more than a timer.
 SHARE_AFTER_S = 0.1
-_ACCEPT_AGAIN_S = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +57,8 @@ async def _serve(
         _clear_dead_sockets(reader)
         with socket_address(home, plan_id) as address, anyio.CancelScope(shield=True):
             listener = await anyio.create_unix_listener(address)
-        async with listener:
-            with scope:
-                await _accept(listener, output)
+        with scope:
+            await serve_each(listener, partial(_answer, output))
     except Exception as error:
         # The run matters more than those who watch it.
         is_bug = not isinstance(error, OSError | sqlite3.Error | Problem)
@@ -67,16 +66,6 @@ async def _serve(
     finally:
         with suppress(OSError):
             (home.live / plan_id).unlink()
-
-
-async def _accept(listener: SocketListener, output: Callable[[], Output]) -> None:
-    async with task_group() as tasks:
-        while True:
-            try:
-                tasks.start_soon(_answer, output, await listener.accept())
-            except anyio.BrokenResourceError:
-                # No descriptor is free. The asker waits in the backlog.
-                await anyio.sleep(_ACCEPT_AGAIN_S)
 
 
 def _clear_dead_sockets(reader: Reader) -> None:

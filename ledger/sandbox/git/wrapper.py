@@ -66,9 +66,9 @@ class GitWrapper:
     def tell(self, root: str, protected: Sequence[str], writable: Sequence[str]) -> None:
         facts: dict[str, object] = {"root": root, "protected": protected, "writable": writable}
         if facts != self._facts:
-            self._facts = facts
             fixed = {"git": self._git, "marks": self._marks, "aliases": self._aliases}
             replace_file(self._facts_file, json.dumps(facts | fixed).encode())
+            self._facts = facts
 
     def placed_before(self, spawn: Spawn, usual_path: str) -> Spawn:
         if not self._can_run:

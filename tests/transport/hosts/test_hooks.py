@@ -325,7 +325,7 @@ def test_a_server_that_has_no_descriptor_for_a_hook_lives_on(start, workspace, h
     assert changes(home) == [("edit", ["README.md"])]
     assert server.fields("run", command="cat README.md")["stdout"] == "by the host\n"
     server.process.terminate()
-    assert b"Hooks cannot reach this server" in server.process.stderr.read()
+    assert b"Traceback" not in server.process.stderr.read()
 
 
 def test_with_a_server_the_hook_imports_nothing_heavy(start, tmp_path, monkeypatch):

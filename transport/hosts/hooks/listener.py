@@ -5,11 +5,10 @@ import json
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import anyio
 from anyio import to_thread
@@ -22,14 +21,12 @@ from ledger.engine.engine import Engine
 from ledger.engine.sessions import Session
 from ledger.errors import Problem
 from ledger.files import entries
-from ledger.tasks import task_group
+from ledger.tasks import serve_each, task_group
 from transport.hosts.hooks import client
 from transport.hosts.hooks.answer import HookCall, HookReply, HookRequest
 
 _MAX_HEADER_BYTES = 4 << 20
 _HEADER_S = 5
-_UNREACHABLE = "Hooks cannot reach this server, so they will be slower: %s"
-_Serve = Callable[[SocketStream], Coroutine[Any, Any, None]]
 
 log = logging.getLogger(__name__)
 
@@ -43,24 +40,14 @@ async def serving_hooks(engine: Engine, connection: Session | None) -> AsyncIter
             try:
                 bound = _announce(engine, token, connection is not None, resources)
             except OSError as error:
-                log.warning(_UNREACHABLE, error)
+                log.warning("Hooks cannot reach this server, so they will be slower: %s", error)
             else:
                 listener = await SocketListener.from_socket(bound)
-                tasks.start_soon(_accept, listener, partial(_serve, engine, connection, token))
+                tasks.start_soon(serve_each, listener, partial(_serve, engine, connection, token))
             try:
                 yield
             finally:
                 tasks.cancel_scope.cancel()
-
-
-async def _accept(listener: SocketListener, serve: _Serve) -> None:
-    """Commands go on without it, and hooks then answer alone."""
-    async with task_group() as tasks, listener:
-        try:
-            while True:
-                tasks.start_soon(serve, await listener.accept())
-        except anyio.BrokenResourceError as error:
-            log.warning(_UNREACHABLE, error.__cause__)
 
 
 def _announce(engine: Engine, token: str, has_host: bool, resources: ExitStack) -> socket.socket:
