@@ -52,7 +52,10 @@ class Keyboard:
         finally:
             # uvloop makes what it watches non-blocking, and our output shares the terminal.
             os.set_blocking(self._descriptor, True)
-        data = os.read(self._descriptor, 4096)
+        data = b""
+        # While a terminal is being closed, a read fails. Afterwards it finds the end.
+        with suppress(OSError):
+            data = os.read(self._descriptor, 4096)
         return self._keys(data) if data else None
 
     def _keys(self, data: bytes) -> list[Key]:

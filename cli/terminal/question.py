@@ -40,8 +40,10 @@ async def answer_to(shown: Review) -> str:
                 more = f"{len(rows)} more lines. Enter shows them, n denies: "
                 if await prompt.ask(more, {"": "more", **_NO}) == "n":
                     return "n"
-        finally:
+        except OSError:
             # A terminal that has been closed is a no, which must still be recorded.
+            return "n"
+        finally:
             with suppress(OSError):
                 print(_CLEAR_ROW, end="", file=sys.stderr, flush=True)
 

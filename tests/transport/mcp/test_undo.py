@@ -197,17 +197,15 @@ def test_refs_that_changed_while_no_git_command_ran_are_for_a_person_to_undo(con
 def test_runs_at_once_each_get_the_changes_in_their_own_checkout(connect, workspace):
     git(workspace, "worktree", "add", "--quiet", "trees/x")
     client = connect(APPROVAL_MODE="trusted")
-    line = "sh -c 'echo up; until [ -e /tmp/{0} ]; do sleep 0.05; done; $0 {0}' touch; {1}"
-    inner = client.fields(
-        "run", command=line.format("b", "git tag v1"), cwd="trees/x", wait_seconds=0
-    )
-    outer = client.fields("run", command=line.format("a", "true"), wait_seconds=0)
+    waits = "eval 'echo up; until [ -e go ]; do sleep 0.05; done'"
+    inner = client.fields("run", command=f"{waits}; git tag v1", cwd="trees/x", wait_seconds=0)
+    outer = client.fields("run", command=waits, wait_seconds=0)
     for plan in (inner, outer):
         eventually(lambda plan=plan: client.fields("output", plan_id=plan["plan_id"])["output"])
     write(workspace, "trees/x/early")
     git(workspace, "tag", "early")
-    for plan, name, files in ((outer, "a", ["a"]), (inner, "b", ["trees/x/b", "trees/x/early"])):
-        client.fields("run", command=f"touch /tmp/{name}")
+    for plan, files in ((outer, ["go"]), (inner, ["trees/x/early", "trees/x/go"])):
+        (workspace / files[-1]).touch()
         changes = client.fields("run", plan_id=plan["plan_id"])["changes"]
         assert (changes["files"], "git" in changes) == (files, plan is inner)
 
