@@ -46,6 +46,10 @@ _UNSET = r"KeyError|unbound variable|not (?:set|defined|provided)|must be set|en
 _NO_EDITOR = r"terminal is dumb, but editor unset"
 # The kernel reports the limit on mount namespaces as a lack of space.
 _NO_NAMESPACE = r"(?:unshare|namespace|clone).{0,80}(?:no space left|(?-i:ENOSPC))"
+_ANY_SIGN = (
+    f"{_NO_NETWORK}|{_LOCAL_REFUSAL}|{_DENIED}|{_MISSING}|{_NO_GIT_LOGIN}|{_NO_LOGIN}|{_UNSET}"
+    f"|{_NO_REMOTE}|{_PUSH_NOT_STORED}|{_NO_NAMESPACE}|{_NO_EDITOR}"
+)
 _PATH = r"""(?<![\w/:.~-])(?:/|\.{0,2}[\w@+-]|\.\./)[^\s'"`‘’:,;()\[\]]{0,1000}"""  # noqa: RUF001
 _OTHER_OWNER = (
     "In the sandbox, root has no power over files that another user owns. Run term-mcp as the "
@@ -55,17 +59,7 @@ _OTHER_OWNER = (
 
 def may_concern_sandbox(text: str) -> bool:
     """A first look, which is all that most output needs."""
-    signs: tuple[str, ...] = (
-        _NO_NETWORK,
-        _LOCAL_REFUSAL,
-        _DENIED,
-        _MISSING,
-        _NO_GIT_LOGIN,
-        _NO_LOGIN,
-        _UNSET,
-    )
-    signs += (_NO_REMOTE, _PUSH_NOT_STORED, _NO_NAMESPACE, _NO_EDITOR)
-    return _says("|".join(signs), text)
+    return _says(_ANY_SIGN, text)
 
 
 class Explainer(Struct, frozen=True, kw_only=True):

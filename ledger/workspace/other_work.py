@@ -19,9 +19,9 @@ def mark_overlaps(
     """Has each cause that is under way take note of `beginning`, and gives that its own notes."""
     for batch, other_root in batches.open_around(root):
         if is_under_way(batch.cause):
-            batches.update(
-                batch._replace(cause=_with_overlap(batch.cause, other_root, beginning, root))
-            )
+            noted = _with_overlap(batch.cause, other_root, beginning, root)
+            if noted != batch.cause:
+                batches.update(batch._replace(cause=noted))
             beginning = _with_overlap(beginning, root, batch.cause, other_root)
     return beginning
 

@@ -43,5 +43,6 @@ def undo_outlook(
 
 
 def _named(paths: list[str], workspace: str) -> str:
-    names = [posixpath.relpath(p, workspace) if within(p, workspace) else p for p in paths]
-    return first_few(names, _NAMED_PATHS)
+    shown, counted = paths[:_NAMED_PATHS], paths[_NAMED_PATHS:]
+    names = [posixpath.relpath(p, workspace) if within(p, workspace) else p for p in shown]
+    return first_few(names + counted, _NAMED_PATHS)

@@ -23,7 +23,7 @@ class Choice(Struct, frozen=True):
     paths: tuple[str, ...] = ()
     # In the range, but not known to be an agent's work.
     passed_over: tuple[HistoryEntry, ...] = ()
-    # The id of a newer command than the one that is taken for the newest.
+    # The id of a newer entry that was passed over, since it changed only rebuilt folders.
     not_undoable: str = ""
 
     def undo_terms(self, *, force: bool = False) -> UndoTerms:
